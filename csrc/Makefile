@@ -1,0 +1,55 @@
+# Builds $(BUILD)/libscatterops.so, with CUDA kernels if NVCC names a compiler.
+#
+#   make -C csrc -j TORCH_CUDA_ARCH_LIST="8.0 9.0+PTX"
+#   make -C csrc -j NVCC=
+
+BUILD ?= ../build/native
+NVCC ?= $(firstword $(wildcard $(CUDA_HOME:%=%/bin/nvcc)) $(shell command -v nvcc))
+CFLAGS ?= -O3
+NVCCFLAGS ?= -O3
+
+# "8.0;9.0+PTX" gives machine code for both, and PTX for the second. No list: this machine's GPUs.
+architectures := $(subst .,,$(subst ;, ,$(TORCH_CUDA_ARCH_LIST)))
+code = -gencode=arch=compute_$(1),code=$(2)_$(1)
+targets := $(or $(strip $(foreach a,$(architectures:+PTX=),$(call code,$(a),sm)) \
+    $(foreach a,$(filter %+PTX,$(architectures)),$(call code,$(a:+PTX=),compute))),-arch=native)
+
+# Products are never fused with sums, so that every kernel and both back ends round alike.
+includes := -I../include -I.
+compile_c := $(CC) -std=c11 -fPIC -fwrapv -ffp-contract=off -Wall -Wextra $(includes) $(CFLAGS)
+compile_cu := $(NVCC) -std=c++17 -Xcompiler=-fPIC,-Wall --fmad=false $(targets) $(includes) \
+    $(NVCCFLAGS)
+link_flags := --version-script=exports.map -z defs -soname libscatterops.so
+
+sources := $(wildcard api/*.c cpu/*.c)
+ifeq ($(NVCC),)
+sources += cuda/absent.c
+link := $(CC) $(CFLAGS) $(LDFLAGS)
+else
+sources := $(wildcard cuda/*.cu) $(sources)
+link := $(NVCC) $(targets) --cudart=static -Xcompiler=-static-libstdc++,-static-libgcc
+endif
+objects := $(sources:%=$(BUILD)/%.o)
+
+$(BUILD)/libscatterops.so: $(objects) exports.map $(BUILD)/link.command
+	$(link) -shared $(link_flags:%=-Xlinker %) -o $@ $(objects)
+ifeq ($(NVCC),)
+	@echo "scatterops: no nvcc was found, so this build is for the CPU only"
+endif
+
+$(BUILD)/%.c.o: %.c $(BUILD)/compile_c.command
+	@mkdir -p $(@D)
+	$(compile_c) -MMD -MP -c -o $@ $<
+
+$(BUILD)/%.cu.o: %.cu $(BUILD)/compile_cu.command
+	@mkdir -p $(@D)
+	$(compile_cu) -MMD -MP -c -o $@ $<
+
+# These files change when a command does, which rebuilds what it made.
+$(BUILD)/%.command: FORCE
+	@mkdir -p $(@D)
+	@echo '$($*)' | cmp -s - $@ || echo '$($*)' > $@
+
+.PHONY: FORCE
+.PRECIOUS: $(BUILD)/%.command
+-include $(objects:.o=.d)

@@ -1,0 +1,49 @@
+/* The argument checks that operations share. */
+#ifndef SO_API_ARGUMENTS_H
+#define SO_API_ARGUMENTS_H
+
+#include "api/call.h"
+
+/* All the memory that a call's arguments cover. Each check adds to it, and refuses aliasing between
+ * what it adds and what is there already. */
+typedef struct so_arguments {
+    so_call *call;
+    int count;
+    struct so_region {
+        const char *name;
+        bool written;
+        scatterops_array array;
+    } regions[12];
+} so_arguments;
+
+typedef enum so_access { SO_READ, SO_WRITE } so_access;
+
+/* so_begin, for a call with arguments to check. */
+scatterops_status so_begin_checks(so_arguments *arguments, so_call *call,
+                                  const scatterops_context *context, const char *name);
+
+/* Checks `given`, and copies it to `clean` with the strides that cannot matter made regular. */
+scatterops_status so_check_array(so_arguments *arguments, const char *name, so_access access,
+                                 const scatterops_array *given, scatterops_array *clean);
+
+/* Checks an int64 array of the same shape as `like`. */
+scatterops_status so_check_arg(so_arguments *arguments, so_access access,
+                               const scatterops_array *given, const scatterops_array *like,
+                               scatterops_array *clean);
+
+scatterops_status so_check_index(so_arguments *arguments, const char *name, so_access access,
+                                 const scatterops_index *index);
+
+/* Checks an alpha for `dtype`. Null gives 1. */
+scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scalar *given,
+                                 int32_t dtype, scatterops_scalar *clean);
+
+/* Checks that `index` connects the rows of `out` and `src`, and that their types go together.
+ * `scatters` tells that `src` has a row for each entry and `out` for each group. */
+scatterops_status so_check_pair(so_call *call, const scatterops_array *out,
+                                const scatterops_array *src, const scatterops_index *index,
+                                bool scatters);
+
+const char *so_dtype_name(int32_t dtype);
+
+#endif

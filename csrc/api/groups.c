@@ -1,0 +1,140 @@
+#include "api/groups.h"
+
+#include <inttypes.h>
+
+#include "api/arguments.h"
+
+so_entries so_entries_of(const scatterops_index *index) {
+    return (so_entries){.length = index->length,
+                        .size = index->size,
+                        .group = {index->ids, index->stride, index->dtype == SCATTEROPS_INT64},
+                        .offsets = index->order ? NULL : index->offsets};
+}
+
+static so_entries stored_runs(const scatterops_index *groups) {
+    return (so_entries){.length = groups->length,
+                        .size = groups->size,
+                        .group = so_ids_at(groups->sorted_ids, false),
+                        .entry = so_ids_at(groups->order, false),
+                        .offsets = groups->offsets};
+}
+
+static so_ids take_ids(so_call *call, int64_t length, bool wide) {
+    return so_ids_at(so_take(call, length * (wide ? 8 : 4)), wide);
+}
+
+scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs) {
+    *runs = stored_runs(index);
+    if (index->offsets)
+        return SCATTEROPS_OK;
+    const bool wide = index->size > INT32_MAX;
+    runs->group = take_ids(call, index->length, wide);
+    runs->entry = take_ids(call, index->length, false);
+    return call->backend->sort(call, runs, take_ids(call, index->length, wide),
+                               so_entries_of(index).group);
+}
+
+scatterops_status so_need_ids(so_call *call, so_entries *runs) {
+    if (runs->group.data || !runs->offsets)
+        return SCATTEROPS_OK;
+    runs->group = take_ids(call, runs->length, false);
+    return call->backend->expand_offsets(call, runs);
+}
+
+typedef struct group_job {
+    const scatterops_index *groups;
+    so_ids input;
+} group_job;
+
+static scatterops_status sort_steps(so_call *call, const void *state) {
+    const group_job *job = state;
+    const so_entries runs = stored_runs(job->groups);
+    SO_TRY(call->backend->sort(call, &runs, so_ids_at(job->groups->ids, false), job->input));
+    return call->backend->find_offsets(call, &runs);
+}
+
+static scatterops_status sorted_steps(so_call *call, const void *state) {
+    const group_job *job = state;
+    const so_entries runs = stored_runs(job->groups);
+    SO_TRY(call->backend->copy_sorted(call, &runs, job->input));
+    return call->backend->find_offsets(call, &runs);
+}
+
+static scatterops_status offsets_steps(so_call *call, const void *state) {
+    const group_job *job = state;
+    const so_entries runs = stored_runs(job->groups);
+    return call->backend->copy_offsets(call, &runs, job->input);
+}
+
+static scatterops_status group_ids(const scatterops_context *context,
+                                   const scatterops_index *groups, const scatterops_index *index,
+                                   bool sorted, so_request request) {
+    so_call call;
+    so_arguments arguments;
+    SO_TRY(so_begin_checks(&arguments, &call, context, sorted ? "group_sorted" : "group"));
+    SO_TRY(so_check_index(&arguments, "groups", SO_WRITE, groups));
+    SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
+    SO_REQUIRE(&call, !index->offsets, VALUE, "index is grouped, but needs to be plain");
+    SO_REQUIRE(&call, groups->length == index->length && groups->size == index->size, VALUE,
+               "groups has length %" PRId64 " and size %" PRId64 ", but needs those of index",
+               groups->length, groups->size);
+    SO_REQUIRE(&call, groups->length == 0 || (groups->ids && !groups->order == sorted), VALUE,
+               "groups needs ids, sorted_ids, and %s order", sorted ? "a null" : "an");
+    const group_job job = {groups, so_entries_of(index).group};
+    return so_finish(&call, request, sorted ? sorted_steps : sort_steps, &job);
+}
+
+static scatterops_status group_offsets(const scatterops_context *context,
+                                       const scatterops_index *groups,
+                                       const scatterops_array *given, so_request request) {
+    so_call call;
+    so_arguments arguments;
+    scatterops_array offsets;
+    SO_TRY(so_begin_checks(&arguments, &call, context, "group_offsets"));
+    SO_TRY(so_check_index(&arguments, "groups", SO_WRITE, groups));
+    SO_TRY(so_check_array(&arguments, "offsets", SO_READ, given, &offsets));
+    SO_REQUIRE(&call, !groups->ids, VALUE, "groups has ids, but needs only offsets");
+    SO_REQUIRE(&call, offsets.dtype == SCATTEROPS_INT32 || offsets.dtype == SCATTEROPS_INT64, TYPE,
+               "offsets is %s, but needs to be int32 or int64", so_dtype_name(offsets.dtype));
+    SO_REQUIRE(&call, offsets.outer == 1 && offsets.rows == groups->size + 1 && offsets.inner == 1,
+               VALUE, "offsets needs to be 1 x %" PRId64 " x 1", groups->size + 1);
+    const group_job job = {groups,
+                           {offsets.data, offsets.row_stride, offsets.dtype == SCATTEROPS_INT64}};
+    return so_finish(&call, request, offsets_steps, &job);
+}
+
+scatterops_status scatterops_group(const scatterops_context *context,
+                                   const scatterops_index *groups, const scatterops_index *index) {
+    return group_ids(context, groups, index, false, SO_RUN);
+}
+
+scatterops_status scatterops_group_workspace(const scatterops_context *context,
+                                             const scatterops_index *groups,
+                                             const scatterops_index *index, int64_t *bytes) {
+    return group_ids(context, groups, index, false, SO_QUERY(bytes));
+}
+
+scatterops_status scatterops_group_sorted(const scatterops_context *context,
+                                          const scatterops_index *groups,
+                                          const scatterops_index *index) {
+    return group_ids(context, groups, index, true, SO_RUN);
+}
+
+scatterops_status scatterops_group_sorted_workspace(const scatterops_context *context,
+                                                    const scatterops_index *groups,
+                                                    const scatterops_index *index, int64_t *bytes) {
+    return group_ids(context, groups, index, true, SO_QUERY(bytes));
+}
+
+scatterops_status scatterops_group_offsets(const scatterops_context *context,
+                                           const scatterops_index *groups,
+                                           const scatterops_array *offsets) {
+    return group_offsets(context, groups, offsets, SO_RUN);
+}
+
+scatterops_status scatterops_group_offsets_workspace(const scatterops_context *context,
+                                                     const scatterops_index *groups,
+                                                     const scatterops_array *offsets,
+                                                     int64_t *bytes) {
+    return group_offsets(context, groups, offsets, SO_QUERY(bytes));
+}

@@ -1,0 +1,13 @@
+/* From the caller's index to what kernels read. */
+#ifndef SO_API_GROUPS_H
+#define SO_API_GROUPS_H
+
+#include "common/backend.h"
+
+/* The entries in the caller's order. */
+so_entries so_entries_of(const scatterops_index *index);
+
+/* The entries sorted by group. A plain index is sorted into workspace; a grouped one has them. */
+scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs);
+
+#endif

@@ -1,0 +1,119 @@
+#include <string.h>
+
+#include "api/arguments.h"
+#include "api/groups.h"
+#include "common/reducers.h"
+#include "common/types.h"
+
+typedef struct scatter_job {
+    scatterops_array out, src, arg;
+    scatterops_scalar alpha;
+    const scatterops_index *index;
+    const scatterops_scatter_options *options;
+} scatter_job;
+
+/* Eight bytes of `value` as `dtype`, repeated. Opaque types are only ever filled with zeros. */
+static uint64_t pattern_of(int32_t dtype, int value) {
+    uint64_t pattern = 0;
+#define NUMBER(NAME, name, T, A, widen, narrow)                                                    \
+    if (dtype == SCATTEROPS_##NAME) {                                                              \
+        const T element = (T)narrow((A)value);                                                     \
+        for (size_t at = 0; at < sizeof pattern; at += sizeof element)                             \
+            memcpy((char *)&pattern + at, &element, sizeof element);                               \
+    }
+    SO_NUMBERS(NUMBER)
+#undef NUMBER
+    return pattern;
+}
+
+static scatterops_status fill_empty(so_call *call, const so_entries *runs,
+                                    const scatterops_array *out, int value) {
+    const so_fill_job fill = {*out, *runs, pattern_of(out->dtype, value)};
+    return out->data ? call->backend->fill(call, &fill) : SCATTEROPS_OK;
+}
+
+static scatterops_status assign_runs(so_call *call, const scatter_job *job, so_entries runs) {
+    SO_TRY(so_need_ids(call, &runs));
+    const so_move_job move = {.out = job->out,
+                              .src = job->src,
+                              .entries = runs,
+                              .assign = true,
+                              .scales = job->options->alpha || job->out.dtype != job->src.dtype,
+                              .alpha = job->alpha};
+    return call->backend->move(call, &move);
+}
+
+static scatterops_status reduce_runs(so_call *call, const scatter_job *job, so_entries runs) {
+    const bool mean = job->options->reduce == SCATTEROPS_MEAN;
+    const so_reduce_job reduce = {.out = job->out,
+                                  .src = job->src,
+                                  .arg = job->arg,
+                                  .runs = runs,
+                                  .reduce = mean ? SCATTEROPS_SUM : job->options->reduce,
+                                  .mean = mean,
+                                  .with_old = job->options->mode == SCATTEROPS_UPDATE,
+                                  .alpha = job->alpha};
+    return call->backend->reduce(call, &reduce);
+}
+
+/* Every scatter is sorted and then reduced in order, so it is reproducible whether or not the
+ * options ask for that. */
+static scatterops_status scatter_steps(so_call *call, const void *state) {
+    const scatter_job *job = state;
+    const int32_t reduce = job->options->reduce;
+    so_entries runs;
+    SO_TRY(so_runs_of(call, job->index, &runs));
+    if (job->options->mode == SCATTEROPS_FILL) {
+        SO_TRY(fill_empty(call, &runs, &job->out, so_empty_value(reduce)));
+        SO_TRY(fill_empty(call, &runs, &job->arg, -1));
+    }
+    if (!job->out.data || !job->src.data)
+        return SCATTEROPS_OK;
+    return reduce == SCATTEROPS_ASSIGN ? assign_runs(call, job, runs)
+                                       : reduce_runs(call, job, runs);
+}
+
+static scatterops_status check_options(so_arguments *arguments, scatter_job *job) {
+    so_call *call = arguments->call;
+    const scatterops_scatter_options *options = job->options;
+    SO_REQUIRE_STRUCT(call, "options", options);
+    SO_REQUIRE(call, options->reduce >= SCATTEROPS_SUM && options->reduce <= SCATTEROPS_ASSIGN,
+               VALUE, "reduce is %d, but needs to be a scatterops_reduce", options->reduce);
+    SO_REQUIRE(call, options->mode >= SCATTEROPS_FILL && options->mode <= SCATTEROPS_UPDATE, VALUE,
+               "mode is %d, but needs to be a scatterops_mode", options->mode);
+    SO_REQUIRE(call, options->reduce == SCATTEROPS_ASSIGN || so_accumulator(job->src.dtype) >= 0,
+               TYPE, "src is opaque bytes, but a reduction needs a number type");
+    SO_TRY(so_check_alpha(arguments, options->alpha, job->src.dtype, &job->alpha));
+    if (!options->arg)
+        return SCATTEROPS_OK;
+    SO_REQUIRE(call, so_chooses(options->reduce), VALUE, "arg is set, but needs MIN or MAX");
+    return so_check_arg(arguments, SO_WRITE, options->arg, &job->out, &job->arg);
+}
+
+static scatterops_status scatter(const scatterops_context *context, const scatterops_array *out,
+                                 const scatterops_array *src, const scatterops_index *index,
+                                 const scatterops_scatter_options *options, so_request request) {
+    so_call call;
+    so_arguments arguments;
+    scatter_job job = {.index = index, .options = options};
+    SO_TRY(so_begin_checks(&arguments, &call, context, "scatter"));
+    SO_TRY(so_check_array(&arguments, "out", SO_WRITE, out, &job.out));
+    SO_TRY(so_check_array(&arguments, "src", SO_READ, src, &job.src));
+    SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
+    SO_TRY(so_check_pair(&call, out, src, index, true));
+    SO_TRY(check_options(&arguments, &job));
+    return so_finish(&call, request, scatter_steps, &job);
+}
+
+scatterops_status scatterops_scatter(const scatterops_context *context, const scatterops_array *out,
+                                     const scatterops_array *src, const scatterops_index *index,
+                                     const scatterops_scatter_options *options) {
+    return scatter(context, out, src, index, options, SO_RUN);
+}
+
+scatterops_status
+scatterops_scatter_workspace(const scatterops_context *context, const scatterops_array *out,
+                             const scatterops_array *src, const scatterops_index *index,
+                             const scatterops_scatter_options *options, int64_t *bytes) {
+    return scatter(context, out, src, index, options, SO_QUERY(bytes));
+}

@@ -1,0 +1,94 @@
+/* The steps that a back end provides, and what it may ask of the API layer.
+ *
+ * An operation is a sequence of steps, and runs twice: first with `sizing` set, when each step only
+ * takes its workspace, and then for real. So the query and the slicing cannot disagree. */
+#ifndef SO_COMMON_BACKEND_H
+#define SO_COMMON_BACKEND_H
+
+#include "common/fault.h"
+#include "common/index.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct so_call {
+    const char *label;
+    const scatterops_context *context;
+    const struct so_backend *backend;
+    bool sizing;
+    int64_t taken; /* bytes of workspace so far */
+} so_call;
+
+/* Takes aligned workspace. While sizing, the result is not null, but must not be used. */
+void *so_take(so_call *call, int64_t bytes);
+
+/* Set the thread's message, and return the status. */
+scatterops_status so_fail(const char *label, scatterops_status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+scatterops_status so_fail_finding(const char *label, so_finding finding);
+
+/* Copies a row for each place: from its group to its entry or, under `assign`, from the last entry
+ * of each run to its group. */
+typedef struct so_move_job {
+    scatterops_array out, src;
+    so_entries entries;
+    bool assign;
+    bool scales; /* apply alpha, and convert to the dtype of out */
+    scatterops_scalar alpha;
+    scatterops_array arg; /* with data: keep only the elements whose arg names the entry */
+} so_move_job;
+
+/* Sets the rows of the groups that have no run, or all their elements' args. */
+typedef struct so_fill_job {
+    scatterops_array out;
+    so_entries runs;
+    uint64_t pattern; /* the bytes of the value, repeated */
+} so_fill_job;
+
+/* Reduces each run into the row of its group. */
+typedef struct so_reduce_job {
+    scatterops_array out, src;
+    scatterops_array arg; /* no data: not wanted */
+    so_entries runs;
+    int32_t reduce; /* one of SO_FOLDS or SO_CHOICES */
+    bool mean, with_old;
+    scatterops_scalar alpha;
+} so_reduce_job;
+
+/* A step that reads the caller's ids or offsets checks them: the CPU fails before it writes an
+ * output, and CUDA skips and records. */
+typedef struct so_backend {
+    /* Make the call's device current, and put the previous one back. Null on the CPU. */
+    scatterops_status (*enter)(so_call *call, int *previous);
+    scatterops_status (*leave)(so_call *call, int previous);
+
+    /* Copies `ids` to `copy`, and sorts them stably into runs->group and runs->entry. */
+    scatterops_status (*sort)(so_call *call, const so_entries *runs, so_ids copy, so_ids ids);
+    /* Copy the caller's sorted ids to runs->group, or offsets to runs->offsets. */
+    scatterops_status (*copy_sorted)(so_call *call, const so_entries *runs, so_ids ids);
+    scatterops_status (*copy_offsets)(so_call *call, const so_entries *runs, so_ids offsets);
+    /* Fill runs->offsets from runs->group, or the reverse. */
+    scatterops_status (*find_offsets)(so_call *call, const so_entries *runs);
+    scatterops_status (*expand_offsets)(so_call *call, const so_entries *runs);
+
+    scatterops_status (*move)(so_call *call, const so_move_job *job);
+    scatterops_status (*fill)(so_call *call, const so_fill_job *job);
+    scatterops_status (*reduce)(so_call *call, const so_reduce_job *job);
+} so_backend;
+
+/* Gives runs that have only offsets their ids too, in workspace. */
+scatterops_status so_need_ids(so_call *call, so_entries *runs);
+
+extern const so_backend so_cpu_backend;
+
+/* In a build without CUDA, these fail with advice. */
+extern const so_backend so_cuda_backend;
+scatterops_status so_cuda_pin(so_call *call, void **memory, size_t bytes);
+scatterops_status so_cuda_unpin(const char *label, void *memory);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,52 @@
+/* The reducers. A mean is a sum that is divided when it is stored, and assignment is a copy. */
+#ifndef SO_COMMON_REDUCERS_H
+#define SO_COMMON_REDUCERS_H
+
+#include "common/base.h"
+
+/* Reducers that combine all entries: X(enum suffix, operator, identity, ...). An empty group gets
+ * the identity. Further arguments are passed on to X. */
+#define SO_FOLDS(X, ...)                                                                           \
+    X(SUM, +, 0, __VA_ARGS__)                                                                      \
+    X(PROD, *, 1, __VA_ARGS__)
+
+/* Reducers that choose one entry: X(enum suffix, comparison by which the earlier entry stays, ...).
+ * An empty group gets 0. */
+#define SO_CHOICES(X, ...)                                                                         \
+    X(MIN, <=, __VA_ARGS__)                                                                        \
+    X(MAX, >=, __VA_ARGS__)
+
+/* Whether a later entry replaces an earlier one. A NaN replaces any number, and then stays. */
+#define SO_LATER_WINS(earlier, stays, later) (!((earlier)stays(later)) & ((earlier) == (earlier)))
+
+SO_INLINE bool so_chooses(int32_t reduce) {
+#define SO_CHOICE(NAME, ...) || reduce == SCATTEROPS_##NAME
+    return false SO_CHOICES(SO_CHOICE, );
+#undef SO_CHOICE
+}
+
+SO_INLINE int so_empty_value(int32_t reduce) {
+#define SO_FOLD(NAME, op, identity, ...)                                                           \
+    if (reduce == SCATTEROPS_##NAME)                                                               \
+        return identity;
+    SO_FOLDS(SO_FOLD, )
+#undef SO_FOLD
+    return 0;
+}
+
+/* The mean, for each accumulator. */
+
+SO_INLINE float so_mean_float(float sum, int64_t count) {
+    return sum / (float)count;
+}
+
+SO_INLINE double so_mean_double(double sum, int64_t count) {
+    return sum / (double)count;
+}
+
+SO_INLINE int64_t so_mean_int64_t(int64_t sum, int64_t count) {
+    const int64_t quotient = sum / count;
+    return quotient - (quotient * count > sum);
+}
+
+#endif

@@ -1,0 +1,57 @@
+/* The element types. Every kernel and table is made from these lists. */
+#ifndef SO_COMMON_TYPES_H
+#define SO_COMMON_TYPES_H
+
+#include "common/half.h"
+
+#define SO_SAME(value) (value)
+
+/* X(enum suffix, name, stored type, accumulator, to the accumulator, from it) */
+#define SO_NUMBERS(X)                                                                              \
+    X(FLOAT32, float32, float, float, SO_SAME, SO_SAME)                                            \
+    X(FLOAT64, float64, double, double, SO_SAME, SO_SAME)                                          \
+    X(FLOAT16, float16, uint16_t, float, so_from_float16, so_to_float16)                           \
+    X(BFLOAT16, bfloat16, uint16_t, float, so_from_bfloat16, so_to_bfloat16)                       \
+    X(INT32, int32, int32_t, int64_t, SO_SAME, SO_SAME)                                            \
+    X(INT64, int64, int64_t, int64_t, SO_SAME, SO_SAME)
+
+/* X(bytes), widest first: the opaque types, and the units in which rows are copied. */
+#define SO_WIDTHS(X) X(16) X(8) X(4) X(2) X(1)
+
+/* The dtype of each accumulator. */
+#define SO_DTYPE_float SCATTEROPS_FLOAT32
+#define SO_DTYPE_double SCATTEROPS_FLOAT64
+#define SO_DTYPE_int64_t SCATTEROPS_INT64
+
+/* The value of a scatterops_scalar as accumulator type A. */
+#define SO_SCALAR(A, scalar)                                                                       \
+    ((scalar).data                      ? *(const A *)(scalar).data                                \
+     : SO_DTYPE_##A == SCATTEROPS_INT64 ? (A)(scalar).integer                                      \
+                                        : (A)(scalar).real)
+
+/* The bytes of one element, or 0 for a number that is no dtype. */
+SO_INLINE int so_element_bytes(int32_t dtype) {
+#define SO_NUMBER(NAME, name, T, ...)                                                              \
+    if (dtype == SCATTEROPS_##NAME)                                                                \
+        return (int)sizeof(T);
+#define SO_OPAQUE(bytes)                                                                           \
+    if (dtype == SCATTEROPS_BYTES##bytes)                                                          \
+        return bytes;
+    SO_NUMBERS(SO_NUMBER)
+    SO_WIDTHS(SO_OPAQUE)
+#undef SO_NUMBER
+#undef SO_OPAQUE
+    return 0;
+}
+
+/* The dtype in which `dtype` is scaled and reduced, or -1 for an opaque one. */
+SO_INLINE int32_t so_accumulator(int32_t dtype) {
+#define SO_NUMBER(NAME, name, T, A, ...)                                                           \
+    if (dtype == SCATTEROPS_##NAME)                                                                \
+        return SO_DTYPE_##A;
+    SO_NUMBERS(SO_NUMBER)
+#undef SO_NUMBER
+    return -1;
+}
+
+#endif

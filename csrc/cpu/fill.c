@@ -1,0 +1,54 @@
+/* Fills the rows of empty groups. */
+#include <string.h>
+
+#include "cpu/cpu.h"
+
+static void fill_rows(const so_fill_job *job, int64_t first, int64_t last) {
+    const scatterops_array *out = &job->out;
+    const int64_t bytes = so_element_bytes(out->dtype);
+    const uint64_t element[2] = {job->pattern, job->pattern};
+    const bool one_byte = job->pattern == 0 || job->pattern == UINT64_MAX;
+    const bool dense = out->inner_stride == 1 && out->row_stride == out->inner;
+    const int64_t rows = dense ? last - first : 1; /* that make one stretch of memory */
+    for (int64_t outer = 0; outer < out->outer; ++outer)
+        for (int64_t row = first; row < last; row += rows) {
+            char *to = so_address(out, outer, row, 0);
+            if (one_byte && out->inner_stride == 1)
+                memset(to, (int)(job->pattern & 0xff), (size_t)(rows * out->inner * bytes));
+            else
+                for (int64_t at = 0; at < rows * out->inner; ++at)
+                    memcpy(to + at * out->inner_stride * bytes, element, (size_t)bytes);
+        }
+}
+
+static void fill_between_offsets(int64_t first, int64_t last, void *state) {
+    const so_fill_job *job = state;
+    for (int64_t group = first; group < last; ++group)
+        if (job->runs.offsets[group] != job->runs.offsets[group + 1]) {
+            fill_rows(job, first, group);
+            first = group + 1;
+        }
+    fill_rows(job, first, last);
+}
+
+static void fill_between_ids(int64_t first, int64_t last, void *state) {
+    const so_fill_job *job = state;
+    const so_entries *runs = &job->runs;
+    for (int64_t place = so_search(runs->group, 0, runs->length, first); place < runs->length;
+         ++place) {
+        const int64_t group = so_get(runs->group, place);
+        if (!so_within(group, last))
+            break;
+        if (group > first)
+            fill_rows(job, first, group);
+        first = group + 1;
+    }
+    fill_rows(job, first, last);
+}
+
+scatterops_status so_cpu_fill(so_call *call, const so_fill_job *job) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    return so_cpu_for_rows(call, job->runs.size, &job->out,
+                           job->runs.offsets ? fill_between_offsets : fill_between_ids, job);
+}

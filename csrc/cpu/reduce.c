@@ -1,0 +1,92 @@
+/* Reduces runs. One thread takes a whole run, in order, so the bits never depend on threads. */
+#include "common/reducers.h"
+#include "cpu/cpu.h"
+#include "cpu/strip.h"
+
+enum { MIN_BLOCK = 64 };
+
+static const scatterops_scalar one = {.real = 1, .integer = 1};
+
+typedef struct run {
+    int64_t group, first, last;
+} run;
+
+static int64_t row_at(const so_entries *runs, int64_t place) {
+    return so_safe_entry(so_get(runs->entry, place), runs->length);
+}
+
+/* A long run is folded in blocks of about the square root of its length, and then their totals
+ * are. One running float32 sum would stop growing at 2^24. */
+static void fold_in_blocks(const so_reduce_job *job, so_strip *total, const so_columns *src,
+                           int64_t first, int64_t last) {
+    const so_strip_loops *loops = &so_loops[job->src.dtype];
+    int64_t block = MIN_BLOCK;
+    while (block * block < last - first)
+        block *= 2;
+    if (so_chooses(job->reduce))
+        block = last - first;
+    loops->fold[job->reduce](total, src, &job->runs, first, so_min(first + block, last));
+    for (first += block; first < last; first += block) {
+        so_strip part;
+        part.width = total->width;
+        loops->load(&part, src, row_at(&job->runs, first));
+        loops->fold[job->reduce](&part, src, &job->runs, first + 1, so_min(first + block, last));
+        const so_columns as_row = {&part.values, 0, 1, &one};
+        const so_entries single = {.length = 1};
+        so_loops[so_accumulator(job->src.dtype)].fold[job->reduce](total, &as_row, &single, 0, 1);
+    }
+}
+
+static void reduce_strip(const so_reduce_job *job, run span, int64_t outer, int64_t inner) {
+    const so_columns src = so_columns_of(&job->src, outer, inner, &job->alpha);
+    const so_columns out = so_columns_of(&job->out, outer, inner, &one);
+    const so_strip_loops *out_loops = &so_loops[job->out.dtype];
+    so_strip strip;
+    strip.width = (int)so_min(SO_STRIP_WIDTH, job->src.inner - inner);
+
+    const int64_t first_row = job->with_old ? -1 : row_at(&job->runs, span.first);
+    if (job->with_old)
+        out_loops->load(&strip, &out, span.group);
+    else
+        so_loops[job->src.dtype].load(&strip, &src, first_row);
+    if (so_chooses(job->reduce))
+        for (int at = 0; at < strip.width; ++at)
+            strip.args[at] = (int32_t)first_row;
+    fold_in_blocks(job, &strip, &src, span.first + !job->with_old, span.last);
+
+    if (job->mean)
+        out_loops->divide(&strip, span.last - span.first + job->with_old);
+    out_loops->store(&out, span.group, &strip);
+    if (job->arg.data && so_chooses(job->reduce)) {
+        int64_t *args = (int64_t *)so_address(&job->arg, outer, span.group, inner);
+        for (int at = 0; at < strip.width; ++at)
+            args[at * job->arg.inner_stride] = strip.args[at];
+    }
+}
+
+/* Takes the runs that start in [first, last). */
+static void reduce_task(int64_t first, int64_t last, void *state) {
+    const so_reduce_job *job = state;
+    const so_ids ids = job->runs.group;
+    while (first > 0 && first < last && so_get(ids, first) == so_get(ids, first - 1))
+        ++first;
+    while (first < last) {
+        run span = {so_get(ids, first), first, first + 1};
+        while (span.last < job->runs.length && so_get(ids, span.last) == span.group)
+            ++span.last;
+        first = span.last;
+        if (!so_within(span.group, job->runs.size))
+            continue;
+        for (int64_t outer = 0; outer < job->src.outer; ++outer)
+            for (int64_t inner = 0; inner < job->src.inner; inner += SO_STRIP_WIDTH)
+                reduce_strip(job, span, outer, inner);
+    }
+}
+
+scatterops_status so_cpu_reduce(so_call *call, const so_reduce_job *given) {
+    so_reduce_job job = *given;
+    SO_TRY(so_need_ids(call, &job.runs));
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    return so_cpu_for_rows(call, job.runs.length, &job.src, reduce_task, &job);
+}

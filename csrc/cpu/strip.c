@@ -1,0 +1,76 @@
+#include "cpu/strip.h"
+
+#include "common/reducers.h"
+#include "common/types.h"
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and operators */
+
+/* Runs `statement` with `value` as each scaled element of `row`. Contiguous rows get their own
+ * loop, which the compiler vectorises. */
+#define FOR_ROW(T, A, widen, statement)                                                            \
+    const T *restrict source = (const T *)from->data + row * from->row_stride;                     \
+    if (from->inner_stride == 1)                                                                   \
+        for (int at = 0; at < width; ++at) {                                                       \
+            const A value = alpha * (A)widen(source[at]);                                          \
+            statement;                                                                             \
+        }                                                                                          \
+    else                                                                                           \
+        for (int at = 0; at < width; ++at) {                                                       \
+            const A value = alpha * (A)widen(source[at * from->inner_stride]);                     \
+            statement;                                                                             \
+        }
+
+#define DEFINE_FOLD(function, T, A, widen, statement)                                              \
+    static void function(so_strip *restrict strip, const so_columns *from, const so_entries *runs, \
+                         int64_t first, int64_t last) {                                            \
+        const A alpha = SO_SCALAR(A, *from->alpha);                                                \
+        const int width = strip->width;                                                            \
+        A *values = strip->values.as_##A;                                                          \
+        for (int64_t place = first; place < last; ++place) {                                       \
+            const int64_t row = so_safe_entry(so_get(runs->entry, place), runs->length);           \
+            FOR_ROW(T, A, widen, statement)                                                        \
+        }                                                                                          \
+    }
+
+#define DEFINE_COMBINING(REDUCE, op, identity, name, T, A, widen)                                  \
+    DEFINE_FOLD(fold_##name##_##REDUCE, T, A, widen, values[at] = values[at] op value)
+
+#define DEFINE_CHOOSING(REDUCE, stays, name, T, A, widen)                                          \
+    DEFINE_FOLD(fold_##name##_##REDUCE, T, A, widen, {                                             \
+        const bool wins = SO_LATER_WINS(values[at], stays, value);                                 \
+        values[at] = wins ? value : values[at];                                                    \
+        strip->args[at] = wins ? (int32_t)row : strip->args[at];                                   \
+    })
+
+#define DEFINE_LOOPS(NAME, name, T, A, widen, narrow)                                              \
+    static void load_##name(so_strip *restrict strip, const so_columns *from, int64_t row) {       \
+        const A alpha = SO_SCALAR(A, *from->alpha);                                                \
+        const int width = strip->width;                                                            \
+        FOR_ROW(T, A, widen, strip->values.as_##A[at] = value)                                     \
+    }                                                                                              \
+    static void store_##name(const so_columns *to, int64_t row, const so_strip *strip) {           \
+        T *restrict target = (T *)to->data + row * to->row_stride;                                 \
+        const int64_t stride = to->inner_stride;                                                   \
+        for (int at = 0; at < strip->width; ++at)                                                  \
+            target[at * stride] = (T)narrow(strip->values.as_##A[at]);                             \
+    }                                                                                              \
+    static void divide_##name(so_strip *strip, int64_t count) {                                    \
+        for (int at = 0; at < strip->width; ++at)                                                  \
+            strip->values.as_##A[at] = so_mean_##A(strip->values.as_##A[at], count);               \
+    }                                                                                              \
+    SO_FOLDS(DEFINE_COMBINING, name, T, A, widen)                                                  \
+    SO_CHOICES(DEFINE_CHOOSING, name, T, A, widen)
+
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+SO_NUMBERS(DEFINE_LOOPS)
+
+#define LIST_CHOOSING(REDUCE, stays, name) [SCATTEROPS_##REDUCE] = fold_##name##_##REDUCE,
+#define LIST_COMBINING(REDUCE, op, identity, name) LIST_CHOOSING(REDUCE, op, name)
+#define LIST_LOOPS(NAME, name, ...)                                                                \
+    [SCATTEROPS_##NAME] = {load_##name,                                                            \
+                           store_##name,                                                           \
+                           divide_##name,                                                          \
+                           {SO_FOLDS(LIST_COMBINING, name) SO_CHOICES(LIST_CHOOSING, name)}},
+
+const so_strip_loops so_loops[] = {SO_NUMBERS(LIST_LOOPS)};

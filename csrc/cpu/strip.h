@@ -1,0 +1,47 @@
+/* The typed loops. They work on a strip: some adjacent columns of one row, held as accumulators.
+ * All other CPU code is the same for every type. */
+#ifndef SO_CPU_STRIP_H
+#define SO_CPU_STRIP_H
+
+#include "cpu/cpu.h"
+
+enum { SO_STRIP_WIDTH = 256 };
+
+typedef struct so_strip {
+    union {
+        float as_float[SO_STRIP_WIDTH];
+        double as_double[SO_STRIP_WIDTH];
+        int64_t as_int64_t[SO_STRIP_WIDTH];
+    } values;
+    int32_t args[SO_STRIP_WIDTH]; /* kept by SO_CHOICES only */
+    int width;
+} so_strip;
+
+/* The same columns in every row of an array. */
+typedef struct so_columns {
+    void *data; /* the first column of row 0 */
+    int64_t row_stride, inner_stride;
+    const scatterops_scalar *alpha; /* scales what is read */
+} so_columns;
+
+static inline so_columns so_columns_of(const scatterops_array *array, int64_t outer, int64_t inner,
+                                       const scatterops_scalar *alpha) {
+    return (so_columns){so_address(array, outer, 0, inner), array->row_stride, array->inner_stride,
+                        alpha};
+}
+
+/* Folds in the rows that `runs` has at places [first, last). */
+typedef void so_fold(so_strip *strip, const so_columns *from, const so_entries *runs, int64_t first,
+                     int64_t last);
+
+typedef struct so_strip_loops {
+    void (*load)(so_strip *strip, const so_columns *from, int64_t row);
+    void (*store)(const so_columns *to, int64_t row, const so_strip *strip);
+    void (*divide)(so_strip *strip, int64_t count);
+    so_fold *fold[SCATTEROPS_ASSIGN + 1]; /* by reducer */
+} so_strip_loops;
+
+/* By number type. */
+extern const so_strip_loops so_loops[];
+
+#endif

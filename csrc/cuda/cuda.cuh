@@ -1,0 +1,69 @@
+/* CUDA's steps, and what they share. See common/backend.h for their contracts. */
+#ifndef SO_CUDA_CUDA_CUH
+#define SO_CUDA_CUDA_CUH
+
+#include <cuda_runtime.h>
+
+#include "common/backend.h"
+#include "cuda/tuning.h"
+
+scatterops_status so_cuda_sort(so_call *call, const so_entries *runs, so_ids copy, so_ids ids);
+scatterops_status so_cuda_copy_sorted(so_call *call, const so_entries *runs, so_ids ids);
+scatterops_status so_cuda_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets);
+scatterops_status so_cuda_find_offsets(so_call *call, const so_entries *runs);
+scatterops_status so_cuda_expand_offsets(so_call *call, const so_entries *runs);
+scatterops_status so_cuda_move(so_call *call, const so_move_job *job);
+scatterops_status so_cuda_fill(so_call *call, const so_fill_job *job);
+scatterops_status so_cuda_reduce(so_call *call, const so_reduce_job *job);
+
+scatterops_status so_cuda_status(const char *label, cudaError_t error);
+
+enum { SO_WARP = 32, SO_MAX_GRID_Y = 65535 };
+
+static inline cudaStream_t so_stream(const so_call *call) {
+    return (cudaStream_t)call->context->stream;
+}
+
+static inline unsigned so_blocks(int64_t items, int64_t per_block) {
+    return (unsigned)so_ceil_div(items, per_block);
+}
+
+/* Does nothing while sizing, or for an empty grid. */
+template <typename... Parameters>
+static scatterops_status so_launch(so_call *call, void (*kernel)(Parameters...), dim3 grid,
+                                   dim3 block, Parameters... parameters) {
+    if (call->sizing || grid.x == 0)
+        return SCATTEROPS_OK;
+    void *pointers[] = {&parameters...};
+    return so_cuda_status(call->label,
+                          cudaLaunchKernel(kernel, grid, block, pointers, 0, so_stream(call)));
+}
+
+/* Where a kernel reports a bad id. */
+struct so_recorder {
+    scatterops_fault *fault;
+    const char *label; /* a host address, which is only stored */
+};
+
+static inline so_recorder so_recorder_of(const so_call *call) {
+    return {call->context->fault, call->label};
+}
+
+/* Returns whether the finding is a fault. The first fault to claim the record is written to it. */
+static __device__ __forceinline__ bool so_record(so_recorder recorder, so_finding finding) {
+    if (!finding.kind)
+        return false;
+    scatterops_fault *fault = recorder.fault;
+    /* The record is across the bus, so only one of a warp's threads goes on to the atomic. */
+    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+    if (!fault || thread % SO_WARP + 1 != __ffs(__activemask()) ||
+        *(volatile int32_t *)&fault->claimed || atomicCAS(&fault->claimed, 0, 1))
+        return true;
+    fault->label = recorder.label;
+    fault->finding = finding;
+    __threadfence_system();
+    *(volatile int32_t *)&fault->ready = 1;
+    return true;
+}
+
+#endif

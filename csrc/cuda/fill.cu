@@ -1,0 +1,65 @@
+/* Fills the rows of empty groups. Each thread tests one group, and its warp writes the rows. */
+#include "cuda/index.cuh"
+#include "cuda/rows.cuh"
+
+struct fill_plan {
+    so_rows out;
+    so_entries runs;
+    int64_t packs, columns; /* in the inner dimension, and in all of a row */
+    int lanes;              /* threads across a row: a power of two */
+    uint64_t pattern[2];
+};
+
+/* The whole block calls this. */
+static __device__ bool is_empty(const so_entries &runs, int64_t group) {
+    if (runs.offsets)
+        return group < runs.size && runs.offsets[group] == runs.offsets[group + 1];
+    const int64_t first = group - threadIdx.x;
+    const int64_t place =
+        so_find(so_narrow(runs.group, runs.length, first, first + SO_BLOCK - 1), group);
+    return group < runs.size && (place == runs.length || so_get(runs.group, place) != group);
+}
+
+template <typename Word>
+static __global__ void fill(fill_plan plan) {
+    const int64_t group = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
+    const unsigned empty = __ballot_sync(UINT32_MAX, is_empty(plan.runs, group));
+    if (!empty)
+        return;
+    Word word;
+    memcpy(&word, plan.pattern, sizeof word);
+    const int thread = threadIdx.x % SO_WARP;
+    const int teams = SO_WARP / plan.lanes;
+    for (int64_t column = (int64_t)blockIdx.y * plan.lanes + thread % plan.lanes;
+         column < plan.columns; column += (int64_t)gridDim.y * plan.lanes) {
+        char *rows = so_address(plan.out, column / plan.packs, group - thread, column % plan.packs);
+        for (int row = thread / plan.lanes; row < SO_WARP; row += teams)
+            if (empty >> row & 1)
+                so_store(rows + row * plan.out.row_stride, word);
+    }
+}
+
+template <typename Word>
+static scatterops_status launch_fill(so_call *call, const so_fill_job *job, int64_t elements) {
+    fill_plan plan = {.out = so_rows_of(job->out, elements),
+                      .runs = job->runs,
+                      .packs = job->out.inner / elements,
+                      .columns = job->out.outer * job->out.inner / elements,
+                      .lanes = 1,
+                      .pattern = {job->pattern, job->pattern}};
+    while (plan.lanes < so_min(plan.columns, SO_WARP))
+        plan.lanes *= 2;
+    const dim3 grid(so_blocks(job->runs.size, SO_BLOCK),
+                    (unsigned)so_min(so_ceil_div(plan.columns, SO_FILL_COLUMNS), SO_MAX_GRID_Y));
+    return so_launch(call, fill<Word>, grid, SO_BLOCK, plan);
+}
+
+scatterops_status so_cuda_fill(so_call *call, const so_fill_job *job) {
+    const int bytes = so_element_bytes(job->out.dtype);
+#define WIDTH(width)                                                                               \
+    if (so_packs(job->out, width / bytes))                                                         \
+        return launch_fill<so_word<width>::type>(call, job, width / bytes);
+    SO_WIDTHS(WIDTH)
+#undef WIDTH
+    __builtin_unreachable(); /* one element always packs */
+}

@@ -1,0 +1,89 @@
+/* The reduction of part of a run, for one column of packs. */
+#ifndef SO_CUDA_PARTIAL_CUH
+#define SO_CUDA_PARTIAL_CUH
+
+#include "cuda/rows.cuh"
+
+/* One struct for each reducer. `merge` takes `later` into `value`, or starts afresh with it, and
+ * returns whether it was chosen. */
+#define SO_FOLD(NAME, op, ...)                                                                     \
+    struct so_reducer_##NAME {                                                                     \
+        static constexpr bool chooses = false;                                                     \
+        template <typename A>                                                                      \
+        static __device__ bool merge(A &value, A later, bool afresh) {                             \
+            value = afresh ? later : value op later;                                               \
+            return false;                                                                          \
+        }                                                                                          \
+    };
+#define SO_CHOICE(NAME, stays, ...)                                                                \
+    struct so_reducer_##NAME {                                                                     \
+        static constexpr bool chooses = true;                                                      \
+        template <typename A>                                                                      \
+        static __device__ bool merge(A &value, A later, bool afresh) {                             \
+            const bool wins = afresh | SO_LATER_WINS(value, stays, later);                         \
+            value = wins ? later : value;                                                          \
+            return wins;                                                                           \
+        }                                                                                          \
+    };
+SO_FOLDS(SO_FOLD, )
+SO_CHOICES(SO_CHOICE, )
+#undef SO_FOLD
+#undef SO_CHOICE
+
+/* Partial results in memory, without their counts. */
+struct so_slots {
+    void *values, *args;
+};
+
+template <typename Number, typename Reducer, int V>
+struct so_partial {
+    typedef Number number;
+    typedef so_stored<Number, V> stored_pack;
+    typedef so_values<Number, V> value_pack;
+    typedef so_pack<int32_t, V> arg_pack;
+    static constexpr int vector = V;
+    static constexpr bool chooses = Reducer::chooses;
+
+    value_pack values;
+    arg_pack args;  /* only if it chooses */
+    uint32_t count; /* of entries; at 0 the rest means nothing */
+
+    /* A block's slots, one for each thread. */
+    struct shared {
+        value_pack values[SO_BLOCK];
+        arg_pack args[chooses ? SO_BLOCK : 1];
+        __device__ so_slots slots() {
+            return {values, args};
+        }
+    };
+
+    static __device__ __forceinline__ so_partial of_entry(value_pack values, int32_t entry) {
+        so_partial partial = {values, {}, 1};
+#pragma unroll
+        for (int at = 0; at < V; ++at)
+            partial.args.at[at] = entry;
+        return partial;
+    }
+
+    static __device__ __forceinline__ so_partial load(so_slots slots, int64_t slot,
+                                                      uint32_t count) {
+        return {((const value_pack *)slots.values)[slot],
+                chooses ? ((const arg_pack *)slots.args)[slot] : arg_pack(), count};
+    }
+
+    __device__ __forceinline__ void store(so_slots slots, int64_t slot) const {
+        ((value_pack *)slots.values)[slot] = values;
+        if (chooses)
+            ((arg_pack *)slots.args)[slot] = args;
+    }
+
+    __device__ __forceinline__ void append(const so_partial &later) {
+#pragma unroll
+        for (int at = 0; at < V; ++at)
+            if (Reducer::merge(values.at[at], later.values.at[at], count == 0))
+                args.at[at] = later.args.at[at];
+        count += later.count;
+    }
+};
+
+#endif

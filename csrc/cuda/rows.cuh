@@ -1,0 +1,142 @@
+/* Rows as kernels see them: columns of packed elements, each loaded and stored whole. */
+#ifndef SO_CUDA_ROWS_CUH
+#define SO_CUDA_ROWS_CUH
+
+#include <type_traits>
+
+#include "common/reducers.h"
+#include "common/types.h"
+#include "cuda/cuda.cuh"
+
+enum { SO_VECTOR_BYTES = 16 };
+
+/* clang-format off */
+template <int BYTES> struct so_word;
+template <> struct so_word<1> { typedef uint8_t type; };
+template <> struct so_word<2> { typedef uint16_t type; };
+template <> struct so_word<4> { typedef uint32_t type; };
+template <> struct so_word<8> { typedef uint2 type; };
+template <> struct so_word<16> { typedef uint4 type; };
+/* clang-format on */
+
+template <typename T, int V>
+struct alignas(sizeof(T) * V < SO_VECTOR_BYTES ? sizeof(T) * V : SO_VECTOR_BYTES) so_pack {
+    T at[V];
+};
+
+/* For memory that the kernel does not write. */
+template <typename Pack>
+static __device__ __forceinline__ Pack so_load(const char *address) {
+    typedef typename so_word<alignof(Pack)>::type word;
+    word words[sizeof(Pack) / sizeof(word)];
+#pragma unroll
+    for (int at = 0; at < SO_COUNT(words); ++at)
+        words[at] = __ldg((const word *)address + at);
+    Pack pack;
+    memcpy(&pack, words, sizeof pack);
+    return pack;
+}
+
+/* For results, which should not push the source out of the cache. */
+template <typename Pack>
+static __device__ __forceinline__ void so_store(char *address, Pack pack) {
+    typedef typename so_word<alignof(Pack)>::type word;
+    word words[sizeof(Pack) / sizeof(word)];
+    memcpy(words, &pack, sizeof pack);
+#pragma unroll
+    for (int at = 0; at < SO_COUNT(words); ++at)
+        __stcs((word *)address + at, words[at]);
+}
+
+/* One struct for each number type. */
+#define SO_NUMBER(NAME, name, T, A, widen_value, narrow_value)                                     \
+    struct so_##name {                                                                             \
+        typedef T stored;                                                                          \
+        typedef A accumulator;                                                                     \
+        static constexpr int vector = SO_VECTOR_BYTES / sizeof(T);                                 \
+        static constexpr bool is_half = sizeof(T) < sizeof(float);                                 \
+        static __device__ A widen(T value) {                                                       \
+            return widen_value(value);                                                             \
+        }                                                                                          \
+        static __device__ T narrow(A value) {                                                      \
+            return (T)narrow_value(value);                                                         \
+        }                                                                                          \
+        static __device__ A mean(A sum, int64_t count) {                                           \
+            return so_mean_##A(sum, count);                                                        \
+        }                                                                                          \
+        static __device__ A scalar(const scatterops_scalar &value) {                               \
+            return SO_SCALAR(A, value);                                                            \
+        }                                                                                          \
+    };
+SO_NUMBERS(SO_NUMBER)
+#undef SO_NUMBER
+
+template <typename Number, int V>
+using so_stored = so_pack<typename Number::stored, V>;
+template <typename Number, int V>
+using so_values = so_pack<typename Number::accumulator, V>;
+
+template <typename Number, int V>
+static __device__ __forceinline__ so_values<Number, V>
+so_scale(so_stored<Number, V> stored, typename Number::accumulator alpha) {
+    so_values<Number, V> values;
+#pragma unroll
+    for (int at = 0; at < V; ++at)
+        values.at[at] = alpha * Number::widen(stored.at[at]);
+    return values;
+}
+
+/* These two reach an output, which is float32 if it `widens` a half type. */
+
+template <typename Number, int V>
+static __device__ __forceinline__ so_values<Number, V> so_read_out(const char *address,
+                                                                   bool widens) {
+    if (Number::is_half && widens)
+        return *(const so_values<Number, V> *)address;
+    return so_scale<Number, V>(*(const so_stored<Number, V> *)address, 1);
+}
+
+template <typename Number, int V>
+static __device__ __forceinline__ void so_write_out(char *address, so_values<Number, V> values,
+                                                    bool widens) {
+    if (Number::is_half && widens)
+        return so_store(address, values);
+    so_stored<Number, V> stored;
+#pragma unroll
+    for (int at = 0; at < V; ++at)
+        stored.at[at] = Number::narrow(values.at[at]);
+    so_store(address, stored);
+}
+
+/* An array with strides in bytes, whose inner dimension counts packs. */
+struct so_rows {
+    char *data;
+    int64_t outer_stride, row_stride, pack_stride;
+};
+
+static inline so_rows so_rows_of(const scatterops_array &array, int64_t elements_per_pack) {
+    const int64_t bytes = so_element_bytes(array.dtype);
+    return {(char *)array.data, array.outer_stride * bytes, array.row_stride * bytes,
+            array.inner_stride * elements_per_pack * bytes};
+}
+
+static __device__ __forceinline__ char *so_address(const so_rows &rows, int64_t outer, int64_t row,
+                                                   int64_t pack) {
+    return rows.data + outer * rows.outer_stride + row * rows.row_stride + pack * rows.pack_stride;
+}
+
+/* Whether an array, if there is one, can be reached in aligned packs of so many elements. */
+static inline bool so_packs(const scatterops_array &array, int64_t elements) {
+    const so_rows rows = so_rows_of(array, elements);
+    const int64_t alignment = so_min(elements * so_element_bytes(array.dtype), SO_VECTOR_BYTES);
+    return !array.data || elements == 1 ||
+           (array.inner_stride == 1 && array.inner % elements == 0 &&
+            ((int64_t)rows.data | rows.outer_stride | rows.row_stride) % alignment == 0);
+}
+
+/* The fewest threads that cover `columns` in as few steps as `most` threads would. */
+static inline int so_lanes(int64_t columns, int most) {
+    return columns > 0 ? (int)so_ceil_div(columns, so_ceil_div(columns, most)) : 1;
+}
+
+#endif

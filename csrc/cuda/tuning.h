@@ -1,0 +1,25 @@
+/* Tuning constants, chosen on an H100. Those of the tile kernel also fix the order of float sums,
+ * so they must not depend on the device. */
+#ifndef SO_CUDA_TUNING_H
+#define SO_CUDA_TUNING_H
+
+enum {
+    SO_BLOCK = 256, /* threads in every block */
+
+    SO_MOVE_BATCH = 4,   /* rows that a thread has in flight */
+    SO_MOVE_LANES = 256, /* the most threads across one row */
+
+    SO_FILL_COLUMNS = 128, /* columns that a warp fills before another takes over */
+
+    SO_SORT_BATCH = 4, /* ids that a thread checks and copies for the sort */
+
+    SO_TILE_BATCH = 8,          /* rows that a thread has in flight */
+    SO_TILE_LANES = 64,         /* the most threads across one row */
+    SO_TILE_ENTRIES = 1024,     /* the most entries in a tile */
+    SO_TILE_MIN_ENTRIES = 128,  /* keeps the partial results under a tenth of the source */
+    SO_TILE_MIN_BLOCKS = 2000,  /* tiles shrink until there are so many blocks */
+    SO_TILE_BLOCKS_PER_SM = 3,  /* caps the registers */
+    SO_TILE_SHORT_CROSSING = 8, /* a run over more tiles is joined by a whole block */
+};
+
+#endif

@@ -1,0 +1,248 @@
+/* scatterops: gather and scatter on raw pointers, for the CPU and CUDA.
+ *
+ * An operation never allocates, synchronises, prints or exits. It uses only the given stream,
+ * leaves the current device as it found it, and may be called from many threads at once. One that
+ * refuses its arguments has changed nothing.
+ *
+ * Each operation has a twin, NAME_workspace, that checks the same arguments and gives the bytes of
+ * scratch memory that the operation needs. The answer depends on types and shapes, never on data.
+ */
+#ifndef SCATTEROPS_H
+#define SCATTEROPS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SCATTEROPS_ABI_VERSION 1
+
+/* The most entries in an index, and the most groups in a grouped one. */
+#define SCATTEROPS_MAX_LENGTH 2147483647
+
+/* The most dimensions in a scatterops_layout. */
+#define SCATTEROPS_MAX_DIMS 64
+
+/* The `device` of a call that runs on the CPU. */
+#define SCATTEROPS_CPU -1
+
+typedef enum scatterops_status {
+    SCATTEROPS_OK = 0,
+    SCATTEROPS_ERROR_VALUE = 1,     /* a wrong shape, pointer or option, or aliasing */
+    SCATTEROPS_ERROR_TYPE = 2,      /* a dtype that the operation does not take */
+    SCATTEROPS_ERROR_INDEX = 3,     /* an id or offset out of range or out of order */
+    SCATTEROPS_ERROR_WORKSPACE = 4, /* less workspace than the query gave */
+    SCATTEROPS_ERROR_CUDA = 5       /* a CUDA error, or a build without CUDA */
+} scatterops_status;
+
+typedef enum scatterops_dtype {
+    SCATTEROPS_FLOAT32 = 0,
+    SCATTEROPS_FLOAT64 = 1,
+    SCATTEROPS_FLOAT16 = 2,
+    SCATTEROPS_BFLOAT16 = 3,
+    SCATTEROPS_INT32 = 4,
+    SCATTEROPS_INT64 = 5,
+    /* Elements of so many bytes, which can be copied but not scaled or reduced. */
+    SCATTEROPS_BYTES1 = 32,
+    SCATTEROPS_BYTES2 = 33,
+    SCATTEROPS_BYTES4 = 34,
+    SCATTEROPS_BYTES8 = 35,
+    SCATTEROPS_BYTES16 = 36
+} scatterops_dtype;
+
+typedef enum scatterops_reduce {
+    SCATTEROPS_SUM = 0,
+    SCATTEROPS_MEAN = 1, /* an integer mean floors */
+    SCATTEROPS_PROD = 2,
+    SCATTEROPS_MIN = 3, /* the first position wins a tie; the first NaN beats all else */
+    SCATTEROPS_MAX = 4,
+    SCATTEROPS_ASSIGN = 5 /* the last position wins, as a whole row */
+} scatterops_reduce;
+
+/* What a scatter does with the values that its output already holds. */
+typedef enum scatterops_mode {
+    SCATTEROPS_FILL = 0,    /* write every row; an empty group gets 0, or 1 under PROD */
+    SCATTEROPS_REPLACE = 1, /* overwrite the rows that the index names, and touch no other */
+    SCATTEROPS_UPDATE = 2   /* likewise, with the old value as entry 0 (except under ASSIGN) */
+} scatterops_mode;
+
+/* An array of outer x rows x inner elements, where an index picks among the rows. Strides count
+ * elements and are not negative. `data` is aligned to one element; it may be null in an empty
+ * array. */
+typedef struct scatterops_array {
+    void *data;
+    int32_t dtype; /* a scatterops_dtype */
+    int64_t outer, rows, inner;
+    int64_t outer_stride, row_stride, inner_stride;
+} scatterops_array;
+
+/* The group of each of `length` entries: an id from 0 to size - 1, or -1 for none.
+ *
+ * A plain index sets `ids`, `dtype` and `stride`, and leaves the rest null. A grouped index has
+ * `offsets`, and is filled by one of the scatterops_group functions; operations on it need no
+ * sort. */
+typedef struct scatterops_index {
+    size_t struct_size; /* sizeof(scatterops_index) */
+    int64_t length, size;
+    void *ids;           /* [length] */
+    int32_t dtype;       /* of ids: SCATTEROPS_INT32 or SCATTEROPS_INT64 */
+    int64_t stride;      /* of ids, in elements */
+    int32_t *sorted_ids; /* [length] rising, with -1 last */
+    int32_t *order;      /* [length] the entry at each sorted place; null where ids are sorted */
+    int32_t *offsets;    /* [size + 1] the sorted place at which each group starts */
+} scatterops_index;
+
+/* A factor. Float arrays use `real` and integer arrays `integer`, unless `data` is set: that points
+ * to one value on the call's device, a double for float64, a float for the other float types and
+ * an int64_t for integers. */
+typedef struct scatterops_scalar {
+    double real;
+    int64_t integer;
+    const void *data;
+} scatterops_scalar;
+
+/* Where CUDA kernels record the first bad id that they skip. */
+typedef struct scatterops_fault scatterops_fault;
+
+/* Runs task(first, last, state) on ranges that together cover [begin, end) once, and returns 0 when
+ * all have finished. Ranges should hold at least `grain` items. */
+typedef void (*scatterops_task)(int64_t first, int64_t last, void *state);
+typedef int32_t (*scatterops_parallel_for)(int64_t begin, int64_t end, int64_t grain,
+                                           scatterops_task task, void *state);
+
+typedef struct scatterops_context {
+    size_t struct_size;      /* sizeof(scatterops_context) */
+    int32_t device;          /* a CUDA device number, or SCATTEROPS_CPU */
+    void *stream;            /* a cudaStream_t */
+    void *workspace;         /* on the device, at any alignment, apart from every argument */
+    int64_t workspace_bytes; /* its size */
+    scatterops_fault *fault; /* null: CUDA kernels skip bad ids without a record */
+    scatterops_parallel_for parallel_for; /* null: CPU kernels run on the calling thread */
+    int32_t threads;                      /* how many threads parallel_for has */
+    const char *label; /* null, or the operation's name in messages; must outlive any fault */
+} scatterops_context;
+
+/* ---- The library ---- */
+
+/* The SCATTEROPS_ABI_VERSION that the library was built with. */
+int32_t scatterops_abi_version(void);
+
+/* The back ends, as text: "CPU only", or the CUDA version and architectures. */
+const char *scatterops_build_info(void);
+
+/* The message of the last call that failed on this thread. */
+const char *scatterops_last_error(void);
+
+/* ---- Bad ids on CUDA ---- */
+
+/* Allocates a record in pinned host memory, for kernels on one device. Safe during a capture. */
+scatterops_status scatterops_fault_create(int32_t device, scatterops_fault **fault);
+
+/* Frees a record that no queued kernel or live graph refers to. Null is allowed. */
+scatterops_status scatterops_fault_destroy(scatterops_fault *fault);
+
+/* Whether a fault has been recorded so far. Does not wait for the device. */
+int32_t scatterops_fault_pending(const scatterops_fault *fault);
+
+/* Returns SCATTEROPS_ERROR_INDEX, with a message, if a fault is pending, and clears it. Wait for
+ * the device first, or a kernel that is still running may record its next bad id. */
+scatterops_status scatterops_fault_take(scatterops_fault *fault);
+
+/* ---- Aliasing ---- */
+
+/* Memory with any number of dimensions, for callers that copy it to make a scatterops_array. */
+typedef struct scatterops_layout {
+    const void *data;
+    int32_t element_bytes, dims;
+    const int64_t *sizes, *strides; /* [dims], in elements */
+} scatterops_layout;
+
+/* Sets *shared to whether `a` and `b` have a byte in common or, where `b` is null, whether two
+ * elements of `a` do. Layouts too entangled to decide in a million steps count as shared. */
+scatterops_status scatterops_overlap(const scatterops_layout *a, const scatterops_layout *b,
+                                     int32_t *shared);
+
+/* ---- Grouping ----
+ * The caller sets `length`, `size` and the buffers of `groups`, with int32 ids of stride 1; the
+ * function fills the buffers. They share no memory with each other or with the input. */
+
+/* Sorts a plain index, stably. Fills ids, sorted_ids, order and offsets. */
+scatterops_status scatterops_group(const scatterops_context *context,
+                                   const scatterops_index *groups, const scatterops_index *index);
+scatterops_status scatterops_group_workspace(const scatterops_context *context,
+                                             const scatterops_index *groups,
+                                             const scatterops_index *index, int64_t *bytes);
+
+/* Takes a plain index that is sorted already, with any -1 last. Fills sorted_ids, which `ids` also
+ * points to, and offsets. On CUDA, entries from the first bad one on are in no group. */
+scatterops_status scatterops_group_sorted(const scatterops_context *context,
+                                          const scatterops_index *groups,
+                                          const scatterops_index *index);
+scatterops_status scatterops_group_sorted_workspace(const scatterops_context *context,
+                                                    const scatterops_index *groups,
+                                                    const scatterops_index *index, int64_t *bytes);
+
+/* Takes 1 x (size + 1) x 1 int32 or int64 offsets, and fills offsets alone. Entries outside them
+ * are in no group. On CUDA, a bad offset is clamped between the one before it and `length`. */
+scatterops_status scatterops_group_offsets(const scatterops_context *context,
+                                           const scatterops_index *groups,
+                                           const scatterops_array *offsets);
+scatterops_status scatterops_group_offsets_workspace(const scatterops_context *context,
+                                                     const scatterops_index *groups,
+                                                     const scatterops_array *offsets,
+                                                     int64_t *bytes);
+
+/* ---- Gather and scatter ----
+ * `out` has the dtype of `src`, or float32 where that is a half type. No output may share an
+ * element with itself or with another argument. A null `alpha` means 1. */
+
+/* out[:, i, :] = alpha * src[:, id of i, :], or zeros where entry i is in no group. */
+scatterops_status scatterops_gather(const scatterops_context *context, const scatterops_array *out,
+                                    const scatterops_array *src, const scatterops_index *index,
+                                    const scatterops_scalar *alpha);
+scatterops_status scatterops_gather_workspace(const scatterops_context *context,
+                                              const scatterops_array *out,
+                                              const scatterops_array *src,
+                                              const scatterops_index *index,
+                                              const scatterops_scalar *alpha, int64_t *bytes);
+
+/* The gradient of MIN and MAX: a gather that keeps an element only where `arg`, int64 and shaped as
+ * `src`, names entry i, and writes zero elsewhere. `out` has the dtype of `src`. */
+scatterops_status scatterops_gather_winners(const scatterops_context *context,
+                                            const scatterops_array *out,
+                                            const scatterops_array *src,
+                                            const scatterops_index *index,
+                                            const scatterops_array *arg);
+scatterops_status scatterops_gather_winners_workspace(const scatterops_context *context,
+                                                      const scatterops_array *out,
+                                                      const scatterops_array *src,
+                                                      const scatterops_index *index,
+                                                      const scatterops_array *arg, int64_t *bytes);
+
+typedef struct scatterops_scatter_options {
+    size_t struct_size;             /* sizeof(scatterops_scatter_options) */
+    int32_t reduce;                 /* a scatterops_reduce */
+    int32_t mode;                   /* a scatterops_mode */
+    int32_t deterministic;          /* 0 allows float results to differ from run to run */
+    const scatterops_scalar *alpha; /* scales src before the reduction */
+    /* Null, or for MIN and MAX an int64 array shaped as `out`. Each row that is written gets the
+     * winning entries, and -1 for an empty group or where the old value won. */
+    const scatterops_array *arg;
+} scatterops_scatter_options;
+
+/* out[:, g, :] = the reduction of alpha * src[:, i, :] over the entries i of group g. */
+scatterops_status scatterops_scatter(const scatterops_context *context, const scatterops_array *out,
+                                     const scatterops_array *src, const scatterops_index *index,
+                                     const scatterops_scatter_options *options);
+scatterops_status
+scatterops_scatter_workspace(const scatterops_context *context, const scatterops_array *out,
+                             const scatterops_array *src, const scatterops_index *index,
+                             const scatterops_scatter_options *options, int64_t *bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
