@@ -1,0 +1,101 @@
+"""SCATTEROPS_CHECK=1: compares every call with the reference, and raises index faults at once."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from scatterops import _faults, reference
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+ENABLED = os.environ.get("SCATTEROPS_CHECK", "0") not in ("", "0")
+
+
+def run(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return function(*args, **kwargs)  # a capture computes nothing to compare
+    given = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+    if isinstance(given.get("out"), Tensor):
+        given["out"] = given["out"].detach().clone()
+    result = function(*args, **kwargs)
+    _faults.check()
+    name = function.__qualname__.removesuffix(".__init__")
+    with torch.no_grad():
+        if name.startswith("Groups"):
+            _compare_groups(name, given.pop("self", result), given)
+        else:
+            compare(name, result, given)
+    return result
+
+
+def _compare_groups(name: str, got: Any, given: dict[str, Any]) -> None:
+    given.pop("cls", None)
+    want = getattr(reference.Groups, name.removeprefix("Groups."), reference.Groups)(**given)
+    for part in ("index", "order", "offsets"):
+        _require(f"{name}: {part}", getattr(got, part), getattr(want, part), None)
+
+
+def compare(name: str, result: Any, given: dict[str, Any]) -> None:
+    """Raises unless `result` is what the reference makes of the arguments `given`.
+
+    A given `out` holds the values from before the call, and is overwritten.
+    """
+    reduce = given.get("reduce", "sum") if name in ("scatter", "scatter_") else None
+    rounds = reduce in ("sum", "mean", "prod") and given["src"].is_floating_point()
+    slack = _rounding_bound(name, given, result.dtype) if rounds else None
+    wanted = getattr(reference, name)(**given)
+    if isinstance(result, Tensor):
+        _require(f"{name}: the result", result, wanted, slack)
+    else:
+        for part, got, want in zip(("values", "arg"), result, wanted, strict=True):
+            _require(f"{name}: {part}", got, want, None)
+
+
+def _rounding_bound(name: str, given: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """How far rounding can move each element; infinite where the accumulator may overflow."""
+
+    def reduce_sizes(change: Callable[[Tensor], Tensor], **overrides: Any) -> Tensor:
+        sizes = {"src": change((given["src"].double() * given.get("alpha", 1)).abs())}
+        if "out" in given:
+            sizes["out"] = change(given["out"].double().abs())
+            overrides["alpha"] = 1
+        result: Tensor = getattr(reference, name)(**{**given, **sizes, **overrides})
+        return result
+
+    stored = torch.finfo(dtype)
+    accumulator = torch.finfo(torch.promote_types(dtype, torch.float32))
+    magnitude = reduce_sizes(torch.clone)
+    roundings = reduce_sizes(torch.ones_like, reduce="sum")
+    if given.get("reduce") == "prod":
+        in_range = reduce_sizes(lambda sizes: sizes.clamp(min=1)) <= accumulator.max
+        smallest = reduce_sizes(lambda sizes: sizes.masked_fill(sizes == 0, 1).clamp(max=1))
+        in_range &= smallest >= accumulator.tiny
+    else:  # sums are taken in blocks
+        roundings = roundings.minimum(512 + 2 * roundings.sqrt())
+        in_range = reduce_sizes(torch.clone, reduce="sum") <= accumulator.max
+    bound = (roundings + 2) * accumulator.eps * magnitude + stored.eps * stored.tiny
+    return bound.masked_fill(~in_range, math.inf)
+
+
+def _require(what: str, got: Tensor, want: Tensor, slack: Tensor | None) -> None:
+    if got.shape != want.shape or got.dtype != want.dtype:
+        raise RuntimeError(
+            f"{what} is {got.dtype} {list(got.shape)}, "
+            f"but the reference gives {want.dtype} {list(want.shape)}"
+        )
+    right = (got == want) | ((got != got) & (want != want))
+    if slack is not None:
+        last_place = torch.finfo(want.dtype).eps * want.double().abs().nan_to_num(posinf=0)
+        right |= ((got.double() - want.double()).abs() <= slack + last_place) | slack.isinf()
+    if not right.all():
+        at = tuple((~right).nonzero()[0].tolist())
+        raise RuntimeError(
+            f"{what} differs from the reference in {int((~right).sum())} of {right.numel()} "
+            f"elements; at {list(at)} it is {got[at].item()}, not {want[at].item()}"
+        )

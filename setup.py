@@ -1,0 +1,60 @@
+"""Builds libscatterops.so with make, and the CFFI module that finds it in its own folder."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import cffi
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+HEADER = Path("include/scatterops.h")
+# Not setuptools' temporary folder, which is new each time and so would rebuild everything.
+NATIVE = Path("build/native")
+LIBRARY = NATIVE / "libscatterops.so"
+WRAPPER = NATIVE / "capi.c"
+
+
+def write_wrapper() -> None:
+    declarations = re.sub(r"#ifdef __cplusplus.*?#endif", "", HEADER.read_text(), flags=re.S)
+    declarations = re.sub(r"^#(?!define \w+ ).*$", "", declarations, flags=re.M)
+    ffi = cffi.FFI()
+    ffi.cdef(declarations)
+    # To find PyTorch's thread pool without linking to it.
+    ffi.cdef("void *dlopen(const char *, int); void *dlsym(void *, const char *);")
+    ffi.set_source("scatterops._capi", '#include <dlfcn.h>\n#include "scatterops.h"')
+    ffi.emit_c_code(str(WRAPPER))
+
+
+class BuildNative(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        jobs = os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))
+        subprocess.run(["make", "-C", "csrc", f"-j{jobs}", f"BUILD=../{NATIVE}"], check=True)
+        write_wrapper()
+        super().build_extension(extension)
+        self.copy_library()
+
+    def copy_extensions_to_source(self) -> None:
+        super().copy_extensions_to_source()
+        self.copy_library()
+
+    def copy_library(self) -> None:
+        self.copy_file(str(LIBRARY), str(Path(self.get_ext_fullpath("scatterops._capi")).parent))
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "scatterops._capi",
+            sources=[str(WRAPPER)],
+            include_dirs=[str(HEADER.parent)],
+            library_dirs=[str(NATIVE)],
+            libraries=["scatterops", "dl"],
+            runtime_library_dirs=["$ORIGIN"],
+            py_limited_api=True,
+        )
+    ],
+    cmdclass={"build_ext": BuildNative},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
