@@ -1,0 +1,1 @@
+"""Speed and memory beside PyTorch. A family is a module of rows, listed in `run.ROWS`."""

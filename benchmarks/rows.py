@@ -1,0 +1,61 @@
+"""What a benchmark row is, and the inputs that rows are made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+K, M = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Makes random tensors. `shrink` divides every count of rows, for a quick run."""
+
+    device: torch.device
+    shrink: int = 1
+
+    def count(self, full: int) -> int:
+        return max(full // self.shrink, 2)
+
+    def values(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(self.count(rows), width, dtype=dtype, device=self.device)
+
+    def ids(self, length: int, size: int, spread: str = "uniform") -> Tensor:
+        """Under "Zipf", the id of popularity rank r has weight 1/r, and the ids are shuffled."""
+        length, size = self.count(length), self.count(size)
+        if spread == "uniform":
+            return torch.randint(size, (length,), device=self.device)
+        shuffled = torch.randperm(size, device=self.device)
+        if spread == "permutation":
+            return shuffled
+        bounds = (1 / torch.arange(1, size + 1, dtype=torch.float64, device=self.device)).cumsum(0)
+        draws = torch.rand(length, dtype=torch.float64, device=self.device) * bounds[-1]
+        return shuffled[torch.searchsorted(bounds, draws)]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call of `scatterops.<operation>(**arguments)`, and PyTorch's ways to do the same."""
+
+    operation: str
+    arguments: dict[str, Any]
+    peers: dict[str, Callable[[], object]]
+    moved_bytes: int  # that must be read or written, which gives the floor
+    memory_limit: int  # bytes beyond inputs and outputs
+    ours: Callable[[], Any] | None = None  # where more than that call is timed
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    workload: str
+    build: Callable[[Inputs], Case]
+    speedup: float | None = None  # target: at least this many times as fast as the fastest peer
+    floors: float | None = None  # target: at most this many times the floor
+
+
+def memory_limit(length: int, size: int, src: Tensor) -> int:
+    return 32 * length + 8 * size + src.nbytes // 10

@@ -1,0 +1,99 @@
+"""Checks and times benchmark rows beside their peers and the copy rate, and writes JSON."""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import scatterops
+from benchmarks import gather, report, scatter
+from benchmarks.rows import Case, Inputs, M, Row
+from scatterops._checking import compare
+from scatterops._timing import median_microseconds
+
+ROWS = {row.name: row for family in (gather, scatter) for row in family.ROWS}
+
+
+def copy_rate(inputs: Inputs) -> float:
+    """Bytes read and written in a microsecond, by a copy of 2 GiB."""
+    src = inputs.values(4 * M, 128)
+    copy = partial(torch.empty_like(src).copy_, src)
+    return 2 * src.nbytes / median_microseconds(copy, inputs.device)
+
+
+def check(case: Case, ours: Callable[[], Any]) -> None:
+    before = dict(case.arguments)
+    if "out" in before:
+        before["out"] = before["out"].clone()
+    compare(case.operation, ours(), before)
+    scatterops.check()
+
+
+def extra_bytes(ours: Callable[[], Any]) -> int:
+    """The peak of GPU memory during a call, beyond its inputs and what it returns."""
+    torch.cuda.reset_peak_memory_stats()
+    result = ours()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return extra
+
+
+def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
+    torch.manual_seed(0)
+    case = row.build(inputs)
+    ours = case.ours or partial(getattr(scatterops, case.operation), **case.arguments)
+    check(case, ours)
+    return {
+        "name": row.name,
+        "workload": row.workload,
+        "ours_us": round(median_microseconds(ours, inputs.device), 1),
+        "peers_us": {
+            name: round(median_microseconds(peer, inputs.device), 1)
+            for name, peer in case.peers.items()
+        },
+        "floor_us": round(case.moved_bytes / rate, 1),
+        "target_speedup": row.speedup,
+        "target_floors": row.floors,
+        "extra_bytes": extra_bytes(ours) if inputs.device.type == "cuda" else None,
+        "limit_bytes": case.memory_limit,
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"default: all of {' '.join(ROWS)}")
+    parser.add_argument("--output", type=Path, help="the JSON file to write")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--shrink", type=int, help="divides the sizes (default: 16 on the CPU)")
+    options = parser.parse_args(argv)
+    if unknown := [name for name in options.rows if name not in ROWS]:
+        parser.error(f"no row is called {', '.join(unknown)}")
+
+    on_cuda = options.device == "cuda"
+    inputs = Inputs(torch.device(options.device), options.shrink or (1 if on_cuda else 16))
+    rate = copy_rate(inputs)
+    results: dict[str, Any] = {
+        "device": torch.cuda.get_device_name() if on_cuda else "CPU",
+        "torch": torch.__version__,
+        "build": scatterops.build_info(),
+        "shrink": inputs.shrink,
+        "copy_gb_per_s": round(rate / 1e3, 1),
+        "rows": [],
+    }
+    for name in (progress := tqdm(options.rows or list(ROWS), unit="row")):
+        progress.set_description(name)
+        results["rows"].append(measure(ROWS[name], inputs, rate))
+        if options.output:  # after each row, so that an interrupted run keeps what it has
+            options.output.write_text(json.dumps(results, indent=1) + "\n")
+    print(report.table(results))
+
+
+if __name__ == "__main__":
+    main()
