@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import scatterops
+
+pytest.register_assert_rewrite("cases")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+# Test processes run side by side, and share the cores.
+_workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+torch.set_num_threads(max(torch.get_num_threads() // _workers, 1))
+
+
+@pytest.fixture
+def cuda():
+    if not torch.cuda.is_available() or "CUDA" not in scatterops.build_info():
+        pytest.skip("needs a GPU and a CUDA build")
+    yield torch.device("cuda", 0)
+    scatterops.check()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def data():
+    if "SCATTEROPS_DATA" not in os.environ:
+        pytest.skip("needs SCATTEROPS_DATA")
+    return Path(os.environ["SCATTEROPS_DATA"])

@@ -1,0 +1,95 @@
+"""Faults that users have met in other scatter libraries."""
+
+import pytest
+import torch
+
+from scatterops import Groups, gather, scatter, scatter_, scatter_max
+
+
+def one_group(length, device):
+    return torch.zeros(length, dtype=torch.int64, device=device)
+
+
+def gradient(values, ids, reduce, device):
+    src = torch.tensor(values, dtype=torch.float32, device=device, requires_grad=True)
+    result = scatter(src, torch.tensor(ids, device=device), 0, 2, reduce)
+    result.sum().backward()
+    return result.tolist(), src.grad.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_sums_do_not_stall(dtype, device):
+    src = (torch.arange(8192, device=device) % 2).to(dtype)
+    assert scatter(src, one_group(8192, device), reduce="mean").item() == 0.5
+
+
+@pytest.mark.parametrize("width", [1, 64])
+def test_sums_keep_their_bits(width, device):
+    src = torch.tensor([1e8, 1, -1e8], device=device).repeat(20_000)[:, None].repeat(1, width)
+    ids = one_group(len(src), device)
+    runs = [scatter(src, ids, deterministic=True).view(torch.int32) for _ in range(20)]
+    assert all(torch.equal(run, runs[0]) for run in runs)
+
+
+def test_entries_can_be_masked(device):
+    assert gradient([1, 2, 4], [0, -1, 0], "sum", device) == ([5, 0], [1, 0, 1])
+
+
+def test_gradient_of_a_product_at_zero(device):
+    assert gradient([0, 3, 5], [0, 0, 0], "prod", device) == ([0, 1], [15, 0, 0])
+
+
+def test_the_fill_is_no_tie(device):
+    assert gradient([0, -1, -2], [0, 0, 0], "max", device) == ([0, 0], [1, 0, 0])
+
+
+def test_empty_input(device):
+    src, ids = torch.empty(0, device=device), one_group(0, device)
+    assert scatter(src, ids, 0, 2, "max").tolist() == [0, 0]
+    assert scatter(src, ids, 0, 2, "prod").tolist() == [1, 1]
+
+
+def test_offsets_past_32_bits(device):
+    """Reaches past element 2^31 of memory that is mostly never touched."""
+    src = torch.empty(3, 2**30 + 8, dtype=torch.bfloat16, device=device)[:, :128].zero_()
+    src[-1] = 7
+    values, arg = scatter_max(src, one_group(3, device))
+    assert (values.unique().tolist(), arg.unique().tolist()) == ([7], [2])
+    last = torch.tensor([2], device=device)
+    assert gather(scatter_(src, values, last), last).unique().tolist() == [14]
+
+
+@pytest.mark.large
+def test_more_than_2_to_the_31_elements(cuda):
+    src = torch.zeros(2**24 + 1, 128, device=cuda)
+    src[-1] = 7
+    values, arg = scatter_max(src, one_group(len(src), cuda))
+    assert (values.unique().tolist(), arg.unique().tolist()) == ([7], [2**24])
+    backwards = torch.arange(2**24, -1, -1, device=cuda)
+    assert gather(src, backwards)[[0, -1], -1].tolist() == [7, 0]
+    assert scatter(src, Groups(backwards))[[0, -1], -1].tolist() == [7, 0]
+    del src
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.large
+def test_ids_past_32_bits(cuda):
+    table = torch.zeros(2**32 + 5, dtype=torch.float16, device=cuda)
+    ids = torch.tensor([2**32 + 3, 3, -1, 2**32 + 3], device=cuda)
+    src = torch.tensor([1, 2, 4, 8], dtype=torch.float16, device=cuda)
+    assert gather(scatter_(table, src, ids), ids).tolist() == [9, 2, 0, 9]
+    assert torch.equal(scatter(src, ids, 0, len(table)), table)
+    del table
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.large
+def test_the_longest_index(cuda):
+    length = 2**31 - 1
+    groups = Groups.from_offsets(torch.tensor([0, 5, length], device=cuda))
+    ones = torch.ones(1, dtype=torch.int64, device=cuda).expand(length)
+    assert scatter(ones, groups).tolist() == [5, length - 5]
+    spread = gather(torch.tensor([1, 2], dtype=torch.int8, device=cuda), groups)
+    assert spread[[4, 5, -1]].tolist() == [1, 2, 2]
+    del spread
+    torch.cuda.empty_cache()

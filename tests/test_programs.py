@@ -1,0 +1,71 @@
+"""The demo, the benchmarks and the example."""
+
+import json
+
+import pytest
+import torch
+
+import scatterops.__main__
+from benchmarks import report, run
+from cases import run_python
+from examples import graphsage
+
+
+def test_demo(capsys):
+    scatterops.__main__.main()
+    printed = capsys.readouterr().out
+    assert scatterops.build_info() in printed
+    assert printed.count(" equal ") == 5
+
+
+def test_benchmarks_from_run_to_page(tmp_path, device):
+    results, page = tmp_path / "results.json", tmp_path / "results.md"
+    run.main(["--shrink", "8192", "--device", device.type, "--output", str(results)])
+    assert [row["name"] for row in json.loads(results.read_text())["rows"]] == list(run.ROWS)
+    page.write_text(f"before\n{report.START}stale\n{report.END}after\n")
+    report.main([str(results)])
+    lines = page.read_text().splitlines()
+    assert (lines[0], lines[-1], "stale" in lines) == ("before", "after", False)
+    assert sum(line.startswith("| ") for line in lines) == len(run.ROWS) + 2
+    assert results.with_suffix(".png").stat().st_size > 0
+
+
+def test_benchmarks_refuse_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(scatterops, "gather", lambda src, index, alpha: src[index] + 1)
+    with pytest.raises(RuntimeError, match="differs from the reference"):
+        run.main(["G1", "--shrink", "8192", "--device", "cpu"])
+
+
+def test_roc_auc_counts_ties_as_halves():
+    assert graphsage.roc_auc(torch.tensor([1.0, 2, 2, 3]), torch.tensor([0, 0, 1, 1])) == 0.875
+
+
+def assert_learns_as_plain_pytorch(graph, least, *settings):
+    ours = graphsage.train(graph, graphsage.neighbour_mean(graph), *settings)
+    plain = graphsage.train(graph, graphsage.plain_neighbour_mean(graph), *settings)
+    assert ours.roc_auc > least
+    assert ours.roc_auc == pytest.approx(plain.roc_auc, abs=0.005)
+
+
+def test_graphsage_on_a_synthetic_graph(device):
+    assert_learns_as_plain_pytorch(graphsage.load(None, device), 0.9, 80, 32, 0)
+
+
+def test_neighbour_mean_on_tolokers(data, device):
+    graph = graphsage.load(data / "graphs" / "tolokers.npz", device)
+    x = graph.features.double().requires_grad_()
+    results = []
+    for build in (graphsage.neighbour_mean, graphsage.plain_neighbour_mean):
+        mean = build(graph)(x)
+        results.append((mean, torch.autograd.grad(mean, x, x)))
+    torch.testing.assert_close(*results)
+
+
+def test_graphsage_on_tolokers(data, cuda):
+    graph = graphsage.load(data / "graphs" / "tolokers.npz", cuda)
+    assert_learns_as_plain_pytorch(graph, 0.78, 200, 64, 0)
+
+
+def test_graphsage_is_reproducible(device):
+    printed = run_python(graphsage.__file__, "--steps", 5, "--device", device.type).stdout
+    assert "the same weights, bit for bit" in printed

@@ -1,0 +1,165 @@
+import pytest
+import torch
+
+import scatterops
+from cases import (
+    FLOATS,
+    NUMBERS,
+    OPAQUE,
+    Case,
+    assert_same,
+    each_case,
+    each_reduction,
+    index_forms,
+    layouts,
+)
+from scatterops import Groups, reference, scatter, scatter_, scatter_max, scatter_min
+
+NAN, INF = torch.nan, torch.inf
+
+
+@each_case
+@each_reduction
+def test_every_type(case, reduce, device):
+    ids = case.ids(device)
+    for dtype in NUMBERS + (OPAQUE if reduce == "assign" else []):
+        arguments = (case.src(dtype, device, reduce), ids, case.dim, case.size, reduce)
+        assert_same(scatter(*arguments), reference.scatter(*arguments), reduce)
+
+
+@each_case
+@each_reduction
+def test_every_index_form(case, reduce, device):
+    src = case.src(torch.float32, device, reduce)
+    for index in index_forms(case.ids(device), case.size):
+        arguments = (src, index, case.dim, case.size, reduce)
+        assert_same(scatter(*arguments), reference.scatter(*arguments))
+
+
+@each_case
+@each_reduction
+@pytest.mark.parametrize("include_self", [True, False])
+def test_in_place(case, reduce, include_self, device):
+    ids = case.ids(device)
+    options = {"alpha": -1 if reduce == "prod" else -2, "include_self": include_self}
+    pairs = [(dtype, dtype) for dtype in NUMBERS] + [(torch.float32, torch.bfloat16)]
+    for out_dtype, dtype in pairs:
+        out, src = case.table(out_dtype, device, reduce), case.src(dtype, device, reduce)
+        want = reference.scatter_(out.clone(), src, ids, case.dim, reduce, **options)
+        assert scatter_(out, src, ids, case.dim, reduce, **options) is out
+        assert_same(out, want, reduce)
+
+
+@each_case
+@pytest.mark.parametrize("name", ["scatter_min", "scatter_max"])
+def test_values_and_arg(case, name, device):
+    ids = case.ids(device)
+    for dtype in NUMBERS:
+        src = case.src(dtype, device)
+        if dtype.is_floating_point:
+            src[torch.rand(src.shape, device=device) < 0.002] = NAN
+        arguments = (src, ids, case.dim, case.size)
+        assert_same(getattr(scatterops, name)(*arguments), getattr(reference, name)(*arguments))
+
+
+@each_reduction
+def test_full_tiles(reduce, cuda):
+    """Tiles reach their largest size only in a large call."""
+    case = Case("large", 2_500_000, 40_000, (64,), spread="hot")
+    src = case.src(torch.float32, cuda, reduce)
+    for index in index_forms(case.ids(cuda), case.size)[::2]:
+        arguments = (src, index, 0, case.size, reduce)
+        assert_same(scatter(*arguments), reference.scatter(*arguments))
+
+
+@each_reduction
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_layouts_change_no_bit(reduce, dim, device):
+    shape = [8, 8, 8]
+    shape[dim] = 300
+    src, ids = torch.randn(shape, device=device), torch.randint(-1, 7, (300,), device=device)
+    want = scatter(src, ids, dim, 8, reduce, deterministic=True)
+    for view in layouts(src):
+        assert_same(scatter(view, ids, dim, 8, reduce, deterministic=True), want)
+    for view in layouts(ids):
+        assert_same(scatter(src, view, dim, 8, reduce, deterministic=True), want)
+    old = torch.randn(8, 8, 8, device=device)
+    want = scatter_(old.clone(), src, ids, dim, reduce, deterministic=True)
+    for view in layouts(old):
+        assert_same(scatter_(view, src, ids, dim, reduce, deterministic=True), want)
+
+
+def test_expanded_input(device):
+    ones, ids = torch.ones((), device=device), torch.tensor([1], device=device)
+    assert scatter(ones.expand(500, 2), ids.expand(500)).tolist() == [[0, 0], [500, 500]]
+
+
+def test_size_comes_from_the_ids(device):
+    src = torch.ones(2, device=device)
+    assert scatter(src, torch.tensor([2, -1], device=device)).tolist() == [0, 0, 1]
+    assert scatter(src, torch.tensor([-1, -1], device=device)).shape == (0,)
+
+
+def test_table_update(device):
+    table, ids = torch.randn(50, 16, device=device), torch.randint(50, (200,), device=device)
+    grad = torch.randn(200, 16, device=device)
+    want = table.index_add(0, ids, grad, alpha=-0.1)
+    for alpha in (-0.1, torch.tensor(-0.1, dtype=torch.float64, device=device)):
+        torch.testing.assert_close(scatter_(table.clone(), grad, ids, alpha=alpha), want)
+
+
+def test_target_of_more_than_2_to_the_31_rows(device):
+    """The rows are empty, but the ids still take the path of 64-bit keys."""
+    ids = torch.tensor([2**33, -1, 5], device=device)
+    assert scatter(torch.ones(3, 0, device=device), ids).shape == (2**33 + 1, 0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_ties_nan_and_infinity(dtype, device):
+    src = torch.tensor([3, 3, 1, NAN, NAN, -INF, -INF, INF], dtype=dtype, device=device)
+    ids = torch.tensor([0, 0, 1, 1, 1, 2, 2, 3], device=device)
+    for choose in (scatter_min, scatter_max):
+        values, arg = choose(src, ids, dim_size=5)
+        assert_same(values, src.new_tensor([3, NAN, -INF, INF, 0]))
+        assert arg.tolist() == [0, 3, 5, 7, -1]
+
+
+def test_nan_in_a_masked_row_reaches_nothing(device):
+    src, ids = torch.tensor([NAN, 2], device=device), torch.tensor([-1, 0], device=device)
+    assert scatter(src, ids).tolist() == [2]
+
+
+def test_integers_are_exact(device):
+    ids = torch.zeros(2, dtype=torch.int64, device=device)
+    assert scatter(torch.tensor([-3, -4], device=device), ids, reduce="mean").item() == -4
+    assert scatter(torch.tensor([2**60, 1], device=device), ids).item() == 2**60 + 1
+    large = torch.full((2,), 2**31 - 1, dtype=torch.int32, device=device)
+    assert scatter(large, ids, reduce="mean").item() == 2**31 - 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_half_value_and_rounding(dtype, device):
+    every = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
+    src, ids = torch.stack([every, every[torch.randperm(2**16)]]), every.new_zeros(2).long()
+    assert_same(scatter(src, ids)[0], (src[0].float() + src[1].float()).to(dtype))
+
+
+def test_long_float32_sum_keeps_growing(device):
+    length = 2**24 + 2**20
+    offsets = torch.tensor([0, length], device=device)
+    ones = torch.ones(1, device=device).expand(length)
+    assert scatter(ones, Groups.from_offsets(offsets)).item() == length
+
+
+@each_reduction
+def test_cpu_bits_do_not_depend_on_threads(reduce):
+    src, ids = torch.randn(20_000, 16), Case("", 20_000, 300, spread="hot").ids("cpu")
+    threads = torch.get_num_threads()
+    try:
+        results = []
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(scatter(src, ids, reduce=reduce))
+    finally:
+        torch.set_num_threads(threads)
+    assert_same(*results)
