@@ -1,8 +1,6 @@
 /* Grouping: a radix sort on only the bits that ids use, checked copies, and offsets. */
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
-#include <thrust/iterator/counting_iterator.h>
-#include <thrust/iterator/transform_iterator.h>
 
 #include "cuda/index.cuh"
 
@@ -43,29 +41,24 @@ static __global__ void expand_offsets(so_entries runs) {
         so_set(runs.group, place, so_group_at(offsets, place, runs.size));
 }
 
-/* The copies of sorted ids and of offsets are running maxima of these, so they rise whatever the
- * caller gave. */
+/* A running maximum follows these two, so that the copy rises whatever the caller gave. */
 
-struct checked_sorted_id {
-    so_ids ids;
-    int64_t size;
-    so_recorder recorder;
-    __device__ uint32_t operator()(int64_t place) const {
-        const so_finding finding = so_judge_sorted_id(ids, place, size);
-        return so_record(recorder, finding) ? UINT32_MAX : (uint32_t)finding.value;
-    }
-};
+static __global__ void copy_sorted(so_entries runs, so_ids ids, so_recorder recorder) {
+    const int64_t place = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
+    if (place >= runs.length)
+        return;
+    const so_finding finding = so_judge_sorted_id(ids, place, runs.size);
+    so_set(runs.group, place, so_record(recorder, finding) ? -1 : finding.value);
+}
 
-struct checked_offset {
-    so_ids offsets;
-    int64_t length;
-    so_recorder recorder;
-    __device__ uint32_t operator()(int64_t place) const {
-        const so_finding finding = so_judge_offset(offsets, place, length);
-        so_record(recorder, finding);
-        return (uint32_t)so_max(0, so_min(finding.value, length));
-    }
-};
+static __global__ void copy_offsets(so_entries runs, so_ids offsets, so_recorder recorder) {
+    const int64_t group = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
+    if (group > runs.size)
+        return;
+    const so_finding finding = so_judge_offset(offsets, group, runs.length);
+    so_record(recorder, finding);
+    runs.offsets[group] = (int32_t)so_max(0, so_min(finding.value, runs.length));
+}
 
 struct larger {
     __device__ uint32_t operator()(uint32_t a, uint32_t b) const {
@@ -106,26 +99,27 @@ scatterops_status so_cuda_sort(so_call *call, const so_entries *runs, so_ids cop
                      : sort_pairs<uint32_t>(call, *runs, unsorted);
 }
 
-template <typename Checked>
-static scatterops_status copy_rising(so_call *call, void *to, Checked checked, int64_t count) {
+/* As unsigned numbers, among which -1 is the largest. */
+static scatterops_status take_running_maximum(so_call *call, void *values, int64_t count) {
     if (count == 0)
         return SCATTEROPS_OK;
-    const thrust::transform_iterator<Checked, thrust::counting_iterator<int64_t>, uint32_t> from(
-        thrust::counting_iterator<int64_t>(0), checked);
     return run_cub(call, [&](void *scratch, size_t &bytes) {
-        return cub::DeviceScan::InclusiveScan(scratch, bytes, from, (uint32_t *)to, larger(), count,
+        return cub::DeviceScan::InclusiveScan(scratch, bytes, (uint32_t *)values,
+                                              (uint32_t *)values, larger(), (uint32_t)count,
                                               so_stream(call));
     });
 }
 
 scatterops_status so_cuda_copy_sorted(so_call *call, const so_entries *runs, so_ids ids) {
-    return copy_rising(call, runs->group.data,
-                       checked_sorted_id{ids, runs->size, so_recorder_of(call)}, runs->length);
+    SO_TRY(so_launch(call, copy_sorted, so_blocks(runs->length, SO_BLOCK), SO_BLOCK, *runs, ids,
+                     so_recorder_of(call)));
+    return take_running_maximum(call, runs->group.data, runs->length);
 }
 
 scatterops_status so_cuda_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets) {
-    return copy_rising(call, runs->offsets,
-                       checked_offset{offsets, runs->length, so_recorder_of(call)}, runs->size + 1);
+    SO_TRY(so_launch(call, copy_offsets, so_blocks(runs->size + 1, SO_BLOCK), SO_BLOCK, *runs,
+                     offsets, so_recorder_of(call)));
+    return take_running_maximum(call, runs->offsets, runs->size + 1);
 }
 
 scatterops_status so_cuda_find_offsets(so_call *call, const so_entries *runs) {

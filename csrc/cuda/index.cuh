@@ -4,7 +4,8 @@
 
 #include "cuda/cuda.cuh"
 
-/* so_get for N places, with all the loads in flight together. */
+/* so_get for N places, with all the loads in flight together. They are read once, so they
+ * give way to rows in the cache. */
 template <int N>
 static __device__ __forceinline__ void so_get_many(int64_t (&values)[N], so_ids ids,
                                                    const int32_t (&places)[N]) {
@@ -15,11 +16,11 @@ static __device__ __forceinline__ void so_get_many(int64_t (&values)[N], so_ids 
     } else if (ids.wide) {
 #pragma unroll
         for (int at = 0; at < N; ++at)
-            values[at] = __ldg((const int64_t *)ids.data + places[at] * ids.stride);
+            values[at] = __ldcs((const int64_t *)ids.data + places[at] * ids.stride);
     } else {
 #pragma unroll
         for (int at = 0; at < N; ++at)
-            values[at] = __ldg((const int32_t *)ids.data + places[at] * ids.stride);
+            values[at] = __ldcs((const int32_t *)ids.data + places[at] * ids.stride);
     }
 }
 

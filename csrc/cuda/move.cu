@@ -1,5 +1,6 @@
-/* Row copies: gather, assignment, and the gradient of min and max. A block's x runs across a row,
- * and each thread has several rows in flight. */
+/* Row copies: gather, assignment, and the gradient of min and max. A block first finds where each
+ * of its rows comes from and goes to. Then its x runs across a row, and each thread has several
+ * rows in flight. */
 #include "cuda/index.cuh"
 #include "cuda/rows.cuh"
 
@@ -8,104 +9,135 @@ struct move_plan {
     so_entries entries;
     int64_t rows;  /* outer x length */
     int64_t packs; /* in a row */
+    int block_rows;
     scatterops_scalar alpha;
     bool assign, widens;
     so_recorder recorder;
 };
 
-/* One row to move. `from` is -1 for zeros, and `to` is -1 for nothing. */
-struct route {
-    int64_t outer, from, to;
+/* One row to move. `from` is null for zeros, and `to` is null for nothing. */
+struct alignas(16) route {
+    const char *from;
+    char *to;
 };
 
 /* ---- What is done to a pack on its way ---- */
 
-template <typename Word>
+template <typename Pack>
 struct copying {
-    typedef Word pack;
-    static __device__ pack load(const move_plan &plan, route row, int64_t column) {
-        return so_load<pack>(so_address(plan.src, row.outer, row.from, column));
+    typedef Pack pack;
+    __device__ void note(const move_plan &, int, int64_t, int64_t, int64_t) {}
+    __device__ pack load(const move_plan &plan, int, route row, int64_t column) const {
+        return so_load<pack>(row.from + column * plan.src.pack_stride);
     }
-    static __device__ void store(const move_plan &plan, route row, int64_t column, pack value) {
-        so_store(so_address(plan.out, row.outer, row.to, column), value);
+    __device__ void store(const move_plan &plan, route row, int64_t column, pack value) const {
+        so_store(row.to + column * plan.out.pack_stride, value);
     }
 };
 
 template <typename Number, int V>
 struct scaling : copying<so_stored<Number, V>> {
-    static __device__ void store(const move_plan &plan, route row, int64_t column,
-                                 so_stored<Number, V> value) {
+    __device__ void store(const move_plan &plan, route row, int64_t column,
+                          so_stored<Number, V> value) const {
         /* Zeros stay zeros, even beside an infinite alpha. */
-        const auto alpha = row.from < 0 ? 1 : Number::scalar(plan.alpha);
-        so_write_out<Number, V>(so_address(plan.out, row.outer, row.to, column),
+        const auto alpha = row.from ? Number::scalar(plan.alpha) : 1;
+        so_write_out<Number, V>(row.to + column * plan.out.pack_stride,
                                 so_scale<Number, V>(value, alpha), plan.widens);
     }
 };
 
 template <typename T, int V>
 struct picking : copying<so_pack<T, V>> {
-    static __device__ so_pack<T, V> load(const move_plan &plan, route row, int64_t column) {
-        so_pack<T, V> value = copying<so_pack<T, V>>::load(plan, row, column);
-        const auto args =
-            so_load<so_pack<int64_t, V>>(so_address(plan.arg, row.outer, row.from, column));
+    const char *args[SO_MOVE_ROWS];
+    int32_t entries[SO_MOVE_ROWS];
+
+    __device__ void note(const move_plan &plan, int slot, int64_t outer, int64_t group,
+                         int64_t entry) {
+        args[slot] = so_address(plan.arg, outer, so_max(group, 0), 0);
+        entries[slot] = (int32_t)entry;
+    }
+    __device__ so_pack<T, V> load(const move_plan &plan, int slot, route row,
+                                  int64_t column) const {
+        so_pack<T, V> value = copying<so_pack<T, V>>::load(plan, slot, row, column);
+        const auto arg = so_load<so_pack<int64_t, V>>(args[slot] + column * plan.arg.pack_stride);
 #pragma unroll
         for (int at = 0; at < V; ++at)
-            value.at[at] = args.at[at] == row.to ? value.at[at] : T();
+            value.at[at] = arg.at[at] == entries[slot] ? value.at[at] : T();
         return value;
     }
 };
 
 /* ---- Kernel ---- */
 
-static __device__ __forceinline__ void find_routes(route (&routes)[SO_MOVE_BATCH],
-                                                   const move_plan &plan) {
+/* Finds the routes of every `step`th slot from `first`, a batch of them. */
+template <typename Mover>
+static __device__ __forceinline__ void find_routes(route *routes, Mover &mover,
+                                                   const move_plan &plan, int first, int step) {
     const so_entries &entries = plan.entries;
-    const int64_t first = (int64_t)blockIdx.x * blockDim.y * SO_MOVE_BATCH + threadIdx.y;
-    int32_t places[SO_MOVE_BATCH], next_places[SO_MOVE_BATCH];
+    const int64_t start = (int64_t)blockIdx.x * plan.block_rows;
+    int64_t outers[SO_MOVE_BATCH], ids[SO_MOVE_BATCH], at_places[SO_MOVE_BATCH];
+    int32_t places[SO_MOVE_BATCH];
 #pragma unroll
     for (int at = 0; at < SO_MOVE_BATCH; ++at) {
-        const int64_t row = so_min(first + at * blockDim.y, plan.rows - 1);
-        routes[at].outer = row < entries.length ? 0 : row / entries.length;
-        places[at] = (int32_t)(row - routes[at].outer * entries.length);
-        next_places[at] = min(places[at] + 1, (int32_t)entries.length - 1);
+        const int64_t row = so_min(start + min(first + at * step, plan.block_rows), plan.rows - 1);
+        outers[at] = row < entries.length ? 0 : row / entries.length;
+        places[at] = (int32_t)(row - outers[at] * entries.length);
     }
-    int64_t ids[SO_MOVE_BATCH], next_ids[SO_MOVE_BATCH], entry[SO_MOVE_BATCH];
     so_get_many(ids, entries.group, places);
-    so_get_many(entry, entries.entry, places);
-    if (plan.assign)
-        so_get_many(next_ids, entries.group, next_places);
+    so_get_many(at_places, entries.entry, places);
 #pragma unroll
     for (int at = 0; at < SO_MOVE_BATCH; ++at) {
-        route &row = routes[at];
-        row.from = so_safe_group(ids[at], entries.size);
-        row.to = so_safe_entry(entry[at], entries.length);
-        if (plan.assign) {
-            const bool last = next_places[at] == places[at] || next_ids[at] != ids[at];
-            row = {row.outer, row.to, last ? row.from : -1};
-        } else {
-            so_record(plan.recorder, so_judge_id(ids[at], row.to, entries.size));
+        const int slot = first + at * step;
+        if (slot >= plan.block_rows)
+            break;
+        const int64_t outer = outers[at], next = places[at] + 1;
+        const int64_t entry = so_safe_entry(at_places[at], entries.length);
+        const int64_t group = so_safe_group(ids[at], entries.size);
+        route row = {};
+        if (start + slot < plan.rows && !plan.assign) {
+            so_record(plan.recorder, so_judge_id(ids[at], entry, entries.size));
+            mover.note(plan, slot, outer, group, entry);
+            row = {group < 0 ? nullptr : so_address(plan.src, outer, group, 0),
+                   so_address(plan.out, outer, entry, 0)};
+        } else if (start + slot < plan.rows && group >= 0 &&
+                   (next == entries.length || so_get(entries.group, next) != group)) {
+            row = {so_address(plan.src, outer, entry, 0), so_address(plan.out, outer, group, 0)};
         }
-        if (first + at * blockDim.y >= plan.rows || row.to < 0)
-            row.from = row.to = -1;
+        routes[slot] = row;
     }
 }
 
 template <typename Mover>
-static __global__ void __launch_bounds__(SO_BLOCK) move(move_plan plan) {
-    route routes[SO_MOVE_BATCH];
-    find_routes(routes, plan);
+static __global__ void __launch_bounds__(SO_BLOCK, SO_MOVE_BLOCKS_PER_SM)
+    move(const __grid_constant__ move_plan plan) {
+    __shared__ route routes[SO_MOVE_ROWS];
+    __shared__ Mover mover;
+    const int threads = blockDim.x * blockDim.y;
+#pragma unroll 1
+    for (int slot = threadIdx.y * blockDim.x + threadIdx.x; slot < plan.block_rows;
+         slot += threads * SO_MOVE_BATCH)
+        find_routes(routes, mover, plan, slot, threads);
+    __syncthreads();
 #pragma unroll 1
     for (int64_t column = blockIdx.y * blockDim.x + threadIdx.x; column < plan.packs;
          column += gridDim.y * blockDim.x) {
-        typename Mover::pack values[SO_MOVE_BATCH] = {};
+#pragma unroll 1
+        for (int first = threadIdx.y; first < plan.block_rows;
+             first += SO_MOVE_BATCH * blockDim.y) {
+            typename Mover::pack values[SO_MOVE_BATCH] = {};
 #pragma unroll
-        for (int at = 0; at < SO_MOVE_BATCH; ++at)
-            if (routes[at].from >= 0)
-                values[at] = Mover::load(plan, routes[at], column);
+            for (int at = 0; at < SO_MOVE_BATCH; ++at) {
+                const int slot = first + at * blockDim.y;
+                if (routes[slot].from)
+                    values[at] = mover.load(plan, slot, routes[slot], column);
+            }
 #pragma unroll
-        for (int at = 0; at < SO_MOVE_BATCH; ++at)
-            if (routes[at].to >= 0)
-                Mover::store(plan, routes[at], column, values[at]);
+            for (int at = 0; at < SO_MOVE_BATCH; ++at) {
+                const route row = routes[first + at * blockDim.y];
+                if (row.to)
+                    mover.store(plan, row, column, values[at]);
+            }
+        }
     }
 }
 
@@ -114,21 +146,31 @@ static __global__ void __launch_bounds__(SO_BLOCK) move(move_plan plan) {
 template <typename Mover>
 static scatterops_status launch_move(so_call *call, const so_move_job *job, int64_t elements) {
     /* With nothing to write, the ids are still checked. */
-    const move_plan plan = {.out = so_rows_of(job->out, elements),
-                            .src = so_rows_of(job->src, elements),
-                            .arg = so_rows_of(job->arg, elements),
-                            .entries = job->entries,
-                            .rows = (job->out.data ? job->out.outer : 1) * job->entries.length,
-                            .packs = job->out.data ? job->out.inner / elements : 0,
-                            .alpha = job->alpha,
-                            .assign = job->assign,
-                            .widens = job->out.dtype != job->src.dtype,
-                            .recorder = so_recorder_of(call)};
-    const int lanes = so_lanes(plan.packs, SO_MOVE_LANES);
-    const dim3 block(lanes, SO_BLOCK / lanes);
-    const dim3 grid(so_blocks(plan.rows, block.y * SO_MOVE_BATCH),
-                    (unsigned)so_max(1, so_min(so_ceil_div(plan.packs, lanes), SO_MAX_GRID_Y)));
-    return so_launch(call, move<Mover>, grid, block, plan);
+    move_plan plan = {.out = so_rows_of(job->out, elements),
+                      .src = so_rows_of(job->src, elements),
+                      .arg = so_rows_of(job->arg, elements),
+                      .entries = job->entries,
+                      .rows = (job->out.data ? job->out.outer : 1) * job->entries.length,
+                      .packs = job->out.data ? job->out.inner / elements : 0,
+                      .alpha = job->alpha,
+                      .assign = job->assign,
+                      .widens = job->out.dtype != job->src.dtype,
+                      .recorder = so_recorder_of(call)};
+    /* The grid runs down all rows before it moves across. With narrow slabs, a row that is asked
+     * for again is more likely to be in the cache still. */
+    const int slab = SO_MOVE_SLAB_BYTES / SO_VECTOR_BYTES;
+    const bool in_slabs =
+        !job->assign && sizeof(typename Mover::pack) == SO_VECTOR_BYTES && plan.packs % slab == 0;
+    const int lanes = so_lanes(plan.packs, in_slabs ? slab : SO_BLOCK);
+    const int teams = (int)so_min(SO_BLOCK / lanes, SO_MOVE_ROWS / SO_MOVE_BATCH);
+    const int64_t chunks = so_max(1, so_min(so_ceil_div(plan.packs, lanes), SO_MAX_GRID_Y));
+    const int batch = teams * SO_MOVE_BATCH;
+    const int64_t batches = so_min(plan.rows * chunks / batch / SO_MOVE_MIN_BLOCKS,
+                                   so_min(SO_MOVE_ROWS / batch, SO_MOVE_MAX_BATCHES));
+    plan.block_rows = batch * (int)so_max(batches, 1);
+    return so_launch(call, move<Mover>,
+                     dim3(so_blocks(plan.rows, plan.block_rows), (unsigned)chunks),
+                     dim3(lanes, teams), plan);
 }
 
 static bool packs(const so_move_job *job, int64_t elements) {

@@ -6,19 +6,23 @@
 enum {
     SO_BLOCK = 256, /* threads in every block */
 
-    SO_MOVE_BATCH = 4,   /* rows that a thread has in flight */
-    SO_MOVE_LANES = 256, /* the most threads across one row */
+    SO_MOVE_BATCH = 2,         /* rows that a thread has in flight */
+    SO_MOVE_ROWS = 512,        /* the most rows in a block */
+    SO_MOVE_MAX_BATCHES = 2,   /* that a thread takes in turn */
+    SO_MOVE_MIN_BLOCKS = 4000, /* blocks shrink until there are so many */
+    SO_MOVE_BLOCKS_PER_SM = 8, /* caps the registers */
+    SO_MOVE_SLAB_BYTES = 512,  /* rows of several slabs are moved a slab at a time */
 
     SO_FILL_COLUMNS = 128, /* columns that a warp fills before another takes over */
 
     SO_SORT_BATCH = 4, /* ids that a thread checks and copies for the sort */
 
-    SO_TILE_BATCH = 8,          /* rows that a thread has in flight */
+    SO_TILE_BATCH = 4,          /* rows that a thread has in flight */
     SO_TILE_LANES = 64,         /* the most threads across one row */
     SO_TILE_ENTRIES = 1024,     /* the most entries in a tile */
     SO_TILE_MIN_ENTRIES = 128,  /* keeps the partial results under a tenth of the source */
     SO_TILE_MIN_BLOCKS = 2000,  /* tiles shrink until there are so many blocks */
-    SO_TILE_BLOCKS_PER_SM = 3,  /* caps the registers */
+    SO_TILE_BLOCKS_PER_SM = 4,  /* caps the registers */
     SO_TILE_SHORT_CROSSING = 8, /* a run over more tiles is joined by a whole block */
 };
 
