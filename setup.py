@@ -19,6 +19,7 @@ WRAPPER = NATIVE / "capi.c"
 def write_wrapper() -> None:
     declarations = re.sub(r"#ifdef __cplusplus.*?#endif", "", HEADER.read_text(), flags=re.S)
     declarations = re.sub(r"^#(?!define \w+ ).*$", "", declarations, flags=re.M)
+    declarations = re.sub(r"^(#define \w+) .*$", r"\1 ...", declarations, flags=re.M)
     ffi = cffi.FFI()
     ffi.cdef(declarations)
     # To find PyTorch's thread pool without linking to it.

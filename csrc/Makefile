@@ -5,8 +5,6 @@
 
 BUILD ?= ../build/native
 NVCC ?= $(firstword $(wildcard $(CUDA_HOME:%=%/bin/nvcc)) $(shell command -v nvcc))
-CFLAGS ?= -O3
-NVCCFLAGS ?= -O3
 
 # "8.0;9.0+PTX" gives machine code for both, and PTX for the second. No list: this machine's GPUs.
 architectures := $(subst .,,$(subst ;, ,$(TORCH_CUDA_ARCH_LIST)))
@@ -16,8 +14,8 @@ targets := $(or $(strip $(foreach a,$(architectures:+PTX=),$(call code,$(a),sm))
 
 # Products are never fused with sums, so that every kernel and both back ends round alike.
 includes := -I../include -I.
-compile_c := $(CC) -std=c11 -fPIC -fwrapv -ffp-contract=off -Wall -Wextra $(includes) $(CFLAGS)
-compile_cu := $(NVCC) -std=c++17 -Xcompiler=-fPIC,-Wall --fmad=false $(targets) $(includes) \
+compile_c := $(CC) -std=c11 -O3 -fPIC -fwrapv -ffp-contract=off -Wall -Wextra $(includes) $(CFLAGS)
+compile_cu := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-Wall --fmad=false $(targets) $(includes) \
     $(NVCCFLAGS)
 link_flags := --version-script=exports.map -z defs -soname libscatterops.so
 
@@ -31,11 +29,11 @@ link := $(NVCC) $(targets) --cudart=static -Xcompiler=-static-libstdc++,-static-
 endif
 objects := $(sources:%=$(BUILD)/%.o)
 
+all: $(BUILD)/libscatterops.so
+	@echo "scatterops: built $(if $(NVCC),with CUDA,without nvcc and so for the CPU only)"
+
 $(BUILD)/libscatterops.so: $(objects) exports.map $(BUILD)/link.command
 	$(link) -shared $(link_flags:%=-Xlinker %) -o $@ $(objects)
-ifeq ($(NVCC),)
-	@echo "scatterops: no nvcc was found, so this build is for the CPU only"
-endif
 
 $(BUILD)/%.c.o: %.c $(BUILD)/compile_c.command
 	@mkdir -p $(@D)
@@ -50,6 +48,6 @@ $(BUILD)/%.command: FORCE
 	@mkdir -p $(@D)
 	@echo '$($*)' | cmp -s - $@ || echo '$($*)' > $@
 
-.PHONY: FORCE
+.PHONY: all FORCE
 .PRECIOUS: $(BUILD)/%.command
 -include $(objects:.o=.d)

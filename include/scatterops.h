@@ -26,7 +26,7 @@ extern "C" {
 #define SCATTEROPS_MAX_DIMS 64
 
 /* The `device` of a call that runs on the CPU. */
-#define SCATTEROPS_CPU -1
+#define SCATTEROPS_CPU (-1)
 
 typedef enum scatterops_status {
     SCATTEROPS_OK = 0,

@@ -94,7 +94,7 @@ CASES = [
     Case("three sort passes", 20_000, 70_000, (), spread="masked"),
 ]
 
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name.replace(" ", "_"))
 each_reduction = pytest.mark.parametrize("reduce", REDUCTIONS)
 
 
@@ -129,7 +129,7 @@ def layouts(tensor):
 
 def assert_same(got, want, reduce=None):
     """Exact, except that a half type's mean may round its quotient twice."""
-    if isinstance(got, torch.Tensor) and got.dtype == torch.float8_e4m3fn:
+    if isinstance(got, torch.Tensor) and got.dtype == want.dtype == torch.float8_e4m3fn:
         got, want = got.view(torch.uint8), want.view(torch.uint8)
     rounds = reduce == "mean" and got.dtype in (torch.float16, torch.bfloat16)
     rtol = torch.finfo(got.dtype).eps if rounds else 0

@@ -163,3 +163,10 @@ def test_cpu_bits_do_not_depend_on_threads(reduce):
     finally:
         torch.set_num_threads(threads)
     assert_same(*results)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16, 48])
+def test_assign_and_fill_at_every_byte_width(width, device):
+    src = torch.randint(256, (3, width), dtype=torch.uint8, device=device)
+    ids = torch.tensor([4, 1, 4], device=device)
+    assert_same(scatter(src, ids, reduce="assign"), reference.scatter(src, ids, reduce="assign"))

@@ -180,7 +180,7 @@ static bool packs(const so_move_job *job, int64_t elements) {
 
 template <typename Number, int V>
 static scatterops_status launch_typed(so_call *call, const so_move_job *job) {
-    typedef typename Number::stored T;
+    typedef typename so_word<sizeof(typename Number::stored)>::type T;
     return job->scales ? launch_move<scaling<Number, V>>(call, job, V)
                        : launch_move<picking<T, V>>(call, job, V);
 }

@@ -43,6 +43,7 @@ struct so_partial {
     typedef so_pack<int32_t, V> arg_pack;
     static constexpr int vector = V;
     static constexpr bool chooses = Reducer::chooses;
+    static constexpr bool is_bulky = chooses && sizeof(value_pack) > SO_VECTOR_BYTES;
 
     value_pack values;
     arg_pack args;  /* only if it chooses */

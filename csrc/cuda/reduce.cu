@@ -197,7 +197,7 @@ static __device__ __forceinline__ bool join_teams(Partial &run, int team, const 
 }
 
 template <typename Partial>
-static __global__ void __launch_bounds__(SO_BLOCK, SO_TILE_BLOCKS_PER_SM)
+static __global__ void __launch_bounds__(SO_BLOCK, SO_TILE_BLOCKS_PER_SM - Partial::is_bulky)
     reduce_tiles(const __grid_constant__ tile_plan plan) {
     __shared__ tile_index tile;
     __shared__ typename Partial::shared heads;

@@ -159,10 +159,10 @@ def _call(operation: str | None, name: str, device: torch.device, *arguments: An
     else:
         context.device = device.index
         context.stream = ffi.cast("void *", _torch_private.current_stream(device.index))
-        if operation is not None:
-            context.fault = _faults.record_for(device.index)
     needed = ffi.new("int64_t *")
     raise_for(getattr(lib, f"scatterops_{name}_workspace")(context, *arguments, needed))
+    if operation is not None and device.type == "cuda":
+        context.fault = _faults.record_for(device.index)
     if needed[0]:
         workspace = torch.empty(needed[0], dtype=torch.uint8, device=device)
         context.workspace = _pointer(workspace)
