@@ -127,7 +127,6 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, default=128)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for reproducible matrix products
     graph = load(options.graph, options.device)
     settings = (options.steps, options.hidden, options.seed)
     print(f"{len(graph.features):,} nodes, {graph.edge_index.size(1):,} edges, {options.device}")
@@ -136,6 +135,7 @@ def main() -> None:
         outcome = train(graph, build(graph), *settings)
         print(f"{name:10}  test ROC AUC {outcome.roc_auc:.4f}  {outcome.step_ms:.2f} ms a step")
 
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older PyTorch asks for this
     torch.use_deterministic_algorithms(True)
     first, second = (train(graph, neighbour_mean(graph), *settings).weights for _ in range(2))
     if not torch.equal(first.view(torch.int32), second.view(torch.int32)):

@@ -17,6 +17,8 @@ struct tile_plan {
     int64_t packs, columns; /* in the inner dimension, and in all of a row */
     int lanes, teams;       /* threads in a team, and teams in a block */
     int share;              /* entries of a team */
+    int late_share;         /* likewise, in the tiles from `first_late` on */
+    unsigned first_late;
     unsigned tiles, chunks; /* a chunk is `lanes` columns */
 
     /* By border, which lies between its tile and the next. */
@@ -28,7 +30,7 @@ struct tile_plan {
 /* A thread's place. Blocks that are next to each other take chunks of the same rows. */
 struct worker {
     unsigned block;
-    int lane, team;
+    int lane, team, share;
     int64_t column, outer, pack;
     bool active;
 };
@@ -36,6 +38,7 @@ struct worker {
 static __device__ __forceinline__ worker find_worker(const tile_plan &plan) {
     worker self;
     self.block = blockIdx.x / plan.chunks;
+    self.share = self.block < plan.first_late ? plan.share : plan.late_share;
     self.lane = threadIdx.x % plan.lanes;
     self.team = threadIdx.x / plan.lanes;
     self.column = (int64_t)(blockIdx.x % plan.chunks) * plan.lanes + self.lane;
@@ -139,7 +142,7 @@ static __device__ __forceinline__ Partial reduce_share(const tile_plan &plan, co
     typedef typename Partial::number Number;
     const auto alpha = Number::scalar(plan.alpha);
     const char *src = so_address(plan.src, self.outer, 0, self.pack);
-    const int first = self.team * plan.share;
+    const int first = self.team * self.share;
     bool in_head = tile.continues(first);
     Partial run = {};
     const auto store_head = [&] {
@@ -150,7 +153,7 @@ static __device__ __forceinline__ Partial reduce_share(const tile_plan &plan, co
         run.count = 0;
     };
 #pragma unroll 1
-    for (int entry = first; entry < first + plan.share; entry += SO_TILE_BATCH) {
+    for (int entry = first; entry < first + self.share; entry += SO_TILE_BATCH) {
         const step_batch steps = *(const step_batch *)&tile.steps[entry];
         typename Partial::stored_pack rows[SO_TILE_BATCH];
 #pragma unroll
@@ -190,7 +193,7 @@ static __device__ __forceinline__ bool join_teams(Partial &run, int team, const 
     for (; team < plan.teams; ++team) {
         const uint32_t count = tile.head_counts[team];
         run.append(Partial::load(heads, team * plan.lanes + self.lane, count));
-        if (tile.steps[team * plan.share + count - 1] & ENDS_RUN)
+        if (tile.steps[team * self.share + count - 1] & ENDS_RUN)
             return true;
     }
     return false;
@@ -202,8 +205,10 @@ static __global__ void __launch_bounds__(SO_BLOCK, SO_TILE_BLOCKS_PER_SM - Parti
     __shared__ tile_index tile;
     __shared__ typename Partial::shared heads;
     const worker self = find_worker(plan);
-    const int count = plan.teams * plan.share;
-    stage_index(tile, plan.runs, (int64_t)self.block * count, count);
+    const int count = plan.teams * self.share;
+    const int64_t early = min(self.block, plan.first_late);
+    stage_index(tile, plan.runs, early * plan.teams * plan.share + (self.block - early) * count,
+                count);
 
     const bool notes_border = self.column == 0 && self.block + 1 < plan.tiles;
     if (notes_border && self.team == 0) {
@@ -216,7 +221,7 @@ static __global__ void __launch_bounds__(SO_BLOCK, SO_TILE_BLOCKS_PER_SM - Parti
     __syncthreads();
 
     if (tail.count > 0) {
-        const int64_t id = tile.id((self.team + 1) * plan.share);
+        const int64_t id = tile.id((self.team + 1) * self.share);
         if (join_teams(tail, self.team + 1, plan, self, tile, heads.slots())) {
             finish(plan, self, id, tail);
         } else {
@@ -320,13 +325,18 @@ static void choose_tiles(tile_plan *plan, int64_t columns) {
     plan->lanes = so_lanes(columns, SO_TILE_LANES);
     plan->teams = (int)so_min(SO_BLOCK / plan->lanes, MAX_TEAMS);
     const int64_t batch = plan->teams * SO_TILE_BATCH;
-    const int64_t all_batches =
-        so_ceil_div(plan->runs.length, batch) * so_ceil_div(columns, plan->lanes);
+    const int64_t chunks = so_ceil_div(columns, plan->lanes);
+    const int64_t all = so_ceil_div(plan->runs.length, batch);
+    const int64_t fewest = so_ceil_div(SO_TILE_MIN_ENTRIES, batch);
     const int64_t batches =
-        so_max(so_ceil_div(SO_TILE_MIN_ENTRIES, batch),
-               so_min(all_batches / SO_TILE_MIN_BLOCKS, SO_TILE_ENTRIES / batch));
+        so_max(fewest, so_min(all * chunks / SO_TILE_MIN_BLOCKS, SO_TILE_ENTRIES / batch));
+    /* The last tiles are smaller, so that the device does not idle while a few of them finish. */
+    const int64_t late_batches = so_max(fewest, batches / SO_TILE_TAPER);
+    const int64_t early = so_max(0, all / batches - SO_TILE_TAPER_BLOCKS / chunks);
     plan->share = (int)batches * SO_TILE_BATCH;
-    plan->tiles = so_blocks(plan->runs.length, batches * batch);
+    plan->late_share = (int)late_batches * SO_TILE_BATCH;
+    plan->first_late = (unsigned)early;
+    plan->tiles = plan->first_late + so_blocks(all - early * batches, late_batches);
 }
 
 static void take_borders(so_call *call, tile_plan *plan, const so_reduce_job *job) {

@@ -22,6 +22,8 @@ enum {
     SO_TILE_ENTRIES = 1024,     /* the most entries in a tile */
     SO_TILE_MIN_ENTRIES = 128,  /* keeps the partial results under a tenth of the source */
     SO_TILE_MIN_BLOCKS = 2000,  /* tiles shrink until there are so many blocks */
+    SO_TILE_TAPER = 2,          /* the last tiles are split in so many */
+    SO_TILE_TAPER_BLOCKS = 400, /* how many blocks are split */
     SO_TILE_BLOCKS_PER_SM = 4,  /* caps the registers; one fewer where results are bulky */
     SO_TILE_SHORT_CROSSING = 8, /* a run over more tiles is joined by a whole block */
 };
