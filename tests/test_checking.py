@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cases import each_reduction, index_forms, run_python
+from cases import OPAQUE, each_reduction, index_forms, run_python
 from scatterops import Groups, _checking, _native, gather, scatter, scatter_, scatter_max
 
 
@@ -28,6 +28,12 @@ def test_right_results_pass_and_keep_their_gradient(reduce, device):
     for index in index_forms(torch.randint(-1, 90, (2000,), device=device), 99):
         table = scatter_(scatter(src, index, 0, 99, reduce), src, index, 0, reduce, alpha=0.5)
         assert gather(table + scatter_max(src, index, 0, 99)[0], index).requires_grad
+
+
+@pytest.mark.parametrize("dtype", OPAQUE)
+def test_copies_of_any_type_pass(dtype, device):
+    src, ids = torch.ones(2, device=device).to(dtype), torch.tensor([1, -1], device=device)
+    assert gather(scatter_(src.clone(), src, ids, reduce="assign"), ids).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(

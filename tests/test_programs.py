@@ -1,6 +1,9 @@
-"""The demo, the benchmarks and the example."""
+"""The demo, the benchmarks and the examples."""
 
 import json
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +37,15 @@ def test_benchmarks_refuse_a_wrong_result(monkeypatch):
     monkeypatch.setattr(scatterops, "gather", lambda src, index, alpha: src[index] + 1)
     with pytest.raises(RuntimeError, match="differs from the reference"):
         run.main(["G1", "--shrink", "8192", "--device", "cpu"])
+
+
+def test_c_example_in_the_docs(tmp_path):
+    root, library = Path(__file__).parents[1], Path(scatterops.__file__).parent
+    source, program = tmp_path / "example.c", tmp_path / "example"
+    source.write_text(re.search(r"```c\n(.*?)```", (root / "docs/c-abi.md").read_text(), re.S)[1])
+    flags = [f"-I{root / 'include'}", f"-L{library}", "-lscatterops", f"-Wl,-rpath,{library}"]
+    subprocess.run(["cc", source, "-o", program, *flags], check=True)
+    assert subprocess.check_output([program], text=True) == "5 2\n"
 
 
 def test_roc_auc_counts_ties_as_halves():

@@ -77,8 +77,8 @@ static scatterops_status check_options(so_arguments *arguments, scatter_job *job
     so_call *call = arguments->call;
     const scatterops_scatter_options *options = job->options;
     SO_REQUIRE_STRUCT(call, "options", options);
-    SO_REQUIRE(call, options->reduce >= SCATTEROPS_SUM && options->reduce <= SCATTEROPS_ASSIGN,
-               VALUE, "reduce is %d, but needs to be a scatterops_reduce", options->reduce);
+    SO_REQUIRE(call, so_within(options->reduce, SO_REDUCE_COUNT), VALUE,
+               "reduce is %d, but needs to be a scatterops_reduce", options->reduce);
     SO_REQUIRE(call, options->mode >= SCATTEROPS_FILL && options->mode <= SCATTEROPS_UPDATE, VALUE,
                "mode is %d, but needs to be a scatterops_mode", options->mode);
     SO_REQUIRE(call, options->reduce == SCATTEROPS_ASSIGN || so_accumulator(job->src.dtype) >= 0,

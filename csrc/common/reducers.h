@@ -16,6 +16,13 @@
     X(MIN, <=, __VA_ARGS__)                                                                        \
     X(MAX, >=, __VA_ARGS__)
 
+/* One past the last scatterops_reduce. */
+#define SO_ONE_MORE(...) +1 /* NOLINT(bugprone-macro-parentheses) */
+enum {
+    SO_REDUCE_COUNT = 2 /* MEAN and ASSIGN */ SO_FOLDS(SO_ONE_MORE, ) SO_CHOICES(SO_ONE_MORE, )
+};
+#undef SO_ONE_MORE
+
 /* Whether a later entry replaces an earlier one. A NaN replaces any number, and then stays. */
 #define SO_LATER_WINS(earlier, stays, later) (!((earlier)stays(later)) & ((earlier) == (earlier)))
 

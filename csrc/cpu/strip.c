@@ -1,6 +1,5 @@
 #include "cpu/strip.h"
 
-#include "common/reducers.h"
 #include "common/types.h"
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and operators */

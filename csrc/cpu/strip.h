@@ -3,6 +3,7 @@
 #ifndef SO_CPU_STRIP_H
 #define SO_CPU_STRIP_H
 
+#include "common/reducers.h"
 #include "cpu/cpu.h"
 
 enum { SO_STRIP_WIDTH = 256 };
@@ -38,7 +39,7 @@ typedef struct so_strip_loops {
     void (*load)(so_strip *strip, const so_columns *from, int64_t row);
     void (*store)(const so_columns *to, int64_t row, const so_strip *strip);
     void (*divide)(so_strip *strip, int64_t count);
-    so_fold *fold[SCATTEROPS_ASSIGN + 1]; /* by reducer */
+    so_fold *fold[SO_REDUCE_COUNT]; /* by reducer */
 } so_strip_loops;
 
 /* By number type. */
