@@ -2,6 +2,20 @@
 
 #include "common/types.h"
 
+enum { ROWS_AHEAD = 8, LINE_BYTES = 64 };
+
+/* Sorted rows lie anywhere in memory, so ask for one well before its turn. */
+static inline __attribute__((always_inline)) void prefetch(const so_columns *from,
+                                                           const so_entries *runs, int64_t place,
+                                                           int64_t width, int64_t bytes) {
+    if (!runs->entry.data || place >= runs->length)
+        return;
+    const int64_t row = so_safe_entry(so_get(runs->entry, place), runs->length);
+    const char *start = (const char *)from->data + row * from->row_stride * bytes;
+    for (int64_t at = 0; at < (from->inner_stride == 1 ? width * bytes : 1); at += LINE_BYTES)
+        __builtin_prefetch(start + at);
+}
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and operators */
 
 /* Runs `statement` with `value` as each scaled element of `row`. Contiguous rows get their own
@@ -27,6 +41,7 @@
         A *values = strip->values.as_##A;                                                          \
         for (int64_t place = first; place < last; ++place) {                                       \
             const int64_t row = so_safe_entry(so_get(runs->entry, place), runs->length);           \
+            prefetch(from, runs, place + ROWS_AHEAD, width, sizeof(T));                            \
             FOR_ROW(T, A, widen, statement)                                                        \
         }                                                                                          \
     }
