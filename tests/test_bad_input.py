@@ -48,6 +48,8 @@ REFUSED = [
     (TypeError, "scatter: dim_size is 3.0", lambda a: scatter(a.src, a.ids, 0, 3.0)),
     (TypeError, "scatter: deterministic", lambda a: scatter(a.src, a.ids, deterministic="yes")),
     (ValueError, "scatter: dim_size is -1", lambda a: scatter(a.src, a.ids, 0, -1)),
+    (ValueError, "scatter: the size that index needs",
+     lambda a: scatter(a.src, torch.full_like(a.ids, 2**63 - 1))),
     (ValueError, "scatter: reduce is 'add'", lambda a: scatter(a.src, a.ids, reduce="add")),
     (ValueError, "scatter: index has shape", lambda a: scatter(a.src, a.ids[:, None])),
     (ValueError, "scatter: index has 4 entries", lambda a: scatter(a.src, a.ids[:4])),

@@ -142,6 +142,13 @@ def test_gradient_that_is_a_lazy_zero(device):
     assert_same(src.grad, torch.zeros_like(src))
 
 
+@pytest.mark.parametrize("operation", [gather, scatter])
+def test_gradient_that_is_sparse(operation, device):
+    src, ids = doubles(2, 2, device=device), torch.tensor([1, 0], device=device)
+    torch.nn.functional.embedding(ids[:1], operation(src, ids), sparse=True).sum().backward()
+    assert src.grad.tolist() == [[1, 1], [0, 0]]
+
+
 def test_arg_has_no_gradient(device):
     values, arg = scatter_max(doubles(7, device=device), torch.tensor(IDS, device=device))
     assert (values.requires_grad, arg.requires_grad) == (True, False)

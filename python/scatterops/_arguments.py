@@ -102,9 +102,10 @@ def ids(
     raise TypeError(f"{operation}: {name} is {given.dtype}, but needs integers that int64 holds")
 
 
-def size_of(ids: Tensor) -> int:
+def size_of(operation: str, ids: Tensor) -> int:
     """The size that ids need. On CUDA, this waits for the device."""
-    return max(int(ids.max()) + 1, 0) if ids.numel() else 0
+    size = max(int(ids.max()) + 1, 0) if ids.numel() else 0
+    return count(operation, "the size that index needs", size)
 
 
 def alpha(operation: str, value: object, src: Tensor) -> _native.Alpha:

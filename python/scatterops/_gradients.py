@@ -79,7 +79,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        index, _ = _saved(ctx)
+        (index, _), grad = _saved(ctx), grad.to_dense()
         exact = index.offsets is not None or torch.are_deterministic_algorithms_enabled()
         how = Reduction("sum", FILL, ctx.alpha, exact)
         if grad.is_complex():
@@ -145,7 +145,7 @@ class _Scatter(torch.autograd.Function):
 
 class _ScatterGradients:
     def __init__(self, ctx: Any, grad: Tensor) -> None:
-        self.grad = grad
+        self.grad = grad.to_dense()
         self.index, (self.arg, self.old, self.src) = _saved(ctx)
         self.dim: int = ctx.dim
         self.how: Reduction = ctx.how._replace(alpha=ctx.alpha)

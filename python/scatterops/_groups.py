@@ -21,7 +21,7 @@ def _buffers(device: torch.device, *lengths: int) -> list[Tensor]:
 
 def _plain(name: str, index: Tensor, size: int | None) -> Index:
     ids = _arguments.ids(name, "index", index)
-    size = _arguments.size_of(ids) if size is None else size
+    size = _arguments.size_of(name, ids) if size is None else size
     return Index(ids.numel(), _arguments.count(name, "size", size, MAX_LENGTH), ids)
 
 

@@ -31,7 +31,7 @@ def _parts(
         parts = parts_of(name, index, src, size, source)
     else:
         ids = _arguments.ids(name, "index", index, src.device)
-        parts = Index(ids.numel(), _arguments.size_of(ids) if size is None else size, ids)
+        parts = Index(ids.numel(), _arguments.size_of(name, ids) if size is None else size, ids)
     if parts.length != src.shape[dim]:
         raise ValueError(
             f"{name}: index has {parts.length} entries, but needs src.size(dim), {src.shape[dim]}"

@@ -7,7 +7,9 @@ from .groups import Grouped, ids_and_size
 
 
 def scaled(src: Tensor, alpha: float | Tensor) -> Tensor:
-    """`alpha * src`, in the type that src accumulates in unless alpha is 1."""
+    """`alpha * src`, in a type that holds it and that PyTorch can index."""
+    if src.is_floating_point() and src.element_size() == 1:
+        src = src.float()
     if not isinstance(alpha, Tensor) and alpha == 1:
         return src
     wide = torch.promote_types(src.dtype, torch.float32) if src.is_floating_point() else torch.int64

@@ -55,7 +55,7 @@ def scatter(
     deterministic: bool | None = None,
 ) -> Tensor:
     ids, size = ids_and_size(index, dim_size)
-    result = _reduce(src.movedim(dim, 0)[ids >= 0], ids[ids >= 0], size, reduce)
+    result = _reduce(scaled(src, 1).movedim(dim, 0)[ids >= 0], ids[ids >= 0], size, reduce)
     return result.movedim(0, dim).to(src.dtype).contiguous()
 
 
