@@ -3,8 +3,7 @@
  * A block takes a tile, and splits it evenly among teams of threads; a team spans a stretch of
  * columns. A run that crosses the end of a team's share leaves a tail there, and a head in each
  * share that it goes on into. Teams join these in shared memory. Tiles leave heads and tails too,
- * which a second kernel joins. Everything is joined in order, so the bits depend on shapes alone.
- */
+ * which a second kernel joins. All is joined in order, so a call always gives the same bits. */
 #include "cuda/index.cuh"
 #include "cuda/partial.cuh"
 
@@ -319,12 +318,12 @@ static __global__ void __launch_bounds__(SO_BLOCK)
 
 /* ---- Launchers ---- */
 
-/* Sets lanes, teams, share and tiles. `columns` comes from the shape and not from the alignment,
+/* Sets the teams and the tiles. `columns` comes from the shape and not from the alignment,
  * which therefore changes no bit of a result. */
 static void choose_tiles(tile_plan *plan, int64_t columns) {
     plan->lanes = so_lanes(columns, SO_TILE_LANES);
     plan->teams = (int)so_min(SO_BLOCK / plan->lanes, MAX_TEAMS);
-    const int64_t batch = plan->teams * SO_TILE_BATCH;
+    const int64_t batch = plan->teams * SO_TILE_BATCH; /* entries; what follows counts batches */
     const int64_t chunks = so_ceil_div(columns, plan->lanes);
     const int64_t all = so_ceil_div(plan->runs.length, batch);
     const int64_t fewest = so_ceil_div(SO_TILE_MIN_ENTRIES, batch);
