@@ -48,7 +48,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     axes.hlines(places, ours, peers, color="lightgray", zorder=1)
-    axes.scatter(ours, places, color="tab:blue", label="scatterops")
+    axes.scatter(ours, places, color="tab:blue", label="scatterops", zorder=3)
     axes.scatter(peers, places, color="tab:orange", marker="s", label="fastest PyTorch peer")
     axes.scatter([row["floor_us"] for row in rows], places, c="black", marker="|", label="floor")
     axes.set_yticks(places, [f"{row['name']}: {row['workload']}" for row in rows])
