@@ -17,14 +17,17 @@ WRAPPER = NATIVE / "capi.c"
 
 
 def write_wrapper() -> None:
-    declarations = re.sub(r"#ifdef __cplusplus.*?#endif", "", HEADER.read_text(), flags=re.S)
+    # Fields that hold a tensor's address become integers of the same size, which spares a cast.
+    field = r"^    (?:const )?(?:void|int32_t) \*(\w+;)"
+    header = re.sub(field, r"    uintptr_t \1", HEADER.read_text(), flags=re.M)
+    declarations = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.S)
     declarations = re.sub(r"^#(?!define \w+ ).*$", "", declarations, flags=re.M)
     declarations = re.sub(r"^(#define \w+) .*$", r"\1 ...", declarations, flags=re.M)
     ffi = cffi.FFI()
     ffi.cdef(declarations)
     # To find PyTorch's thread pool without linking to it.
     ffi.cdef("void *dlopen(const char *, int); void *dlsym(void *, const char *);")
-    ffi.set_source("scatterops._capi", '#include <dlfcn.h>\n#include "scatterops.h"')
+    ffi.set_source("scatterops._capi", "#include <dlfcn.h>\n" + header)
     ffi.emit_c_code(str(WRAPPER))
 
 
@@ -49,7 +52,6 @@ setup(
         Extension(
             "scatterops._capi",
             sources=[str(WRAPPER)],
-            include_dirs=[str(HEADER.parent)],
             library_dirs=[str(NATIVE)],
             libraries=["scatterops", "dl"],
             runtime_library_dirs=["$ORIGIN"],

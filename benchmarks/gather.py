@@ -44,7 +44,7 @@ def assignment(inputs: Inputs, rows: int, width: int) -> Case:
 
 
 ROWS = [
-    Row("G1", "gather 4M x 128", partial(lookup, rows=4 * M, width=128), floors=1.1),
+    Row("G1", "gather 4M x 128", partial(lookup, rows=4 * M, width=128), floors=1.1, cpu_speedup=1),
     Row("G2", "gather 16M x 16", partial(lookup, rows=16 * M, width=16), floors=1.35),
     Row(
         "G3",
@@ -52,7 +52,7 @@ ROWS = [
         partial(lookup, rows=64 * K, width=4096, dtype=torch.bfloat16),
         speedup=1,
     ),
-    Row("G4", "gather 32M x 1", partial(lookup, rows=32 * M, width=1), speedup=1),
+    Row("G4", "gather 32M x 1", partial(lookup, rows=32 * M, width=1), speedup=1, cpu_speedup=1),
     Row(
         "G5",
         "assign 4M x 128 by a permutation",

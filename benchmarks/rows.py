@@ -55,6 +55,8 @@ class Row:
     build: Callable[[Inputs], Case]
     speedup: float | None = None  # target: at least this many times as fast as the fastest peer
     floors: float | None = None  # target: at most this many times the floor
+    cpu_speedup: float | None = None  # the target on the CPU, at a sixteenth of the size
+    wall: bool = False  # timed by the host, with a warm cache
 
 
 def memory_limit(length: int, size: int, src: Tensor) -> int:

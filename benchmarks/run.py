@@ -11,12 +11,12 @@ import torch
 from tqdm import tqdm
 
 import scatterops
-from benchmarks import gather, report, scatter
+from benchmarks import gather, rank, report, scatter
 from benchmarks.rows import Case, Inputs, M, Row
 from scatterops._checking import compare
-from scatterops._timing import median_microseconds
+from scatterops._timing import median_microseconds, wall_microseconds
 
-ROWS = {row.name: row for family in (gather, scatter) for row in family.ROWS}
+ROWS = {row.name: row for family in (gather, scatter, rank) for row in family.ROWS}
 
 
 def copy_rate(inputs: Inputs) -> float:
@@ -30,6 +30,8 @@ def check(case: Case, ours: Callable[[], Any]) -> None:
     before = dict(case.arguments)
     if "out" in before:
         before["out"] = before["out"].clone()
+    if "deterministic" in before:
+        before["deterministic"] = True  # holds atomics too to the tighter bound
     compare(case.operation, ours(), before)
     scatterops.check()
 
@@ -48,25 +50,30 @@ def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
     case = row.build(inputs)
     ours = case.ours or partial(getattr(scatterops, case.operation), **case.arguments)
     check(case, ours)
+    timer = wall_microseconds if row.wall else median_microseconds
+    on_cuda = inputs.device.type == "cuda"
     return {
         "name": row.name,
         "workload": row.workload,
-        "ours_us": round(median_microseconds(ours, inputs.device), 1),
+        "ours_us": round(timer(ours, inputs.device), 1),
         "peers_us": {
-            name: round(median_microseconds(peer, inputs.device), 1)
-            for name, peer in case.peers.items()
+            name: round(timer(peer, inputs.device), 1) for name, peer in case.peers.items()
         },
         "floor_us": round(case.moved_bytes / rate, 1),
-        "target_speedup": row.speedup,
-        "target_floors": row.floors,
-        "extra_bytes": extra_bytes(ours) if inputs.device.type == "cuda" else None,
+        "target_speedup": row.speedup if on_cuda else row.cpu_speedup,
+        "target_floors": row.floors if on_cuda else None,
+        "extra_bytes": extra_bytes(ours) if on_cuda else None,
         "limit_bytes": case.memory_limit,
     }
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"default: all of {' '.join(ROWS)}")
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        help=f"of {' '.join(ROWS)}; default: all, or on the CPU those with a target",
+    )
     parser.add_argument("--output", type=Path, help="the JSON file to write")
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
@@ -80,14 +87,17 @@ def main(argv: list[str] | None = None) -> None:
     inputs = Inputs(torch.device(options.device), options.shrink or (1 if on_cuda else 16))
     rate = copy_rate(inputs)
     results: dict[str, Any] = {
-        "device": torch.cuda.get_device_name() if on_cuda else "CPU",
+        "device": torch.cuda.get_device_name()
+        if on_cuda
+        else f"CPU, {torch.get_num_threads()} threads",
         "torch": torch.__version__,
         "build": scatterops.build_info(),
         "shrink": inputs.shrink,
         "copy_gb_per_s": round(rate / 1e3, 1),
         "rows": [],
     }
-    for name in (progress := tqdm(options.rows or list(ROWS), unit="row")):
+    usual = [name for name, row in ROWS.items() if on_cuda or row.cpu_speedup]
+    for name in (progress := tqdm(options.rows or usual, unit="row")):
         progress.set_description(name)
         results["rows"].append(measure(ROWS[name], inputs, rate))
         if options.output:  # after each row, so that an interrupted run keeps what it has

@@ -1,11 +1,24 @@
 """Rows that reduce."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 import scatterops
 from benchmarks.rows import Case, Inputs, K, M, Row, memory_limit
+
+
+def reproducibly(function: Callable[[], object]) -> Callable[[], object]:
+    def run() -> object:
+        # Not the public switch, which also sets the compiler's and would slow a small call.
+        torch._C._set_deterministic_algorithms(True)
+        try:
+            return function()
+        finally:
+            torch._C._set_deterministic_algorithms(False)
+
+    return run
 
 
 def total(
@@ -22,9 +35,14 @@ def total(
     size, expanded = inputs.count(size), index[:, None].expand_as(src)
     sorting = partial(torch.ops.aten.embedding_dense_backward, src, index, size, -1, False)
     peers = {"embedding_dense_backward": sorting}
-    if not deterministic:
-        peers["scatter_add_"] = lambda: src.new_zeros(size, width).scatter_add_(0, expanded, src)
-        peers["index_add_"] = lambda: src.new_zeros(size, width).index_add_(0, index, src)
+    adding = {
+        "scatter_add_": lambda: src.new_zeros(size, width).scatter_add_(0, expanded, src),
+        "index_add_": lambda: src.new_zeros(size, width).index_add_(0, index, src),
+    }
+    if width == 1:
+        flat = src.flatten()
+        adding["scatter_add_, 1-D"] = lambda: flat.new_zeros(size).scatter_add_(0, index, flat)
+    peers |= {name: reproducibly(add) if deterministic else add for name, add in adding.items()}
     return Case(
         "scatter",
         {
@@ -53,8 +71,8 @@ def total_by_offsets(inputs: Inputs, spread: str) -> Case:
     )
 
 
-def maximum(inputs: Inputs) -> Case:
-    src, index, size = inputs.values(8 * M, 64), inputs.ids(8 * M, 512 * K), inputs.count(512 * K)
+def maximum(inputs: Inputs, length: int = 8 * M, size: int = 512 * K) -> Case:
+    src, index, size = inputs.values(length, 64), inputs.ids(length, size), inputs.count(size)
     expanded = index[:, None].expand_as(src)
 
     def without_arg() -> torch.Tensor:
@@ -83,6 +101,8 @@ def table_update(inputs: Inputs, spread: str) -> Case:
 
 zipf = partial(total, spread="Zipf")
 half = partial(zipf, dtype=torch.bfloat16)
+scalars = partial(total, length=32 * M, size=M, width=1)
+small = partial(total, length=10_556, size=2_708, width=16)
 
 ROWS = [
     Row("S1", "sum 8M to 512k x 64", total, speedup=1.9),
@@ -108,6 +128,18 @@ ROWS = [
         speedup=2,
     ),
     Row("S8", "max with arg, S1's input", maximum, speedup=2.7),
+    Row("S9", "sum 16M to 1M x 4", partial(total, length=16 * M, size=M, width=4), speedup=1.1),
+    Row("S10", "sum 32M to 1M x 1", scalars, speedup=1, cpu_speedup=1),
+    Row("S10d", "S10, deterministic", partial(scalars, deterministic=True), speedup=5),
+    Row("S11", "S10 with Zipf ids", partial(scalars, spread="Zipf"), speedup=8),
+    Row("S12", "sum 8M to 512k x 8", partial(total, width=8), speedup=1),
+    Row("S12z", "S12 with Zipf ids", partial(zipf, width=8), speedup=3),
+    Row("S13", "sum 8M to 512k x 16", partial(total, width=16), speedup=1),
+    Row("S13z", "S13 with Zipf ids", partial(zipf, width=16), speedup=2.5),
+    Row("S14", "sum 10,556 to 2,708 x 16, wall time", small, speedup=1, wall=True),
+    Row("S14d", "S14, deterministic", partial(small, deterministic=True), speedup=4, wall=True),
+    Row("C1", "sum 16M to 1M x 64", partial(total, length=16 * M, size=M), cpu_speedup=1.5),
+    Row("C2", "max with arg, C1's input", partial(maximum, length=16 * M, size=M), cpu_speedup=1.5),
     Row("T2", "update 1M rows of a table of 8M x 128", partial(table_update, spread="uniform")),
     Row("T2z", "T2 with Zipf ids", partial(table_update, spread="Zipf")),
 ]

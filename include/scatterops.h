@@ -5,7 +5,7 @@
  * refuses its arguments has changed nothing.
  *
  * Each operation has a twin, NAME_workspace, that checks the same arguments and gives the bytes of
- * scratch memory that the operation needs. The answer depends on types and shapes, never on data.
+ * scratch memory that the operation needs. The answer depends on types and layouts, never on data.
  */
 #ifndef SCATTEROPS_H
 #define SCATTEROPS_H
@@ -135,6 +135,10 @@ const char *scatterops_build_info(void);
 /* The message of the last call that failed on this thread. */
 const char *scatterops_last_error(void);
 
+/* The bytes needed by the last call on this thread that gave SCATTEROPS_ERROR_WORKSPACE. A caller
+ * may try an operation with the workspace that it has, in place of a query. */
+int64_t scatterops_last_workspace(void);
+
 /* ---- Bad ids on CUDA ---- */
 
 /* Allocates a record in pinned host memory, for kernels on one device. Safe during a capture. */
@@ -193,6 +197,17 @@ scatterops_status scatterops_group_offsets_workspace(const scatterops_context *c
                                                      const scatterops_index *groups,
                                                      const scatterops_array *offsets,
                                                      int64_t *bytes);
+
+/* ---- Rank ---- */
+
+/* out[0, i, 0] = how many entries before i are in its group, or -1 where it is in none. `out` is
+ * int64, 1 x length x 1. Time and workspace are bounded by the length, so `size` may be INT64_MAX;
+ * a smaller one is faster. */
+scatterops_status scatterops_group_rank(const scatterops_context *context,
+                                        const scatterops_array *out, const scatterops_index *index);
+scatterops_status scatterops_group_rank_workspace(const scatterops_context *context,
+                                                  const scatterops_array *out,
+                                                  const scatterops_index *index, int64_t *bytes);
 
 /* ---- Gather and scatter ----
  * `out` has the dtype of `src`, or float32 where that is a half type. No output may share an

@@ -4,6 +4,12 @@
 
 enum { ALIGNMENT = 256 };
 
+static _Thread_local int64_t last_workspace;
+
+int64_t scatterops_last_workspace(void) {
+    return last_workspace;
+}
+
 int32_t scatterops_abi_version(void) {
     return SCATTEROPS_ABI_VERSION;
 }
@@ -41,6 +47,8 @@ static scatterops_status size_and_run(so_call *call, so_request request, so_step
         return SCATTEROPS_OK;
     }
     const int64_t given = call->context->workspace ? call->context->workspace_bytes : 0;
+    if (given < needed)
+        last_workspace = needed;
     SO_REQUIRE(call, given >= needed, WORKSPACE,
                "workspace has %" PRId64 " bytes, but needs %" PRId64, given, needed);
     call->sizing = false;

@@ -1,32 +1,19 @@
 #include "api/arguments.h"
 #include "api/groups.h"
+#include "api/paths.h"
 #include "common/types.h"
-
-/* Visiting a grouped index by group reads each source row once, and writes rows out of order. That
- * pays when the source outgrows the cache and a row fills whole cache lines. */
-enum { BY_GROUP_ROW_BYTES = 128, BY_GROUP_SOURCE_BYTES = 24 << 20 };
 
 typedef struct gather_job {
     so_move_job move;
     const scatterops_index *index;
 } gather_job;
 
-static bool goes_by_group(const gather_job *job) {
-    const scatterops_array *src = &job->move.src;
-    if (!job->index->order || !src->data)
-        return false;
-    const int64_t row_bytes = src->inner * so_element_bytes(src->dtype);
-    const int64_t arg_bytes = job->move.arg.data ? src->inner * (int64_t)sizeof(int64_t) : 0;
-    return row_bytes >= BY_GROUP_ROW_BYTES &&
-           src->rows * (row_bytes + arg_bytes) >= BY_GROUP_SOURCE_BYTES;
-}
-
 static scatterops_status gather_steps(so_call *call, const void *state) {
     const gather_job *job = state;
     so_move_job move = job->move;
     move.entries = so_entries_of(job->index);
-    if (goes_by_group(job))
-        SO_TRY(so_runs_of(call, job->index, &move.entries));
+    if (so_gathers_by_group(&move.src, move.arg.data, job->index))
+        SO_TRY(so_runs_of(call, job->index, &move.entries, NULL));
     SO_TRY(so_need_ids(call, &move.entries));
     return call->backend->move(call, &move);
 }

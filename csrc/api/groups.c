@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "api/arguments.h"
+#include "common/types.h"
 
 so_entries so_entries_of(const scatterops_index *index) {
     return (so_entries){.length = index->length,
@@ -19,25 +20,25 @@ static so_entries stored_runs(const scatterops_index *groups) {
                         .offsets = groups->offsets};
 }
 
-static so_ids take_ids(so_call *call, int64_t length, bool wide) {
-    return so_ids_at(so_take(call, length * (wide ? 8 : 4)), wide);
-}
-
-scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs) {
-    *runs = stored_runs(index);
-    if (index->offsets)
-        return SCATTEROPS_OK;
-    const bool wide = index->size > INT32_MAX;
-    runs->group = take_ids(call, index->length, wide);
-    runs->entry = take_ids(call, index->length, false);
-    return call->backend->sort(call, runs, take_ids(call, index->length, wide),
-                               so_entries_of(index).group);
+scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs,
+                             scatterops_array *carried) {
+    so_sort_job job = {.ids = so_entries_of(index).group, .runs = stored_runs(index)};
+    if (carried) {
+        job.items = carried->data;
+        job.item_bytes = (int)so_row_bytes(carried);
+    }
+    if (!index->offsets)
+        SO_TRY(call->backend->sort(call, &job));
+    if (carried)
+        carried->data = job.items;
+    *runs = job.runs;
+    return SCATTEROPS_OK;
 }
 
 scatterops_status so_need_ids(so_call *call, so_entries *runs) {
     if (runs->group.data || !runs->offsets)
         return SCATTEROPS_OK;
-    runs->group = take_ids(call, runs->length, false);
+    runs->group = so_take_ids(call, runs->length, false);
     return call->backend->expand_offsets(call, runs);
 }
 
@@ -48,9 +49,11 @@ typedef struct group_job {
 
 static scatterops_status sort_steps(so_call *call, const void *state) {
     const group_job *job = state;
-    const so_entries runs = stored_runs(job->groups);
-    SO_TRY(call->backend->sort(call, &runs, so_ids_at(job->groups->ids, false), job->input));
-    return call->backend->find_offsets(call, &runs);
+    so_sort_job sort = {.ids = job->input,
+                        .runs = stored_runs(job->groups),
+                        .copy = so_ids_at(job->groups->ids, false)};
+    SO_TRY(call->backend->sort(call, &sort));
+    return call->backend->find_offsets(call, &sort.runs);
 }
 
 static scatterops_status sorted_steps(so_call *call, const void *state) {

@@ -7,7 +7,10 @@
 /* The entries in the caller's order. */
 so_entries so_entries_of(const scatterops_index *index);
 
-/* The entries sorted by group. A plain index is sorted into workspace; a grouped one has them. */
-scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs);
+/* The entries sorted by group. A plain index is sorted into workspace; a grouped one has them.
+ * `carried` is null, or dense rows that the sort may take along. It is then set to the sorted rows.
+ */
+scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs,
+                             scatterops_array *carried);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "api/arguments.h"
 #include "api/groups.h"
+#include "api/paths.h"
 #include "common/reducers.h"
 #include "common/types.h"
 
@@ -56,13 +57,26 @@ static scatterops_status reduce_runs(so_call *call, const scatter_job *job, so_e
     return call->backend->reduce(call, &reduce);
 }
 
-/* Every scatter is sorted and then reduced in order, so it is reproducible whether or not the
- * options ask for that. */
+static scatterops_status accumulate(so_call *call, const scatter_job *job) {
+    const so_accumulate_job sum = {.out = job->out,
+                                   .src = job->src,
+                                   .entries = so_entries_of(job->index),
+                                   .mean = job->options->reduce == SCATTEROPS_MEAN,
+                                   .with_old = job->options->mode == SCATTEROPS_UPDATE,
+                                   .alpha = job->alpha};
+    return call->backend->accumulate(call, &sum);
+}
+
 static scatterops_status scatter_steps(so_call *call, const void *state) {
-    const scatter_job *job = state;
+    scatter_job copy = *(const scatter_job *)state; /* the sort may move src */
+    scatter_job *job = &copy;
     const int32_t reduce = job->options->reduce;
+    const so_scatter_path path =
+        so_scatter_path_of(call, &job->out, &job->src, job->index, job->options);
+    if (path == SO_ACCUMULATE)
+        return accumulate(call, job);
     so_entries runs;
-    SO_TRY(so_runs_of(call, job->index, &runs));
+    SO_TRY(so_runs_of(call, job->index, &runs, path == SO_SORT_ROWS ? &job->src : NULL));
     if (job->options->mode == SCATTEROPS_FILL) {
         SO_TRY(fill_empty(call, &runs, &job->out, so_empty_value(reduce)));
         SO_TRY(fill_empty(call, &runs, &job->arg, -1));

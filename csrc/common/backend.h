@@ -23,10 +23,38 @@ typedef struct so_call {
 /* Takes aligned workspace. While sizing, the result is not null, but must not be used. */
 void *so_take(so_call *call, int64_t bytes);
 
+static inline so_ids so_take_ids(so_call *call, int64_t length, bool wide) {
+    return so_ids_at(so_take(call, length * (wide ? 8 : 4)), wide);
+}
+
 /* Set the thread's message, and return the status. */
 scatterops_status so_fail(const char *label, scatterops_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 scatterops_status so_fail_finding(const char *label, so_finding finding);
+
+/* Sorts ids stably. */
+typedef struct so_sort_job {
+    so_ids ids;
+    /* `length` and `size` are given. With `offsets`, so are all the buffers; without, the step
+     * points `group` and `entry` to workspace. */
+    so_entries runs;
+    so_ids copy; /* with `offsets`: gets the ids in their first order */
+    /* Null, or an item of 2, 4 or 8 bytes for each entry. A step that sorts the items in place of
+     * the entries points this to the result, and leaves `runs.entry` without data. */
+    void *items;
+    int item_bytes;
+} so_sort_job;
+
+/* Whether the sorted ids need 64 bits. */
+SO_INLINE bool so_sorts_wide(const so_sort_job *job) {
+    return job->ids.wide && job->runs.size > INT32_MAX;
+}
+
+/* Gives each entry the number of earlier ones in its group. */
+typedef struct so_rank_job {
+    so_ids out;
+    so_entries entries;
+} so_rank_job;
 
 /* Copies a row for each place: from its group to its entry or, under `assign`, from the last entry
  * of each run to its group. */
@@ -56,6 +84,15 @@ typedef struct so_reduce_job {
     scatterops_scalar alpha;
 } so_reduce_job;
 
+/* Sums or averages rows by a plain index, without sorting. */
+typedef struct so_accumulate_job {
+    scatterops_array out, src;
+    so_entries entries;
+    bool mean;
+    bool with_old; /* only for a sum into an `out` that is no half type; otherwise fills it */
+    scatterops_scalar alpha;
+} so_accumulate_job;
+
 /* A step that reads the caller's ids or offsets checks them: the CPU fails before it writes an
  * output, and CUDA skips and records. */
 typedef struct so_backend {
@@ -63,8 +100,7 @@ typedef struct so_backend {
     scatterops_status (*enter)(so_call *call, int *previous);
     scatterops_status (*leave)(so_call *call, int previous);
 
-    /* Copies `ids` to `copy`, and sorts them stably into runs->group and runs->entry. */
-    scatterops_status (*sort)(so_call *call, const so_entries *runs, so_ids copy, so_ids ids);
+    scatterops_status (*sort)(so_call *call, so_sort_job *job);
     /* Copy the caller's sorted ids to runs->group, or offsets to runs->offsets. */
     scatterops_status (*copy_sorted)(so_call *call, const so_entries *runs, so_ids ids);
     scatterops_status (*copy_offsets)(so_call *call, const so_entries *runs, so_ids offsets);
@@ -72,9 +108,14 @@ typedef struct so_backend {
     scatterops_status (*find_offsets)(so_call *call, const so_entries *runs);
     scatterops_status (*expand_offsets)(so_call *call, const so_entries *runs);
 
+    /* Rank a plain index with a counter for each id, or runs by their places. */
+    scatterops_status (*rank_by_counting)(so_call *call, const so_rank_job *job);
+    scatterops_status (*rank_runs)(so_call *call, const so_rank_job *job);
+
     scatterops_status (*move)(so_call *call, const so_move_job *job);
     scatterops_status (*fill)(so_call *call, const so_fill_job *job);
     scatterops_status (*reduce)(so_call *call, const so_reduce_job *job);
+    scatterops_status (*accumulate)(so_call *call, const so_accumulate_job *job);
 } so_backend;
 
 /* Gives runs that have only offsets their ids too, in workspace. */

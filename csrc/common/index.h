@@ -58,9 +58,9 @@ SO_INLINE int64_t so_safe_entry(int64_t entry, int64_t length) {
 }
 
 /* How many low bits a sort must read. All ones is past every id, which puts -1 last. */
-SO_INLINE int so_id_bits(int64_t size) {
+SO_INLINE int so_id_bits(int64_t size, bool wide) {
     int bits = 1;
-    while (size >> bits)
+    while (size >> bits && (wide || bits < 32))
         ++bits;
     return bits;
 }

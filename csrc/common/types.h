@@ -44,6 +44,10 @@ SO_INLINE int so_element_bytes(int32_t dtype) {
     return 0;
 }
 
+SO_INLINE int64_t so_row_bytes(const scatterops_array *array) {
+    return array->inner * so_element_bytes(array->dtype);
+}
+
 /* The dtype in which `dtype` is scaled and reduced, or -1 for an opaque one. */
 SO_INLINE int32_t so_accumulator(int32_t dtype) {
 #define SO_NUMBER(NAME, name, T, A, ...)                                                           \

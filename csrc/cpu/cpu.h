@@ -5,19 +5,38 @@
 #include "common/backend.h"
 #include "common/types.h"
 
-scatterops_status so_cpu_sort(so_call *call, const so_entries *runs, so_ids copy, so_ids ids);
+scatterops_status so_cpu_sort(so_call *call, so_sort_job *job);
 scatterops_status so_cpu_copy_sorted(so_call *call, const so_entries *runs, so_ids ids);
 scatterops_status so_cpu_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets);
 scatterops_status so_cpu_find_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cpu_expand_offsets(so_call *call, const so_entries *runs);
+scatterops_status so_cpu_rank_by_counting(so_call *call, const so_rank_job *job);
+scatterops_status so_cpu_rank_runs(so_call *call, const so_rank_job *job);
 scatterops_status so_cpu_move(so_call *call, const so_move_job *job);
 scatterops_status so_cpu_fill(so_call *call, const so_fill_job *job);
 scatterops_status so_cpu_reduce(so_call *call, const so_reduce_job *job);
+scatterops_status so_cpu_accumulate(so_call *call, const so_accumulate_job *job);
+
+/* Compiles a function for each instruction set, and lets the loader pick one. */
+#ifdef __x86_64__
+#define SO_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define SO_VECTORISED
+#endif
+
+/* Less work than this is not worth waking a thread for. */
+enum { SO_ELEMENTS_PER_TASK = 1 << 15 };
 
 /* Fails at the first id that is out of range. */
-scatterops_status so_cpu_check_ids(so_call *call, so_ids ids, int64_t length, int64_t size);
+scatterops_status so_cpu_check_ids(so_call *call, const so_entries *entries);
 
-/* Runs `task` over `count` rows of the shape of `rows`, on the caller's threads if it pays. */
+void so_cpu_copy_ids(so_ids to, so_ids from, int64_t length);
+
+/* Runs `task` over `count` items, on the caller's threads if there are more than `grain`. */
+scatterops_status so_cpu_for(so_call *call, int64_t count, int64_t grain, scatterops_task task,
+                             const void *job);
+
+/* Likewise, for items that are rows of the shape of `rows`. */
 scatterops_status so_cpu_for_rows(so_call *call, int64_t count, const scatterops_array *rows,
                                   scatterops_task task, const void *job);
 

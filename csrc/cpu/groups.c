@@ -1,64 +1,37 @@
-/* Grouping: a radix sort, whose cost does not depend on the number of groups, and offsets. */
-#include <string.h>
-
+/* Checks and copies ids and offsets, and finds the one from the other. */
 #include "cpu/cpu.h"
 
-enum { MAX_DIGIT_BITS = 11 };
+typedef struct id_check {
+    so_entries entries;
+    bool bad;
+} id_check;
 
-scatterops_status so_cpu_check_ids(so_call *call, so_ids ids, int64_t length, int64_t size) {
-    for (int64_t at = 0; at < length; ++at) {
-        const so_finding finding = so_judge_id(so_get(ids, at), at, size);
+SO_VECTORISED static void check_task(int64_t first, int64_t last, void *state) {
+    id_check *check = state;
+    const so_entries entries = check->entries;
+    int64_t bad = 0;
+    for (int64_t at = first; at < last; ++at) {
+        const int64_t id = so_get(entries.group, at);
+        bad |= (id < -1) | (id >= entries.size);
+    }
+    if (bad)
+        __atomic_store_n(&check->bad, true, __ATOMIC_RELAXED);
+}
+
+scatterops_status so_cpu_check_ids(so_call *call, const so_entries *entries) {
+    id_check check = {*entries, false};
+    SO_TRY(so_cpu_for(call, entries->length, SO_ELEMENTS_PER_TASK, check_task, &check));
+    for (int64_t at = 0; check.bad && at < entries->length; ++at) {
+        const so_finding finding = so_judge_id(so_get(entries->group, at), at, entries->size);
         if (finding.kind)
             return so_fail_finding(call->label, finding);
     }
     return SCATTEROPS_OK;
 }
 
-static void copy_ids(so_ids to, so_ids from, int64_t length) {
+void so_cpu_copy_ids(so_ids to, so_ids from, int64_t length) {
     for (int64_t at = 0; at < length; ++at)
         so_set(to, at, so_get(from, at));
-}
-
-static void sort_by_digit(so_entries to, so_entries from, int shift, int bits) {
-    const uint64_t mask = (UINT64_C(1) << bits) - 1;
-    int32_t next[1 << MAX_DIGIT_BITS];
-    memset(next, 0, sizeof *next << bits);
-    for (int64_t at = 0; at < from.length; ++at)
-        ++next[(uint64_t)so_get(from.group, at) >> shift & mask];
-    int32_t start = 0;
-    for (uint64_t digit = 0; digit <= mask; ++digit) {
-        const int32_t count = next[digit];
-        next[digit] = start;
-        start += count;
-    }
-    for (int64_t at = 0; at < from.length; ++at) {
-        const int64_t id = so_get(from.group, at);
-        const int32_t place = next[(uint64_t)id >> shift & mask]++;
-        so_set(to.group, place, id);
-        so_set(to.entry, place, so_get(from.entry, at));
-    }
-}
-
-scatterops_status so_cpu_sort(so_call *call, const so_entries *runs, so_ids copy, so_ids ids) {
-    const int bits = so_id_bits(runs->size);
-    const int passes = (int)so_ceil_div(bits, MAX_DIGIT_BITS);
-    const int digit_bits = (int)so_ceil_div(bits, passes);
-    so_entries spare = *runs;
-    if (passes > 1) {
-        spare.group.data = so_take(call, runs->length * so_id_bytes(runs->group));
-        spare.entry.data = so_take(call, runs->length * so_id_bytes(runs->entry));
-    }
-    if (call->sizing)
-        return SCATTEROPS_OK;
-    SO_TRY(so_cpu_check_ids(call, ids, runs->length, runs->size));
-    copy_ids(copy, ids, runs->length);
-    so_entries from = {.length = runs->length, .group = copy};
-    for (int pass = 0; pass < passes; ++pass) {
-        const so_entries to = (passes - pass) % 2 ? *runs : spare; /* the last pass fills runs */
-        sort_by_digit(to, from, pass * digit_bits, digit_bits);
-        from = to;
-    }
-    return SCATTEROPS_OK;
 }
 
 static scatterops_status copy_judged(so_call *call, so_ids to, so_ids from, int64_t count,
@@ -70,7 +43,7 @@ static scatterops_status copy_judged(so_call *call, so_ids to, so_ids from, int6
         if (finding.kind)
             return so_fail_finding(call->label, finding);
     }
-    copy_ids(to, from, count);
+    so_cpu_copy_ids(to, from, count);
     return SCATTEROPS_OK;
 }
 
@@ -83,16 +56,20 @@ scatterops_status so_cpu_copy_offsets(so_call *call, const so_entries *runs, so_
                        so_judge_offset, runs->length);
 }
 
+static void find_task(int64_t first, int64_t last, void *state) {
+    const so_entries runs = *(const so_entries *)state;
+    int64_t place = so_search(runs.group, 0, runs.length, first);
+    for (int64_t group = first; group < last; ++group) {
+        while (place < runs.length && so_within(so_get(runs.group, place), group))
+            ++place;
+        runs.offsets[group] = (int32_t)place;
+    }
+}
+
 scatterops_status so_cpu_find_offsets(so_call *call, const so_entries *runs) {
     if (call->sizing)
         return SCATTEROPS_OK;
-    int64_t place = 0;
-    for (int64_t group = 0; group <= runs->size; ++group) {
-        while (place < runs->length && so_within(so_get(runs->group, place), group))
-            ++place;
-        runs->offsets[group] = (int32_t)place;
-    }
-    return SCATTEROPS_OK;
+    return so_cpu_for(call, runs->size + 1, SO_ELEMENTS_PER_TASK, find_task, runs);
 }
 
 scatterops_status so_cpu_expand_offsets(so_call *call, const so_entries *runs) {

@@ -81,7 +81,7 @@ scatterops_status so_cpu_move(so_call *call, const so_move_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
     if (!job->assign)
-        SO_TRY(so_cpu_check_ids(call, entries->group, entries->length, entries->size));
+        SO_TRY(so_cpu_check_ids(call, entries));
     if (!job->out.data)
         return SCATTEROPS_OK;
     return so_cpu_for_rows(call, entries->length, &job->out, move_task, job);

@@ -34,8 +34,8 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
         }
 
 #define DEFINE_FOLD(function, T, A, widen, statement)                                              \
-    static void function(so_strip *restrict strip, const so_columns *from, const so_entries *runs, \
-                         int64_t first, int64_t last) {                                            \
+    SO_VECTORISED static void function(so_strip *restrict strip, const so_columns *from,           \
+                                       const so_entries *runs, int64_t first, int64_t last) {      \
         const A alpha = SO_SCALAR(A, *from->alpha);                                                \
         const int width = strip->width;                                                            \
         A *values = strip->values.as_##A;                                                          \
@@ -57,18 +57,20 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
     })
 
 #define DEFINE_LOOPS(NAME, name, T, A, widen, narrow)                                              \
-    static void load_##name(so_strip *restrict strip, const so_columns *from, int64_t row) {       \
+    SO_VECTORISED static void load_##name(so_strip *restrict strip, const so_columns *from,        \
+                                          int64_t row) {                                           \
         const A alpha = SO_SCALAR(A, *from->alpha);                                                \
         const int width = strip->width;                                                            \
         FOR_ROW(T, A, widen, strip->values.as_##A[at] = value)                                     \
     }                                                                                              \
-    static void store_##name(const so_columns *to, int64_t row, const so_strip *strip) {           \
+    SO_VECTORISED static void store_##name(const so_columns *to, int64_t row,                      \
+                                           const so_strip *strip) {                                \
         T *restrict target = (T *)to->data + row * to->row_stride;                                 \
         const int64_t stride = to->inner_stride;                                                   \
         for (int at = 0; at < strip->width; ++at)                                                  \
             target[at * stride] = (T)narrow(strip->values.as_##A[at]);                             \
     }                                                                                              \
-    static void divide_##name(so_strip *strip, int64_t count) {                                    \
+    SO_VECTORISED static void divide_##name(so_strip *strip, int64_t count) {                      \
         for (int at = 0; at < strip->width; ++at)                                                  \
             strip->values.as_##A[at] = so_mean_##A(strip->values.as_##A[at], count);               \
     }                                                                                              \

@@ -7,14 +7,17 @@
 #include "common/backend.h"
 #include "cuda/tuning.h"
 
-scatterops_status so_cuda_sort(so_call *call, const so_entries *runs, so_ids copy, so_ids ids);
+scatterops_status so_cuda_sort(so_call *call, so_sort_job *job);
 scatterops_status so_cuda_copy_sorted(so_call *call, const so_entries *runs, so_ids ids);
 scatterops_status so_cuda_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets);
 scatterops_status so_cuda_find_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cuda_expand_offsets(so_call *call, const so_entries *runs);
+scatterops_status so_cuda_rank_by_counting(so_call *call, const so_rank_job *job);
+scatterops_status so_cuda_rank_runs(so_call *call, const so_rank_job *job);
 scatterops_status so_cuda_move(so_call *call, const so_move_job *job);
 scatterops_status so_cuda_fill(so_call *call, const so_fill_job *job);
 scatterops_status so_cuda_reduce(so_call *call, const so_reduce_job *job);
+scatterops_status so_cuda_accumulate(so_call *call, const so_accumulate_job *job);
 
 scatterops_status so_cuda_status(const char *label, cudaError_t error);
 

@@ -57,7 +57,10 @@ const so_backend so_cuda_backend = {
     .copy_offsets = so_cuda_copy_offsets,
     .find_offsets = so_cuda_find_offsets,
     .expand_offsets = so_cuda_expand_offsets,
+    .rank_by_counting = so_cuda_rank_by_counting,
+    .rank_runs = so_cuda_rank_runs,
     .move = so_cuda_move,
     .fill = so_cuda_fill,
     .reduce = so_cuda_reduce,
+    .accumulate = so_cuda_accumulate,
 };

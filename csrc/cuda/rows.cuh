@@ -24,14 +24,18 @@ struct alignas(sizeof(T) * V < SO_VECTOR_BYTES ? sizeof(T) * V : SO_VECTOR_BYTES
     T at[V];
 };
 
+/* What is read once gives way in the cache. */
+enum so_reuse { SO_READ_AGAIN, SO_READ_ONCE };
+
 /* For memory that the kernel does not write. */
-template <typename Pack>
+template <typename Pack, so_reuse REUSE = SO_READ_AGAIN>
 static __device__ __forceinline__ Pack so_load(const char *address) {
     typedef typename so_word<alignof(Pack)>::type word;
     word words[sizeof(Pack) / sizeof(word)];
 #pragma unroll
     for (int at = 0; at < SO_COUNT(words); ++at)
-        words[at] = __ldg((const word *)address + at);
+        words[at] = REUSE == SO_READ_ONCE ? __ldcs((const word *)address + at)
+                                          : __ldg((const word *)address + at);
     Pack pack;
     memcpy(&pack, words, sizeof pack);
     return pack;

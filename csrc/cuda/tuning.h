@@ -4,7 +4,7 @@
 #define SO_CUDA_TUNING_H
 
 enum {
-    SO_BLOCK = 256, /* threads in every block */
+    SO_BLOCK = 256, /* threads in a block, unless a kernel has its own number below */
 
     SO_MOVE_BATCH = 2,         /* rows that a thread has in flight */
     SO_MOVE_ROWS = 512,        /* the most rows in a block */
@@ -15,7 +15,20 @@ enum {
 
     SO_FILL_COLUMNS = 128, /* columns that a warp fills before another takes over */
 
-    SO_SORT_BATCH = 4, /* ids that a thread checks and copies for the sort */
+    SO_SORT_BATCH = 4,         /* ids that a thread checks and copies for the sort */
+    SO_SORT_SHORT_IDS = 65536, /* a short index among so many ids is sorted in one launch */
+
+    SO_DIGIT_BATCH = 16, /* ids that a thread ranks */
+    SO_RANK_THREADS = 256,
+    SO_RANK_BLOCKS_PER_SM = 4, /* caps the registers */
+
+    SO_SUM_THREADS = 512,
+    SO_SUM_BLOCKS_PER_SM = 2,   /* all that there are; each goes on until the rows run out */
+    SO_SUM_BATCH = 4,           /* rows that a thread has in flight */
+    SO_SUM_CACHE_BYTES = 36864, /* of a block's hot sums */
+    SO_SUM_ROWS_PER_SLOT = 2,   /* a block with few rows has a smaller cache */
+    SO_SUM_COPIES = 32,         /* the most slots for one id */
+    SO_SUM_MIN_FOLLOWERS = 12,  /* threads of a warp that repeat an id, before it merges them */
 
     SO_TILE_BATCH = 4,          /* rows that a thread has in flight */
     SO_TILE_LANES = 64,         /* the most threads across one row */

@@ -7,31 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scatterops import _native, _torch_private
+from scatterops import _native, _routing, _torch_private
 from scatterops._library import MAX_LENGTH
 
-_PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+MAX_SIZE = 2**63 - 1
+
 _HALF_TYPES = (torch.float16, torch.bfloat16)
+_ID_TYPES = (torch.int64, torch.int32)
 _SHORT_ID_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32)
-_INT64 = range(-(2**63), 2**63)
+
+# A number, and a tensor that takes its place, in the dtype in which the data is accumulated.
+Alpha = tuple[float, Tensor | None]
 
 
 def tensor(operation: str, name: str, value: object, device: torch.device | None = None) -> Tensor:
     """Checks for a dense tensor, on the `device` of src if there is one."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{operation}: {name} is {type(value).__name__}, but needs to be a tensor")
-    if type(value) not in _PLAIN_CLASSES and _torch_private.is_wrapper(value):
-        raise TypeError(
-            f"{operation}: {name} is the subclass {type(value).__name__}, "
-            "but needs to be a tensor with memory of its own"
-        )
-    if value.layout != torch.strided or value.is_nested or value.is_quantized:
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(
             f"{operation}: {name} is sparse, nested or quantized, but needs to be dense"
         )
     if device is not None:
         same_device(operation, name, value.device, device)
-    elif not (value.is_cuda or value.is_cpu):
+    elif not (value.is_cuda or value.is_cpu or value.is_meta):
         raise ValueError(f"{operation}: {name} is on {value.device}, but needs the CPU or CUDA")
     return value
 
@@ -48,15 +47,22 @@ def number_type(operation: str, src: Tensor, purpose: str) -> None:
 
 
 def _integer(operation: str, name: str, value: Any) -> int:
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
     try:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{operation}: {name} is {value!r}, but needs to be an integer") from None
 
 
-def count(operation: str, name: str, value: object, limit: int = _INT64[-1]) -> int:
+def _is_concrete(number: int) -> bool:
+    """To test a symbolic size would narrow the range of a traced program. C tests it later."""
+    return type(number) is int and not torch.compiler.is_dynamo_compiling()
+
+
+def count(operation: str, name: str, value: object, limit: int = MAX_SIZE) -> int:
     number = _integer(operation, name, value)
-    if not 0 <= number <= limit:
+    if _is_concrete(number) and not 0 <= number <= limit:
         raise ValueError(f"{operation}: {name} is {number}, but needs to be from 0 to {limit}")
     return number
 
@@ -85,18 +91,17 @@ def ids(
 ) -> Tensor:
     """Returns a vector of int32 or int64."""
     given = tensor(operation, name, value, device)
-    if given.numel() > MAX_LENGTH:
-        raise ValueError(
-            f"{operation}: {name} has {given.numel()} entries, but the limit is {MAX_LENGTH}"
-        )
+    length = given.numel()
+    if _is_concrete(length) and length > MAX_LENGTH:
+        raise ValueError(f"{operation}: {name} has {length} entries, but the limit is {MAX_LENGTH}")
     if given.dim() != 1:
         if not any_shape:
             raise ValueError(
                 f"{operation}: {name} has shape {list(given.shape)}, but needs one dimension"
             )
         given = given.reshape(-1)
-    if given.dtype in (torch.int64, torch.int32):
-        return _native.addressable(given)
+    if given.dtype in _ID_TYPES:
+        return given
     if given.dtype in _SHORT_ID_TYPES:
         return given.long()
     raise TypeError(f"{operation}: {name} is {given.dtype}, but needs integers that int64 holds")
@@ -104,43 +109,41 @@ def ids(
 
 def size_of(operation: str, ids: Tensor) -> int:
     """The size that ids need. On CUDA, this waits for the device."""
-    size = max(int(ids.max()) + 1, 0) if ids.numel() else 0
+    size = torch.sym_max(ids.max().item() + 1, 0) if ids.numel() else 0
     return count(operation, "the size that index needs", size)
 
 
-def alpha(operation: str, value: object, src: Tensor) -> _native.Alpha:
-    if isinstance(value, Tensor):
-        return _tensor_alpha(operation, value, src)
-    if not isinstance(value, (int, float, numbers.Real)):
+def alpha(operation: str, value: object, src: Tensor) -> Alpha:
+    if not isinstance(value, (int, float)) and isinstance(value, Tensor):
+        return 1, _factor(operation, value, src)
+    if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{operation}: alpha is {value!r}, but needs to be a real number")
     if value == 1:
-        return None
+        return 1, None
     number_type(operation, src, "alpha")
     if src.is_floating_point():
-        return float(value)
+        return torch.sym_float(value), None
     if value % 1 != 0:
         raise TypeError(
             f"{operation}: alpha is {value}, but src is {src.dtype} and needs an integer"
         )
     whole = int(value)  # type: ignore[arg-type]
-    if whole not in _INT64:
+    if not -MAX_SIZE - 1 <= whole <= MAX_SIZE:
         raise ValueError(f"{operation}: alpha is {value}, but needs to fit in int64")
-    return whole
+    return whole, None
 
 
-def _tensor_alpha(operation: str, value: Tensor, src: Tensor) -> _native.Alpha:
+def _factor(operation: str, value: Tensor, src: Tensor) -> Tensor:
     tensor(operation, "alpha", value, None if value.is_cpu else src.device)
     if value.dim() != 0:
         raise ValueError(f"{operation}: alpha has shape {list(value.shape)}, but needs to be 0-d")
-    if value.requires_grad and torch.is_grad_enabled():
+    if _routing.has_derivative(value):
         raise ValueError(f"{operation}: alpha requires a gradient, but gets none; detach it")
-    if value.is_cpu:
-        return alpha(operation, value.item(), src)
     number_type(operation, src, "alpha")
-    if not torch.can_cast(value.dtype, src.dtype):
+    if value.is_complex() or (value.is_floating_point() and not src.is_floating_point()):
         raise TypeError(f"{operation}: alpha is {value.dtype}, but src is {src.dtype}")
     wide = torch.promote_types(src.dtype, torch.float32) if src.is_floating_point() else torch.int64
-    return _native.addressable(value.detach().to(wide))
+    return value.detach().to(wide).resolve_neg()
 
 
 def output(operation: str, value: object, src: Tensor, **others: object) -> Tensor:
@@ -151,13 +154,15 @@ def output(operation: str, value: object, src: Tensor, **others: object) -> Tens
     out = tensor(operation, "out", value, src.device)
     if out.dtype != src.dtype and not (out.dtype == torch.float32 and src.dtype in _HALF_TYPES):
         raise TypeError(f"{operation}: out is {out.dtype}, but needs the dtype of src, {src.dtype}")
+    if _torch_private.is_watched() or not _routing.is_plain(out):
+        return out  # there may be no memory to look at
     if not out.is_contiguous() and _native.overlaps(out):
         raise ValueError(
             f"{operation}: out has elements that share memory with each other, "
             "but needs its own for each"
         )
     for name, other in {"src": src, **others}.items():
-        if isinstance(other, Tensor) and _native.overlaps(out, other):
+        if isinstance(other, Tensor) and _routing.is_plain(other) and _native.overlaps(out, other):
             raise ValueError(
                 f"{operation}: out shares memory with {name}, but an output needs its own"
             )

@@ -1,5 +1,6 @@
 """SCATTEROPS_CHECK=1: compares every call with the reference, and raises index faults at once."""
 
+import functools
 import inspect
 import math
 import os
@@ -9,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from scatterops import _faults, reference
+from scatterops import _faults, _routing, _torch_private, reference
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,9 +18,27 @@ R = TypeVar("R")
 ENABLED = os.environ.get("SCATTEROPS_CHECK", "0") not in ("", "0")
 
 
-def run(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+def checked(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a public operation, which `scatterops.reference` has under the same name."""
+    if not ENABLED:
+        return function
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if _torch_private.is_watched() or not _has_values(*args, *kwargs.values()):
+            return function(*args, **kwargs)
+        return run(function, *args, **kwargs)
+
+    return wrapper
+
+
+def _has_values(*arguments: object) -> bool:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return function(*args, **kwargs)  # a capture computes nothing to compare
+        return False
+    return all(_routing.is_plain(value) for value in arguments if isinstance(value, Tensor))
+
+
+def run(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     given = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
     if isinstance(given.get("out"), Tensor):
         given["out"] = given["out"].detach().clone()
@@ -57,6 +76,14 @@ def compare(name: str, result: Any, given: dict[str, Any]) -> None:
             _require(f"{name}: {part}", got, want, None)
 
 
+def _sums_in_blocks(given: dict[str, Any]) -> bool:
+    """Whether a sum is sure to be more exact than one running total."""
+    if not isinstance(given["index"], Tensor):
+        return True
+    src = given["src"]
+    return bool(given.get("deterministic")) if src.is_cuda else src.dtype != torch.float64
+
+
 def _rounding_bound(name: str, given: dict[str, Any], dtype: torch.dtype) -> Tensor:
     """How far rounding can move each element; infinite where the accumulator may overflow."""
 
@@ -76,10 +103,13 @@ def _rounding_bound(name: str, given: dict[str, Any], dtype: torch.dtype) -> Ten
         in_range = reduce_sizes(lambda sizes: sizes.clamp(min=1)) <= accumulator.max
         smallest = reduce_sizes(lambda sizes: sizes.masked_fill(sizes == 0, 1).clamp(max=1))
         in_range &= smallest >= accumulator.tiny
-    else:  # sums are taken in blocks
-        roundings = roundings.minimum(512 + 2 * roundings.sqrt())
+    else:
+        if _sums_in_blocks(given):
+            roundings = roundings.minimum(512 + 2 * roundings.sqrt())
         in_range = reduce_sizes(torch.clone, reduce="sum") <= accumulator.max
     bound = (roundings + 2) * accumulator.eps * magnitude + stored.eps * stored.tiny
+    if not _sums_in_blocks(given):
+        bound += 2 * roundings * accumulator.tiny  # atomics flush subnormal numbers
     return bound.masked_fill(~in_range, math.inf)
 
 

@@ -23,17 +23,18 @@ def _raise_pending(device: int) -> None:
 
 
 def record_for(device: int) -> Any:
-    """The device's record, for a call about to launch. Raises a fault that it holds already."""
-    if device not in _records:
-        with _creating:
-            if device not in _records:
-                created = ffi.new("scatterops_fault **")
-                raise_for(lib.scatterops_fault_create(device, created))
-                _records[device] = created[0]
-    record = _records[device]
-    if lib.scatterops_fault_pending(record) and not torch.cuda.is_current_stream_capturing():
+    with _creating:
+        if device not in _records:
+            created = ffi.new("scatterops_fault **")
+            raise_for(lib.scatterops_fault_create(device, created))
+            _records[device] = created[0]
+        return _records[device]
+
+
+def raise_unless_capturing(device: int) -> None:
+    """For a call that is about to launch, and finds a fault in the device's record."""
+    if not torch.cuda.is_current_stream_capturing():
         _raise_pending(device)
-    return record
 
 
 def check() -> None:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from scatterops import _arguments, _gradients, _native
+from scatterops import _arguments, _native, _operators, _routing, _torch_private
+from scatterops._checking import checked
 from scatterops._groups import Groups, parts_of
-from scatterops._routing import operation
 
 
-@operation
+@checked
 def gather(
     src: Tensor,
     index: Tensor | Groups,
@@ -22,22 +22,25 @@ def gather(
     `index` may have any shape, which takes the place of `dim` in the result. A given `out` is
     overwritten and returned, and gets no gradient.
     """
+    if type(dim) is type(alpha) is int and (dim, alpha) == (0, 1) and out is None:
+        common = None if _torch_private.is_watched() else _native.common_call(src, index, 0, None)
+        if common is not None:
+            return common
     _arguments.tensor("gather", "src", src)
     dim = _arguments.dim("gather", dim, src)
-    factor = _arguments.alpha("gather", alpha, src)
+    scale = _arguments.alpha("gather", alpha, src)
     if isinstance(index, Groups):
         parts = parts_of("gather", index, src, src.shape[dim], "src.size(dim)")
-        index_shape: tuple[int, ...] = (parts.length,)
+        index_shape: tuple[int, ...] = (parts[0].shape[0],)
     else:
         ids = _arguments.ids("gather", "index", index, src.device, any_shape=True)
-        parts = _native.Index(ids.numel(), src.shape[dim], ids)
-        index_shape = index.shape
-    shape = (*src.shape[:dim], *index_shape, *src.shape[dim + 1 :])
+        parts, index_shape = (ids, None, None, None), index.shape
 
     if out is None:
-        result = _gradients.gather("gather", src, parts, dim, factor)
-        return result if len(index_shape) == 1 else result.view(shape)
+        result: Tensor = _operators.gather(src, dim, *scale, "gather", *parts)
+        return result if len(index_shape) == 1 else result.view(_shape(src, dim, index_shape))
 
+    shape = _shape(src, dim, index_shape)
     _arguments.output("gather", out, src, index=index, alpha=alpha)
     if out.shape != shape:
         raise ValueError(f"gather: out has shape {list(out.shape)}, but needs {list(shape)}")
@@ -46,6 +49,12 @@ def gather(
             "gather: out is given, so there is no gradient, but src or out requires one; "
             "leave out unset, or call under torch.no_grad()"
         )
-    _native.gather("gather", out, src, parts, dim, factor)
-    torch.autograd.graph.increment_version(out)
+    if _torch_private.is_watched() or not all(map(_routing.is_plain, (out, src, parts[0]))):
+        rows = _operators.gather(src.to(out.dtype), dim, *scale, "gather", *parts)
+        return out.copy_(rows.view(shape))
+    _native.gather("gather", out, src, parts, dim, *scale)
     return out
+
+
+def _shape(src: Tensor, dim: int, index_shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*src.shape[:dim], *index_shape, *src.shape[dim + 1 :])

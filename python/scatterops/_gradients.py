@@ -1,223 +1,233 @@
-"""Gather and scatter into new tensors, with gradients. Each backward pass is built from these same
-functions, and so has a gradient too."""
+"""The derivatives of `_operators`, in both modes. They are built from the same operators, and so
+have derivatives too.
 
+Each function takes `run`, which computes the result, and then the operator's arguments.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from scatterops import _native
-from scatterops._native import FILL, REPLACE, UPDATE, Alpha, Index, Reduction
+from scatterops import _native, _operators, _torch_private
+from scatterops._native import Index
 
-_CHOICES = ("min", "max")
-_SUM = Reduction("sum")
-
-
-def resized(tensor: Tensor, dim: int, size: int) -> tuple[int, ...]:
-    shape = list(tensor.shape)
-    shape[dim] = size
-    return tuple(shape)
+CHOICES = ("min", "max")
 
 
-def _tracks(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
+def _save(ctx: Any, factor: Tensor | None, *tensors: Tensor | None) -> None:
+    """The caller may go on to change `factor`, as a learning rate is changed."""
+    tensors = (None if factor is None else factor.clone(), *tensors)
+    ctx.save_for_backward(*tensors)
+    ctx.save_for_forward(*tensors)
 
 
-def gather(name: str | None, src: Tensor, index: Index, dim: int, alpha: Alpha = None) -> Tensor:
-    if _tracks(src):
-        out: Tensor = _Gather.apply(name, src, index, dim, alpha)
-    else:
-        out = src.new_empty(resized(src, dim, index.length))
-        _native.gather(name, out, src, index, dim, alpha)
-    return out
+def _only(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Gradients for the first arguments after `run`, and none for the rest."""
+    return (None, *grads, *[None] * (len(ctx.needs_input_grad) - len(grads) - 1))
 
 
-def scatter(name: str | None, src: Tensor, index: Index, dim: int, how: Reduction) -> Tensor:
-    if _tracks(src):
-        out: Tensor = _Scatter.apply(name, None, src, index, dim, how)[0]
-    else:
-        out = src.new_empty(resized(src, dim, index.size))
-        _native.scatter(name, out, src, index, dim, how)
-    return out
+def _nestable(jvp: Callable[..., Any]) -> Any:
+    """PyTorch runs `jvp` with forward mode off, which would lose the tangents of outer levels."""
+
+    @functools.wraps(jvp)
+    def nested(*arguments: Any) -> Any:
+        with _torch_private.set_forward_mode(True):
+            return jvp(*arguments)
+
+    return staticmethod(nested)
 
 
-def scatter_with_arg(
-    name: str, src: Tensor, index: Index, dim: int, how: Reduction
-) -> tuple[Tensor, Tensor]:
-    out, arg = _Scatter.apply(name, None, src, index, dim, how)
-    return out, arg
+def _spread(by_group: Tensor, index: Index, dim: int) -> Tensor:
+    by_entry: Tensor = _operators.gather(by_group, dim, 1, None, "", *index)
+    return by_entry
 
 
-def scatter_onto(
-    name: str, old: Tensor, src: Tensor, index: Index, dim: int, how: Reduction
-) -> Tensor:
-    """What an in-place scatter would make of `old`, which the caller may then overwrite."""
-    if how.reduce == "prod":
-        old = old.clone()  # its gradient needs the old values
-    out: Tensor = _Scatter.apply(name, old, src, index, dim, how)[0]
-    return out
+def _pick(by_entry: Tensor, dim: int, arg: Tensor) -> Tensor:
+    """The elements that `arg` names, and zeros for -1."""
+    zeros = by_entry.new_zeros(_operators.resized(by_entry, dim, 1))
+    return torch.cat([zeros, by_entry], dim).gather(dim, arg + 1)
 
 
-def _save(ctx: Any, index: Index, dim: int, alpha: Alpha, *tensors: Tensor | None) -> None:
-    ctx.sizes, ctx.dim = (index.length, index.size), dim
-    ctx.alpha = alpha.clone() if isinstance(alpha, Tensor) else alpha
-    ctx.save_for_backward(*index.tensors, *tensors)
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _saved(ctx: Any) -> tuple[Index, list[Any]]:
-    ids, sorted_ids, order, offsets, *tensors = ctx.saved_tensors
-    return Index(ctx.sizes[0], ctx.sizes[1], ids, sorted_ids, order, offsets), tensors
-
-
-class _Gather(torch.autograd.Function):
+class Gather(_torch_private.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(
-        ctx: Any, name: str | None, src: Tensor, index: Index, dim: int, alpha: Alpha
-    ) -> Tensor:
-        _save(ctx, index, dim, alpha)
-        return gather(name, src, index, dim, alpha)
+    def forward(ctx: Any, run: Any, src: Tensor, *rest: Any) -> Any:
+        ctx.dim, ctx.alpha, factor, _, *index = rest
+        ctx.size = src.shape[ctx.dim]
+        _save(ctx, factor, *index)
+        return run(src, *rest)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (index, _), grad = _saved(ctx), grad.to_dense()
-        exact = index.offsets is not None or torch.are_deterministic_algorithms_enabled()
-        how = Reduction("sum", FILL, ctx.alpha, exact)
+        (factor, *index), grad = ctx.saved_tensors, grad.to_dense()
+        rest = (None, ctx.dim, ctx.size, "sum", False, None, ctx.alpha, factor, "", *index)
         if grad.is_complex():
             pairs = torch.view_as_real(grad.resolve_conj())
-            total = torch.view_as_complex(scatter(None, pairs, index, ctx.dim, how))
+            total = torch.view_as_complex(_operators.scatter(pairs, *rest))
         elif grad.dtype not in _native.NUMBER_TYPES:  # float8
-            total = scatter(None, grad.float(), index, ctx.dim, how).to(grad.dtype)
+            total = _operators.scatter(grad.float(), *rest).to(grad.dtype)
         else:
-            total = scatter(None, grad, index, ctx.dim, how)
-        return None, total, None, None, None
+            total = _operators.scatter(grad, *rest)
+        return _only(ctx, total)
+
+    @_nestable
+    def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
+        factor, *index = ctx.saved_tensors
+        return _operators.gather(tangent, ctx.dim, ctx.alpha, factor, "", *index)
 
 
-class _GatherWinners(torch.autograd.Function):
+class GatherWinners(_torch_private.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, src: Tensor, index: Index, dim: int, arg: Tensor) -> Tensor:
+    def forward(ctx: Any, run: Any, src: Tensor, arg: Tensor, dim: int, *index: Any) -> Any:
         ctx.dim = dim
-        ctx.save_for_backward(arg)
-        out = src.new_empty(resized(src, dim, index.length))
-        _native.gather_winners(out, src, index, dim, arg)
-        return out
+        _save(ctx, None, arg, *index)
+        return run(src, arg, dim, *index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (arg,) = ctx.saved_tensors
-        zeros_first = torch.cat([grad.new_zeros(resized(grad, ctx.dim, 1)), grad], ctx.dim)
-        return zeros_first.gather(ctx.dim, arg + 1), None, None, None
+        return _only(ctx, _pick(grad, ctx.dim, ctx.saved_tensors[1]))
+
+    @_nestable
+    def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
+        arg, *index = ctx.saved_tensors[1:]
+        return _operators.gather_winners(tangent, arg, ctx.dim, *index)
 
 
-class _Scatter(torch.autograd.Function):
-    """Returns the result, and the arg of min and max."""
+class Scatter(_torch_private.Function):  # type: ignore[misc]
+    """For `scatter_with_arg` under min and max, and for `scatter` otherwise."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        name: str | None,
-        old: Tensor | None,
-        src: Tensor,
-        index: Index,
-        dim: int,
-        how: Reduction,
-    ) -> tuple[Tensor, Tensor | None]:
-        shape = resized(src, dim, index.size)
-        out = src.new_empty(shape) if old is None else old.clone()
-        arg = src.new_empty(shape, dtype=torch.int64) if how.reduce in _CHOICES else None
-        if arg is not None and old is not None:
-            arg.fill_(-1)
-        _native.scatter(name, out, src, index, dim, how, arg)
-        factors = (old, src) if how.reduce == "prod" else (None, None)
-        _save(ctx, index, dim, how.alpha, arg, *factors)
-        ctx.how, ctx.src_dtype = how, src.dtype
+    def forward(ctx: Any, run: Any, src: Tensor, old: Tensor | None, *rest: Any) -> Any:
+        result = run(src, old, *rest)
+        out, arg = (result, None) if isinstance(result, Tensor) else result
+        *ctx.options, factor, _ = rest[:-4]
+        ctx.dtypes = (src.dtype, out.dtype)
+        factors = (src, old) if rest[2] == "prod" else (None, None)
+        _save(ctx, factor, arg, *factors, *rest[-4:])
         ctx.set_materialize_grads(False)  # or each backward pass would fill zeros for arg
-        return out, arg
+        return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad, to_old, to_src = grads[0], None, None
-        if grad is not None:
-            gradients = _ScatterGradients(ctx, grad)
-            to_old = gradients.to_old() if ctx.needs_input_grad[1] else None
-            to_src = gradients.to_src() if ctx.needs_input_grad[2] else None
-        return None, to_old, to_src, None, None, None
+        if grads[0] is None:
+            return _only(ctx)
+        grad = grads[0].to_dense()
+        scatter = _ScatterDerivatives(ctx, grad.dim())
+        to_src = scatter.to_src(grad) if ctx.needs_input_grad[1] else None
+        return _only(ctx, to_src, scatter.through_old(grad) if ctx.needs_input_grad[2] else None)
+
+    @_nestable
+    def jvp(ctx: Any, _: None, of_src: Tensor | None, of_old: Tensor | None, *__: Any) -> Any:
+        given = of_src if of_old is None else of_old
+        assert given is not None
+        scatter = _ScatterDerivatives(ctx, given.dim())
+        scatter.drop_tangents()
+        total = 0 if of_src is None else scatter.from_src(of_src)
+        total = total if of_old is None else total + scatter.through_old(of_old)
+        total = total.to(ctx.dtypes[1])
+        return (total, None) if scatter.reduce in CHOICES else total
 
 
-class _ScatterGradients:
-    def __init__(self, ctx: Any, grad: Tensor) -> None:
-        self.grad = grad.to_dense()
-        self.index, (self.arg, self.old, self.src) = _saved(ctx)
-        self.dim: int = ctx.dim
-        self.how: Reduction = ctx.how._replace(alpha=ctx.alpha)
-        self.src_dtype: torch.dtype = ctx.src_dtype
+class _ScatterDerivatives:
+    def __init__(self, ctx: Any, dims: int) -> None:
+        self.factor, self.arg, self.src, self.old, *index = ctx.saved_tensors
+        self.dim, self.size, self.reduce, self.with_old, self.deterministic, alpha = ctx.options
+        self.alpha = self.factor if self.factor is not None else None if alpha == 1 else alpha
+        self.index: Index = tuple(index)
+        self.src_dtype: torch.dtype = ctx.dtypes[0]
+        self.dims = dims
 
-    def to_old(self) -> Tensor:
-        grad, reduce = self.grad, self.how.reduce
-        if self.how.mode == REPLACE:
+    def drop_tangents(self) -> None:
+        """A tangent may not have one of its own at the same level."""
+        self.src, self.old = (
+            None if saved is None else forward_ad.unpack_dual(saved).primal
+            for saved in (self.src, self.old)
+        )
+
+    def through_old(self, grad: Tensor) -> Tensor:
+        """An old value reaches only its own place, so this serves both modes."""
+        if not self.with_old:
             return torch.where(self.counts() > 0, grad.new_zeros(()), grad)
-        if reduce in _CHOICES:
+        if self.reduce in CHOICES:
             return grad.masked_fill(self.arg >= 0, 0)
-        if reduce == "mean":
-            return self.averaged().to(grad.dtype)
-        if reduce == "prod":
-            return (grad * self.reduce(self.factors(), "prod")).to(grad.dtype)
+        if self.reduce == "mean":
+            return self.averaged(grad).to(grad.dtype)
+        if self.reduce == "prod":
+            return (grad * self.by_group(self.factors(), "prod")).to(grad.dtype)
         return grad
 
-    def to_src(self) -> Tensor:
-        grad, index, dim, reduce = self.grad, self.index, self.dim, self.how.reduce
-        if reduce == "prod":
-            by_group = grad.double() * self.old if self.how.mode == UPDATE else grad.double()
-            return self.scaled(self.spread(by_group) * self.products_of_others())
-        by_group = self.scaled(self.averaged() if reduce == "mean" else grad)
-        if reduce in _CHOICES:
-            chosen: Tensor = _GatherWinners.apply(by_group, index, dim, self.arg)
+    def to_src(self, grad: Tensor) -> Tensor:
+        if self.reduce == "prod":
+            by_group = grad.double() * self.old if self.with_old else grad.double()
+            return self.scaled(self.spread(by_group) * self.products_of_others()).to(self.src_dtype)
+        grad = self.scaled(self.averaged(grad) if self.reduce == "mean" else grad)
+        grad = grad.to(self.src_dtype)
+        if self.reduce in CHOICES:
+            chosen: Tensor = _operators.gather_winners(grad, self.arg, self.dim, *self.index)
             return chosen
-        if reduce == "assign":
-            places = torch.arange(index.length, device=grad.device)
-            last = places.new_full((index.size,), -1)
-            _native.scatter(None, last, places, index, 0, Reduction("assign", REPLACE))
-            return scatter(
-                None, by_group, Index(index.size, index.length, last), dim, Reduction("assign")
-            )
-        return self.spread(by_group)
+        if self.reduce == "assign":
+            length = self.index[0].shape[0]
+            last = self.by_group(torch.arange(1, length + 1, device=grad.device), "assign", 0) - 1
+            options = (self.dim, length, "assign", False, None, 1, None, "")
+            assigned: Tensor = _operators.scatter(grad, None, *options, last, None, None, None)
+            return assigned
+        return self.spread(grad)
+
+    def from_src(self, tangent: Tensor) -> Tensor:
+        tangent = self.scaled(_widened(tangent))
+        if self.reduce in CHOICES:
+            return _pick(tangent, self.dim, self.arg)
+        if self.reduce == "prod":
+            total = self.by_group(tangent * self.products_of_others(), "sum")
+            return total * self.old if self.with_old else total
+        if self.reduce == "mean":
+            return self.averaged(self.by_group(tangent, "sum"))
+        return self.by_group(tangent, self.reduce)
 
     def spread(self, by_group: Tensor) -> Tensor:
-        return gather(None, by_group, self.index, self.dim)
+        return _spread(by_group, self.index, self.dim)
 
-    def reduce(self, by_entry: Tensor, reduce: str) -> Tensor:
-        how = Reduction(reduce, deterministic=self.how.deterministic)
-        return scatter(None, by_entry, self.index, self.dim, how)
+    def by_group(self, by_entry: Tensor, reduce: str, dim: int | None = None) -> Tensor:
+        options = (self.size, reduce, False, self.deterministic, 1, None, "")
+        dim = self.dim if dim is None else dim
+        result: Tensor = _operators.scatter(by_entry, None, dim, *options, *self.index)
+        return result
 
     def along_dim(self, vector: Tensor) -> Tensor:
-        return vector.view(-1, *[1] * (self.grad.dim() - self.dim - 1))
+        return vector.view(vector.shape[0], *[1] * (self.dims - self.dim - 1))
 
-    def scaled(self, grad: Tensor) -> Tensor:
-        """Times alpha, in the dtype of src."""
-        alpha = self.how.alpha
-        return (grad if alpha is None else _widened(grad) * alpha).to(self.src_dtype)
+    def scaled(self, tensor: Tensor) -> Tensor:
+        return tensor if self.alpha is None else _widened(tensor) * self.alpha
 
     def counts(self) -> Tensor:
-        if self.index.offsets is not None:
-            return self.along_dim(self.index.offsets.diff())
-        ones = self.grad.new_ones((), dtype=torch.int32).expand(self.index.length)
-        return self.along_dim(scatter(None, ones, self.index, 0, _SUM))
+        ids, offsets = self.index[:2]
+        if offsets is not None:
+            return self.along_dim(offsets.diff())
+        ones = torch.ones((), dtype=torch.int32, device=ids.device).expand(ids.shape)
+        return self.along_dim(self.by_group(ones, "sum", 0))
 
-    def averaged(self) -> Tensor:
+    def averaged(self, by_group: Tensor) -> Tensor:
         counts = self.counts()
-        return _widened(self.grad) / (counts + 1 if self.how.mode == UPDATE else counts.clamp(1))
+        return _widened(by_group) / (counts + 1 if self.with_old else counts.clamp(1))
 
     def factors(self) -> Tensor:
         """In float64, where the product of all can hold what a product of the others does."""
-        src: Tensor = self.src.double()
-        return src if self.how.alpha is None else src * self.how.alpha
+        return self.scaled(self.src.double())
 
     def products_of_others(self) -> Tensor:
         """For each entry, the product of the rest of its group. Never divides by a zero."""
-        ones = self.grad.new_ones((), dtype=torch.bool).expand(self.index.size)
-        factors = self.factors().where(self.along_dim(gather(None, ones, self.index, 0)), 1)
+        ones = torch.ones((), dtype=torch.bool, device=self.src.device).expand(self.size)
+        factors = self.factors().where(self.along_dim(_spread(ones, self.index, 0)), 1)
 
         def sum_of_others(values: Tensor) -> Tensor:
-            return self.spread(self.reduce(values, "sum")) - values
+            return self.spread(self.by_group(values, "sum")) - values
 
         is_zero = factors == 0
         nonzero = factors.masked_fill(is_zero, 1)
@@ -225,8 +235,4 @@ class _ScatterGradients:
         # A single other zero stays in the product as itself, for the second derivative's sake.
         lone_zero = sum_of_others(factors.where(is_zero, 0)).where(other_zeros == 1, 0)
         zeros = lone_zero.where(other_zeros > 0, 1)
-        return self.spread(self.reduce(nonzero, "prod")) / nonzero * zeros
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        return self.spread(self.by_group(nonzero, "prod")) / nonzero * zeros

@@ -1,28 +1,24 @@
-"""An index that is sorted once and reused."""
+"""An index that is sorted once and reused, and ranks within groups."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from scatterops import _arguments, _native
+from scatterops import _arguments, _grouping, _torch_private
+from scatterops._checking import checked
 from scatterops._library import MAX_LENGTH
 from scatterops._native import Index
-from scatterops._routing import operation
 
 _FORMAT = 1  # of the pickled state
+_PARTS = ("ids", "offsets", "sorted_ids", "order")
 
 
-def _buffers(device: torch.device, *lengths: int) -> list[Tensor]:
-    # Outside inference mode, or a later training step could not save them.
-    with torch.inference_mode(False):
-        return [torch.empty(length, dtype=torch.int32, device=device) for length in lengths]
-
-
-def _plain(name: str, index: Tensor, size: int | None) -> Index:
+def _ids_and_size(name: str, index: Tensor, size: int | None) -> tuple[Tensor, int]:
     ids = _arguments.ids(name, "index", index)
     size = _arguments.size_of(name, ids) if size is None else size
-    return Index(ids.numel(), _arguments.count(name, "size", size, MAX_LENGTH), ids)
+    return ids, _arguments.count(name, "size", size, MAX_LENGTH)
 
 
 class Groups:
@@ -33,28 +29,21 @@ class Groups:
     """
 
     __module__ = "scatterops"  # the name that pickles store
-    __slots__ = ("_parts",)
     _parts: Index
 
-    @operation
+    @checked
     def __init__(self, index: Tensor, size: int | None = None) -> None:
-        plain = _plain("Groups", index, size)
-        length, size = plain.length, plain.size
-        self._parts = Index(length, size, *_buffers(index.device, length, length, length, size + 1))
-        _native.group("Groups", self._parts, plain)
+        self._parts = _grouping.group(*_ids_and_size("Groups", index, size))
 
     @classmethod
-    @operation
+    @checked
     def from_sorted(cls, index: Tensor, size: int | None = None) -> "Groups":
         """Takes ids that rise already, with any -1 last, and does not sort."""
-        plain = _plain("Groups.from_sorted", index, size)
-        sorted_ids, offsets = _buffers(index.device, plain.length, plain.size + 1)
-        parts = Index(plain.length, plain.size, None, sorted_ids, None, offsets)
-        _native.group("Groups.from_sorted", parts, plain)
-        return cls._of(parts)
+        ids, offsets = _grouping.group_sorted(*_ids_and_size("Groups.from_sorted", index, size))
+        return cls._of((ids, offsets, None, None))
 
     @classmethod
-    @operation
+    @checked
     def from_offsets(cls, offsets: Tensor, length: int | None = None) -> "Groups":
         """Group g holds entries `offsets[g]` to `offsets[g + 1] - 1`; the rest are in no group.
 
@@ -64,86 +53,79 @@ class Groups:
         given = _arguments.ids(name, "offsets", offsets)
         if given.numel() == 0:
             raise ValueError(f"{name}: offsets is empty, but needs one value more than the groups")
-        length = max(int(given[-1]), 0) if length is None else length
+        length = torch.sym_max(given[-1].item(), 0) if length is None else length
         length = _arguments.count(name, "length", length, MAX_LENGTH)
-        (stored,) = _buffers(given.device, given.numel())
-        parts = Index(length, given.numel() - 1, None, offsets=stored)
-        _native.group_offsets(name, parts, given)
-        return cls._of(parts)
+        ids, stored = _grouping.group_offsets(given, length)
+        return cls._of((ids, stored, None, None))
 
     @classmethod
     def _of(cls, parts: Index) -> "Groups":
-        groups = cls.__new__(cls)
+        groups = object.__new__(cls)
         groups._parts = parts
         return groups
 
     @property
     def size(self) -> int:
         """The number of groups."""
-        return self._parts.size
+        return self._starts.shape[0] - 1
 
     @property
     def device(self) -> torch.device:
-        return self._parts.device
+        return self._starts.device
 
     @property
     def index(self) -> Tensor:
         """The group of each entry, or -1."""
-        ids = self._parts.sorted_ids if self._parts.ids is None else self._parts.ids
-        if ids is not None:
+        ids: Tensor = self._parts[0]
+        if ids.dim() == 1:
             return ids.long()
-        following = torch.searchsorted(self._starts(), self._places(), right=True)
+        following = torch.searchsorted(self._starts.long(), self._places(), right=True)
         return following.masked_fill(following > self.size, 0) - 1
 
     @property
     def offsets(self) -> Tensor:
         """Group g holds the entries `order[offsets[g]:offsets[g + 1]]`."""
-        starts = self._starts()
+        starts = self._starts.long()
         return starts - starts[0]
 
     @property
     def counts(self) -> Tensor:
         """The number of entries in each group."""
-        return self._starts().diff()
+        return self._starts.diff().long()
 
     @property
     def order(self) -> Tensor:
         """The entries by group and then by position, with those in no group last."""
-        if self._parts.order is not None:
-            return self._parts.order.long()
-        places, starts = self._places(), self._starts()
+        order: Tensor | None = self._parts[3]
+        if order is not None:
+            return order.long()
+        places, starts = self._places(), self._starts.long()
         return torch.where(places < starts[-1], (places + starts[0]) % starts[-1].clamp(1), places)
 
     @property
     def rank(self) -> Tensor:
         """For each entry, how many earlier ones are in its group, or -1."""
-        places, index = self._places(), self.index
-        if self._parts.order is not None:
-            places = torch.empty_like(places).scatter_(0, self.order, places)
-        return torch.where(index < 0, -1, places - self._starts()[index])
+        return group_rank(self)
 
+    @property
     def _starts(self) -> Tensor:
-        assert self._parts.offsets is not None
-        return self._parts.offsets.long()
+        starts: Tensor = self._parts[1]
+        return starts
 
     def _places(self) -> Tensor:
-        return torch.arange(self._parts.length, device=self.device)
+        return torch.arange(self._parts[0].shape[0], device=self.device)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Groups":
         """The same groups on `device`."""
         target = torch.device(device)
-        with torch.inference_mode(False):
-            moved = [
-                None if part is None else part.to(target, non_blocking=non_blocking)
-                for part in self._parts.tensors
-            ]
-        return self._of(Index(self._parts.length, self.size, *moved))
+        return self._of(_changed(self._parts, lambda part: part.to(target, None, non_blocking)))
 
     def __repr__(self) -> str:
-        return f"Groups(length={self._parts.length}, size={self.size}, device='{self.device}')"
+        length = self._parts[0].shape[0]
+        return f"Groups(length={length}, size={self.size}, device='{self.device}')"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": _FORMAT, **self._parts._asdict()}
+        return {"format": _FORMAT, **dict(zip(_PARTS, self._parts, strict=True))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("format") != _FORMAT:
@@ -151,31 +133,30 @@ class Groups:
                 f"Groups: the stored format is {state.get('format')!r}, but this version reads "
                 f"{_FORMAT}; upgrade scatterops"
             )
-        parts = Index(*(state.get(field) for field in Index._fields))  # type: ignore[arg-type]
+        parts = tuple(state.get(name) for name in _PARTS)
         if not _is_whole(parts):
             raise ValueError("Groups: the stored state is damaged; build the Groups again")
-        with torch.inference_mode(False):
-            tensors = [
-                part.clone() if part is not None and part.is_inference() else part
-                for part in parts.tensors
-            ]
-        self._parts = Index(parts.length, parts.size, *tensors)
+        self._parts = _changed(parts, lambda part: part.clone() if part.is_inference() else part)
+
+
+def _changed(parts: Index, change: Callable[[Tensor], Tensor]) -> Index:
+    if torch.compiler.is_dynamo_compiling():
+        return tuple(None if part is None else change(part) for part in parts)
+    with torch.inference_mode(False):
+        return tuple(None if part is None else change(part) for part in parts)
 
 
 def _is_whole(parts: Index) -> bool:
-    """Whether the buffers are as long as kernels will take them to be. They check the contents."""
-    if not (isinstance(parts.length, int) and isinstance(parts.size, int)):
+    """Whether the buffers go together. Kernels check their contents."""
+    present = parts[:2] if parts[2] is None and parts[3] is None else parts
+    if not all(isinstance(part, Tensor) and part.dtype == torch.int32 for part in present):
         return False
-    lengths = (parts.length, parts.length, parts.length, parts.size + 1)
-    return isinstance(parts.offsets, Tensor) and all(
-        part is None
-        or (
-            isinstance(part, Tensor)
-            and (part.dtype, part.shape, part.device)
-            == (torch.int32, (length,), parts.offsets.device)
-            and part.is_contiguous()
-        )
-        for part, length in zip(parts.tensors, lengths, strict=True)
+    ids, offsets, *sorting = present
+    return (
+        (ids.dim() == 1 or ids.shape[1:] == (0,))
+        and (offsets.dim() == 1 and len(offsets) > 0)
+        and all(part.shape == ids.shape for part in sorting)
+        and all(part.device == ids.device for part in present)
     )
 
 
@@ -187,4 +168,23 @@ def parts_of(operation: str, groups: Groups, src: Tensor, size: int | None, sour
     return groups._parts
 
 
+@checked
+def group_rank(index: Tensor | Groups, size: int | None = None) -> Tensor:
+    """For each entry, how many earlier entries have its id; -1 where the id is -1.
+
+    Without `size`, ids may be as large as int64 allows, and nothing is read back from the device.
+    A `size` bounds the ids, which makes the call faster.
+    """
+    name = "group_rank"
+    if size is not None:
+        size = _arguments.count(name, "size", size)
+    if isinstance(index, Groups):
+        parts, size = parts_of(name, index, index._starts, size, "size"), index.size
+    else:
+        parts = (_arguments.ids(name, "index", index), None, None, None)
+    ranks: Tensor = _grouping.group_rank(size, name, *parts)
+    return ranks
+
+
 torch.serialization.add_safe_globals([Groups])
+_torch_private.register_container(Groups, "_parts", Groups._of)

@@ -1,20 +1,22 @@
-"""Checked tensors in, C calls out. The only module that takes the address of a tensor.
+"""Checked tensors in, C calls out. The only module that hands C the address of a tensor.
 
-`operation` is the name in messages. A backward pass gives None, and then no fault is recorded or
-raised: its forward pass has reported the same index.
+`label` is the operation's name in messages. A backward pass gives "", and then no fault is recorded
+or raised: its forward pass has reported the same index.
+
+A struct is passed as a list that holds the tuple of its fields, which CFFI builds on the stack.
 """
 
 import functools
 import math
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from scatterops import _faults, _torch_private
 from scatterops._capi import ffi, lib
-from scatterops._library import raise_for
+from scatterops._library import MAX_LENGTH, raise_for
 
 NUMBER_TYPES = {
     torch.float32: lib.SCATTEROPS_FLOAT32,
@@ -35,111 +37,97 @@ UPDATE: int = lib.SCATTEROPS_UPDATE
 _INDEX_BYTES = ffi.sizeof("scatterops_index")
 _CONTEXT_BYTES = ffi.sizeof("scatterops_context")
 _OPTIONS_BYTES = ffi.sizeof("scatterops_scatter_options")
+_NULL = ffi.NULL
+_ID_TYPES = {dtype: NUMBER_TYPES[dtype] for dtype in (torch.int32, torch.int64)}
 
-# None for 1; an int for integer data; a tensor is on the data's device, in its accumulator's dtype.
-Alpha = int | float | Tensor | None
+# For `common_call`: by reduction, and then by whether it is deterministic.
+FILL_OPTIONS = {
+    name: [
+        ffi.new("scatterops_scatter_options *", (_OPTIONS_BYTES, reduce, FILL, deterministic))
+        for deterministic in (False, True)
+    ]
+    for name, reduce in REDUCTIONS.items()
+}
 
+# The ids, offsets, sorted_ids and order of a scatterops_index. A plain index has only the first,
+# and one that came sorted the first two. Beside bare offsets, ids has the shape [length, 0].
+Index = tuple[Any, ...]
 
-class Index(NamedTuple):
-    """A scatterops_index: plain if it has no `offsets`."""
-
-    length: int
-    size: int
-    ids: Tensor | None
-    sorted_ids: Tensor | None = None
-    order: Tensor | None = None
-    offsets: Tensor | None = None
-
-    @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[2:]
-
-    @property
-    def device(self) -> torch.device:
-        return next(tensor for tensor in self.tensors if tensor is not None).device
+Struct = list[tuple[Any, ...]]
 
 
-class Reduction(NamedTuple):
-    """What a scatter does."""
-
-    reduce: str
-    mode: int = FILL
-    alpha: Alpha = None
-    deterministic: bool = True
-
-
-def addressable(tensor: Tensor) -> Tensor:
+def _addressable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy if its memory is misaligned or does not hold its values."""
-    if _torch_private.is_lazy_zero(tensor):
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if tensor.is_neg() or tensor.is_conj() or tensor.data_ptr() % tensor.element_size():
+    if tensor.is_neg() or tensor.is_conj() or tensor.data_ptr() % tensor.itemsize:
         return tensor.clone()
     return tensor
 
 
-def _pointer(tensor: Tensor | None) -> Any:
-    return ffi.NULL if tensor is None else ffi.cast("void *", tensor.data_ptr())
+def _dtype(tensor: Tensor) -> int:
+    number: int | None = NUMBER_TYPES.get(tensor.dtype)
+    return getattr(lib, f"SCATTEROPS_BYTES{tensor.itemsize}") if number is None else number
 
 
-class _Array:
-    """A tensor as outer x rows x inner, with `span` dimensions from `dim` as the rows.
-
-    Keeps the copy that it makes of a layout that does not fold to that.
-    """
-
-    __slots__ = ("folded", "struct", "tensor")
-
-    def __init__(self, tensor: Tensor, dim: int, span: int = 1) -> None:
-        sizes = tuple(tensor.shape)
-        outer, inner = math.prod(sizes[:dim]), math.prod(sizes[dim + span :])
-        rows = math.prod(sizes[dim : dim + span])
-        folded = addressable(tensor)
-        if folded.is_contiguous():
-            strides: tuple[int, ...] = (rows * inner, inner, 1)
-        else:
-            folded = folded.reshape(outer, rows, inner)
-            strides = folded.stride()
-        dtype = NUMBER_TYPES.get(tensor.dtype)
-        if dtype is None:
-            dtype = getattr(lib, f"SCATTEROPS_BYTES{tensor.element_size()}")
-        self.tensor, self.folded = tensor, folded
-        self.struct = ffi.new(
-            "scatterops_array *", (_pointer(folded), dtype, outer, rows, inner, *strides)
-        )
-
-    def write_back(self) -> None:
-        if self.folded.data_ptr() != self.tensor.data_ptr():
-            self.tensor.copy_(self.folded.view(self.tensor.shape))
+def _dense(tensor: Tensor, outer: int, rows: int, inner: int) -> Struct:
+    return [(tensor.data_ptr(), _dtype(tensor), outer, rows, inner, rows * inner, inner, 1)]
 
 
-def _index(index: Index) -> Any:
-    length, size, ids, sorted_ids, order, offsets = index
-    if offsets is None and ids is not None:
-        fields: tuple[Any, ...] = (_pointer(ids), NUMBER_TYPES[ids.dtype], ids.stride(0))
-    else:
-        fields = (
-            _pointer(sorted_ids if order is None else ids),
-            lib.SCATTEROPS_INT32,
-            1,
-            _pointer(sorted_ids),
-            _pointer(order),
-            _pointer(offsets),
-        )
-    return ffi.new("scatterops_index *", (_INDEX_BYTES, length, size, *fields))
+def _fold(tensor: Tensor, outer: int, rows: int, inner: int) -> tuple[Tensor, Struct]:
+    """The tensor as outer x rows x inner, and the view or copy that the struct points to."""
+    tensor = _addressable(tensor)
+    if tensor.is_contiguous():
+        return tensor, _dense(tensor, outer, rows, inner)
+    tensor = tensor.reshape(outer, rows, inner)
+    return tensor, [(tensor.data_ptr(), _dtype(tensor), outer, rows, inner, *tensor.stride())]
 
 
-def _scalar(alpha: Alpha) -> Any:
-    if alpha is None:
-        return ffi.NULL
-    if isinstance(alpha, Tensor):
-        return ffi.new("scatterops_scalar *", {"data": _pointer(alpha)})
-    return ffi.new("scatterops_scalar *", {"integer" if isinstance(alpha, int) else "real": alpha})
+def _write_back(out: Tensor, folded: Tensor) -> None:
+    if folded.data_ptr() != out.data_ptr():
+        out.copy_(folded.view(out.shape))
+    torch.autograd.graph.increment_version(out)
+
+
+def _around(shape: list[int], dim: int) -> tuple[int, int]:
+    return math.prod(shape[:dim]) if dim else 1, math.prod(shape[dim + 1 :])
+
+
+def _index(index: Index, size: int) -> tuple[Any, Struct]:
+    """What the struct points to, and the struct."""
+    ids, offsets, sorted_ids, order = index
+    if offsets is None:
+        ids = _addressable(ids)
+        return ids, [(_INDEX_BYTES, ids.numel(), size, ids.data_ptr(), _dtype(ids), *ids.stride())]
+    length = ids.shape[0]
+    address = _buffer(ids, length) if ids.dim() == 1 else 0
+    sorting = (
+        (address, 0) if order is None else (_buffer(sorted_ids, length), _buffer(order, length))
+    )
+    plain = (_INDEX_BYTES, length, size, address, lib.SCATTEROPS_INT32, 1)
+    return index, [(*plain, *sorting, _buffer(offsets, size + 1))]
+
+
+def _buffer(tensor: Tensor, length: int) -> int:
+    """A part of a `Groups` may have been through a `tree_map`. Kernels check its contents."""
+    if tensor.dtype != torch.int32 or tensor.shape != (length,) or not tensor.is_contiguous():
+        raise ValueError("Groups: a buffer is damaged; build the Groups again")
+    return tensor.data_ptr()
+
+
+def _scalar(alpha: float, factor: Tensor | None) -> Any:
+    """`factor`, where given, takes the place of `alpha`, and has the accumulator's dtype."""
+    if factor is not None:
+        if not factor.is_cpu:
+            return ffi.new("scatterops_scalar *", {"data": factor.data_ptr()})
+        alpha = factor.item()
+    if alpha == 1:
+        return _NULL
+    return ffi.new("scatterops_scalar *", (alpha, alpha if isinstance(alpha, int) else 0))
 
 
 @functools.cache
-def _label(operation: str | None) -> Any:
+def _label(label: str) -> Any:
     """Cached for good, as a fault record points to it."""
-    return ffi.NULL if operation is None else ffi.new("char[]", operation.encode())
+    return ffi.new("char[]", label.encode()) if label else _NULL
 
 
 @functools.cache
@@ -149,88 +137,186 @@ def _parallel_for() -> Any:
     return ffi.cast("scatterops_parallel_for", lib.dlsym(handle, b"torch_parallel_for"))
 
 
-def _call(operation: str | None, name: str, device: torch.device, *arguments: Any) -> None:
-    context = ffi.new("scatterops_context *", (_CONTEXT_BYTES,))
-    context.label = _label(operation)
-    if device.type == "cpu":
-        context.device = lib.SCATTEROPS_CPU
-        context.parallel_for = _parallel_for()
-        context.threads = torch.get_num_threads()
+@functools.lru_cache(maxsize=256)
+def _context(label: str, device: int, stream_or_threads: int) -> tuple[Any, Any]:
+    """A context without workspace, which threads may share, and its fault record."""
+    context = ffi.new("scatterops_context *", (_CONTEXT_BYTES, device))
+    context.label = _label(label)
+    if device < 0:
+        context.parallel_for, context.threads = _parallel_for(), stream_or_threads
+        return context, None
+    context.stream = stream_or_threads
+    if not label:
+        return context, None
+    context.fault = _faults.record_for(device)
+    return context, context.fault
+
+
+def _call(function: Any, label: str, beside: Tensor, *arguments: Any) -> None:
+    """Tries without workspace, which most small calls do not need, and then with it."""
+    device = beside.get_device()
+    where = torch.get_num_threads() if device < 0 else _torch_private.current_stream(device)
+    context, fault = _context(label, device, where)
+    if fault is not None and lib.scatterops_fault_pending(fault):
+        _faults.raise_unless_capturing(device)
+    status = function(context, *arguments)
+    if status == lib.SCATTEROPS_ERROR_WORKSPACE:
+        needed = lib.scatterops_last_workspace()
+        workspace = beside.new_empty(needed, dtype=torch.uint8)
+        context = ffi.new("scatterops_context *", context[0])
+        context.workspace, context.workspace_bytes = workspace.data_ptr(), needed
+        status = function(context, *arguments)
+    if status:
+        raise_for(status)
+
+
+def common_call(src: Any, ids: Any, size: int | None, options: Any) -> Tensor | None:
+    """A scatter with `options`, or else a gather, along dimension 0 of ordinary dense tensors.
+
+    Gives None for any other arguments, valid or not. The general way gives the same result, but
+    its checks and layers take longer than a small kernel does.
+    """
+    if type(src) is not Tensor or type(ids) is not Tensor:
+        return None
+    try:
+        (length,), (rows, *rest) = ids.shape, src.shape
+        src_at, ids_at = src.data_ptr(), ids.data_ptr()
+        dtype, id_type = NUMBER_TYPES[src.dtype], _ID_TYPES[ids.dtype]
+    except (KeyError, RuntimeError, ValueError):
+        return None
+    if (
+        not (src_at and ids_at and src.is_contiguous() and ids.is_contiguous())
+        or not ((src.is_cuda or src.is_cpu) and src.device == ids.device)
+        or (src.requires_grad and torch.is_grad_enabled())
+        or src_at % src.itemsize
+        or ids_at % ids.itemsize
+        or src.is_neg()
+        or ids.is_neg()
+        or length > MAX_LENGTH
+    ):
+        return None
+    if options is None:
+        function, label, size, out_rows = lib.scatterops_gather, "gather", rows, length
+    elif rows == length:
+        function, label, out_rows = lib.scatterops_scatter, "scatter", size
     else:
-        context.device = device.index
-        context.stream = ffi.cast("void *", _torch_private.current_stream(device.index))
-    needed = ffi.new("int64_t *")
-    raise_for(getattr(lib, f"scatterops_{name}_workspace")(context, *arguments, needed))
-    if operation is not None and device.type == "cuda":
-        context.fault = _faults.record_for(device.index)
-    if needed[0]:
-        workspace = torch.empty(needed[0], dtype=torch.uint8, device=device)
-        context.workspace = _pointer(workspace)
-        context.workspace_bytes = needed[0]
-    raise_for(getattr(lib, f"scatterops_{name}")(context, *arguments))
+        return None
+    out, inner = src.new_empty(out_rows, *rest), math.prod(rest)
+    target = [(out.data_ptr(), dtype, 1, out_rows, inner, 0, inner, 1)]
+    source = [(src_at, dtype, 1, rows, inner, 0, inner, 1)]
+    entries = [(_INDEX_BYTES, length, size, ids_at, id_type, 1)]
+    _call(function, label, src, target, source, entries, options or _NULL)
+    return out
 
 
 def overlaps(tensor: Tensor, other: Tensor | None = None) -> bool:
     """Whether `tensor` shares memory with `other`, a view of its storage, or else with itself."""
     if other is not None and not _torch_private.share_storage(tensor, other):
         return False
-    kept = []
 
-    def layout(of: Tensor) -> Any:
+    def layout(of: Tensor) -> Struct:
         vectors = ffi.new("int64_t[]", tuple(of.shape)), ffi.new("int64_t[]", of.stride())
-        kept.append(vectors)
-        return ffi.new("scatterops_layout *", (_pointer(of), of.element_size(), of.dim(), *vectors))
+        return [(of.data_ptr(), of.itemsize, of.dim(), *vectors)]
 
     shared = ffi.new("int32_t *")
-    second = ffi.NULL if other is None else layout(other)
+    second = _NULL if other is None else layout(other)
     raise_for(lib.scatterops_overlap(layout(tensor), second, shared))
     return bool(shared[0])
 
 
-def group(operation: str, groups: Index, index: Index) -> None:
-    name = "group_sorted" if groups.order is None else "group"
-    _call(operation, name, groups.device, _index(groups), _index(index))
+# Below, a name that starts with an underscore keeps memory alive until the call has been made.
 
 
-def group_offsets(operation: str, groups: Index, offsets: Tensor) -> None:
-    given = _Array(offsets, 0)
-    _call(operation, "group_offsets", offsets.device, _index(groups), given.struct)
+def group(label: str, groups: Index, ids: Tensor, size: int) -> None:
+    function = lib.scatterops_group_sorted if groups[3] is None else lib.scatterops_group
+    _ids, plain = _index((ids, None, None, None), size)
+    _call(function, label, ids, _index(groups, size)[1], plain)
+
+
+def group_offsets(label: str, groups: Index, offsets: Tensor) -> None:
+    _offsets, given = _fold(offsets, 1, offsets.numel(), 1)
+    _call(
+        lib.scatterops_group_offsets, label, offsets, _index(groups, offsets.numel() - 1)[1], given
+    )
+
+
+def group_rank(label: str, out: Tensor, index: Index, size: int) -> None:
+    _ids, entries = _index(index, size)
+    _call(lib.scatterops_group_rank, label, out, _dense(out, 1, out.numel(), 1), entries)
 
 
 def gather(
-    operation: str | None, out: Tensor, src: Tensor, index: Index, dim: int, alpha: Alpha
-) -> None:
-    target, source = _Array(out, dim, out.dim() - src.dim() + 1), _Array(src, dim)
-    _call(
-        operation, "gather", src.device, target.struct, source.struct, _index(index), _scalar(alpha)
-    )
-    target.write_back()
-
-
-def gather_winners(out: Tensor, src: Tensor, index: Index, dim: int, arg: Tensor) -> None:
-    """`out` is contiguous."""
-    target, source, args = _Array(out, dim), _Array(src, dim), _Array(arg, dim)
-    _call(
-        None, "gather_winners", src.device, target.struct, source.struct, _index(index), args.struct
-    )
-
-
-def scatter(
-    operation: str | None,
-    out: Tensor,
+    label: str,
+    out: Tensor | None,
     src: Tensor,
     index: Index,
     dim: int,
-    how: Reduction,
+    alpha: float,
+    factor: Tensor | None,
+) -> Tensor:
+    """Into `out`, or else a new tensor."""
+    shape = list(src.shape)
+    size, (outer, inner) = shape[dim], _around(shape, dim)
+    length = shape[dim] = index[0].shape[0]
+    _src, source = _fold(src, outer, size, inner)
+    _ids, entries = _index(index, size)
+    if out is None:
+        result = src.new_empty(*shape)
+        target = _dense(result, outer, length, inner)
+    else:
+        result, target = _fold(out, outer, length, inner)
+    _call(lib.scatterops_gather, label, src, target, source, entries, _scalar(alpha, factor))
+    if out is not None:
+        _write_back(out, result)
+    return result
+
+
+def gather_winners(src: Tensor, arg: Tensor, index: Index, dim: int) -> Tensor:
+    shape = list(src.shape)
+    size, (outer, inner) = shape[dim], _around(shape, dim)
+    length = shape[dim] = index[0].shape[0]
+    _src, source = _fold(src, outer, size, inner)
+    _arg, args = _fold(arg, outer, size, inner)
+    _ids, entries = _index(index, size)
+    out = src.new_empty(*shape)
+    target = _dense(out, outer, length, inner)
+    _call(lib.scatterops_gather_winners, "", src, target, source, entries, args)
+    return out
+
+
+def scatter(
+    src: Tensor,
+    out: Tensor | None,
+    dim: int,
+    size: int,
+    reduce: str,
+    with_old: bool,
+    deterministic: bool | None,
+    alpha: float,
+    factor: Tensor | None,
+    label: str,
+    *index: Any,
     arg: Tensor | None = None,
-) -> None:
-    """`arg` is contiguous."""
-    target, source = _Array(out, dim), _Array(src, dim)
-    args = ffi.NULL if arg is None else _Array(arg, dim).struct
-    alpha = _scalar(how.alpha)
-    options = ffi.new(
-        "scatterops_scatter_options *",
-        (_OPTIONS_BYTES, REDUCTIONS[how.reduce], how.mode, how.deterministic, alpha, args),
-    )
-    _call(operation, "scatter", src.device, target.struct, source.struct, _index(index), options)
-    target.write_back()
+) -> Tensor:
+    """Into `out`, or else a new tensor. `arg` is contiguous."""
+    shape = list(src.shape)
+    outer, inner = _around(shape, dim)
+    _src, source = _fold(src, outer, shape[dim], inner)
+    _ids, entries = _index(index, size)
+    if out is None:
+        shape[dim] = size
+        result, mode = src.new_empty(*shape), FILL
+        target = _dense(result, outer, size, inner)
+    else:
+        result, target = _fold(out, outer, size, inner)
+        mode = UPDATE if with_old else REPLACE
+    if deterministic is None:
+        deterministic = index[1] is not None or torch.are_deterministic_algorithms_enabled()
+    args = _NULL if arg is None else ffi.new("scatterops_array[]", _dense(arg, outer, size, inner))
+    options = [
+        (_OPTIONS_BYTES, REDUCTIONS[reduce], mode, deterministic, _scalar(alpha, factor), args)
+    ]
+    _call(lib.scatterops_scatter, label, src, target, source, entries, options)
+    if out is not None:
+        _write_back(out, result)
+    return result

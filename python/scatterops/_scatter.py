@@ -3,43 +3,43 @@
 import torch
 from torch import Tensor
 
-from scatterops import _arguments, _gradients, _native
+from scatterops import _arguments, _native, _operators, _torch_private
+from scatterops._checking import checked
 from scatterops._groups import Groups, parts_of
-from scatterops._native import Index, Reduction
-from scatterops._routing import operation
+from scatterops._library import MAX_LENGTH
+from scatterops._native import Index
 
 
-def _reduction(
-    name: str, src: Tensor, index: Tensor | Groups, reduce: str, deterministic: bool | None
-) -> Reduction:
+def _check_reduction(
+    name: str, src: Tensor, reduce: str, deterministic: bool | None
+) -> bool | None:
     if not isinstance(reduce, str) or reduce not in _native.REDUCTIONS:
         choices = ", ".join(map(repr, _native.REDUCTIONS))
         raise ValueError(f"{name}: reduce is {reduce!r}, but needs to be one of {choices}")
     if reduce != "assign":
         _arguments.number_type(name, src, reduce)
-    if deterministic is None:
-        deterministic = isinstance(index, Groups) or torch.are_deterministic_algorithms_enabled()
-    return Reduction(reduce, deterministic=_arguments.flag(name, "deterministic", deterministic))
+    return None if deterministic is None else _arguments.flag(name, "deterministic", deterministic)
 
 
-def _parts(
+def _parts_and_size(
     name: str, src: Tensor, index: Tensor | Groups, dim: int, size: int | None, source: str
-) -> Index:
+) -> tuple[Index, int]:
     if size is not None:
         size = _arguments.count(name, source, size)
     if isinstance(index, Groups):
-        parts = parts_of(name, index, src, size, source)
+        parts, size = parts_of(name, index, src, size, source), index.size
     else:
-        ids = _arguments.ids(name, "index", index, src.device)
-        parts = Index(ids.numel(), _arguments.size_of(name, ids) if size is None else size, ids)
-    if parts.length != src.shape[dim]:
+        parts = (_arguments.ids(name, "index", index, src.device), None, None, None)
+        size = _arguments.size_of(name, parts[0]) if size is None else size
+    length = parts[0].shape[0]
+    if length != src.shape[dim]:
         raise ValueError(
-            f"{name}: index has {parts.length} entries, but needs src.size(dim), {src.shape[dim]}"
+            f"{name}: index has {length} entries, but needs src.size(dim), {src.shape[dim]}"
         )
-    return parts
+    return parts, size
 
 
-@operation
+@checked
 def scatter(
     src: Tensor,
     index: Tensor | Groups,
@@ -54,14 +54,26 @@ def scatter(
     `reduce` is "sum", "mean", "prod", "min", "max" or "assign". An empty group gives 0, or 1 under
     "prod". Without `dim_size` or a `Groups`, the largest id is read back from the device.
     """
+    if not _torch_private.is_watched() and type(dim) is type(dim_size) is int and dim == 0:
+        exact = (
+            torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic
+        )
+        options = _native.FILL_OPTIONS.get(reduce) if type(reduce) is str else None
+        if options and type(exact) is bool and 0 < dim_size <= MAX_LENGTH:
+            common = _native.common_call(src, index, dim_size, options[exact])
+            if common is not None:
+                return common
     _arguments.tensor("scatter", "src", src)
     dim = _arguments.dim("scatter", dim, src)
-    how = _reduction("scatter", src, index, reduce, deterministic)
-    parts = _parts("scatter", src, index, dim, dim_size, "dim_size")
-    return _gradients.scatter("scatter", src, parts, dim, how)
+    exact = _check_reduction("scatter", src, reduce, deterministic)
+    parts, size = _parts_and_size("scatter", src, index, dim, dim_size, "dim_size")
+    out: Tensor = _operators.scatter(
+        src, None, dim, size, reduce, False, exact, 1, None, "scatter", *parts
+    )
+    return out
 
 
-@operation
+@checked
 def scatter_(
     out: Tensor,
     src: Tensor,
@@ -81,28 +93,23 @@ def scatter_(
     _arguments.tensor("scatter_", "src", src)
     dim = _arguments.dim("scatter_", dim, src)
     with_old = _arguments.flag("scatter_", "include_self", include_self) and reduce != "assign"
-    how = _reduction("scatter_", src, index, reduce, deterministic)._replace(
-        mode=_native.UPDATE if with_old else _native.REPLACE,
-        alpha=_arguments.alpha("scatter_", alpha, src),
-    )
+    exact = _check_reduction("scatter_", src, reduce, deterministic)
+    scale = _arguments.alpha("scatter_", alpha, src)
     _arguments.output("scatter_", out, src, index=index, alpha=alpha)
-    if out.dim() != src.dim() or out.shape != _gradients.resized(src, dim, out.shape[dim]):
+    if out.dim() != src.dim() or out.shape != _operators.resized(src, dim, out.shape[dim]):
         raise ValueError(
             f"scatter_: out has shape {list(out.shape)}, but needs that of src, "
             f"{list(src.shape)}, in every dimension except {dim}"
         )
-    parts = _parts("scatter_", src, index, dim, out.shape[dim], "out.size(dim)")
-
-    if not (torch.is_grad_enabled() and (src.requires_grad or out.requires_grad)):
-        _native.scatter("scatter_", out, src, parts, dim, how)
-        torch.autograd.graph.increment_version(out)
-        return out
-    if out.is_leaf and out.requires_grad:
+    parts, size = _parts_and_size("scatter_", src, index, dim, out.shape[dim], "out.size(dim)")
+    if out.requires_grad and torch.is_grad_enabled() and out.is_leaf:
         raise RuntimeError(
             "scatter_: out is a leaf that requires a gradient, so it can be changed only under "
             "torch.no_grad()"
         )
-    return out.copy_(_gradients.scatter_onto("scatter_", out, src, parts, dim, how))
+    update = _operators.scatter_by_copy if _torch_private.in_transform() else _operators.scatter_
+    update(src, out, dim, size, reduce, with_old, exact, *scale, "scatter_", *parts)
+    return out
 
 
 def _choose(
@@ -111,12 +118,15 @@ def _choose(
     name = f"scatter_{reduce}"
     _arguments.tensor(name, "src", src)
     dim = _arguments.dim(name, dim, src)
-    how = _reduction(name, src, index, reduce, True)
-    parts = _parts(name, src, index, dim, dim_size, "dim_size")
-    return _gradients.scatter_with_arg(name, src, parts, dim, how)
+    _arguments.number_type(name, src, reduce)
+    parts, size = _parts_and_size(name, src, index, dim, dim_size, "dim_size")
+    values, arg = _operators.scatter_with_arg(
+        src, None, dim, size, reduce, False, True, 1, None, name, *parts
+    )
+    return values, arg
 
 
-@operation
+@checked
 def scatter_min(
     src: Tensor, index: Tensor | Groups, dim: int = 0, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -124,7 +134,7 @@ def scatter_min(
     return _choose("min", src, index, dim, dim_size)
 
 
-@operation
+@checked
 def scatter_max(
     src: Tensor, index: Tensor | Groups, dim: int = 0, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The timer of the demo and the benchmarks."""
+"""The timers of the demo and the benchmarks."""
 
 import statistics
 import time
@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 _FLUSH_BYTES = 256 << 20  # several times any L2 cache
+_WALL_CALLS = 200
 
 
 def _on_cpu(function: Callable[[], object], runs: int) -> list[float]:
@@ -38,3 +39,16 @@ def median_microseconds(function: Callable[[], object], device: torch.device) ->
     timer = _on_cuda if device.type == "cuda" else _on_cpu
     estimate = min(timer(function, 2))
     return statistics.median(timer(function, min(max(int(1e5 / (estimate + 1)), 5), 41)))
+
+
+def wall_microseconds(function: Callable[[], object], device: torch.device) -> float:
+    """The host's time for a call, over 200 of them up to the last one's result; the median of 9."""
+
+    def batch() -> None:
+        for _ in range(_WALL_CALLS):
+            function()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    batch()
+    return statistics.median(_on_cpu(batch, 9)) / _WALL_CALLS

@@ -1,40 +1,80 @@
 """Every use of PyTorch's private API."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import _C, Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 # The library that `torch_parallel_for` can be reached through.
-EXTENSION_PATH: str = torch._C.__file__
+EXTENSION_PATH: str = _C.__file__
+
+# An autograd.Function that may be applied from within the dispatcher. Like the derivative of a
+# built-in operator, it serves one level of `torch.func` and leaves the others to the dispatcher.
+Function: Any = torch.autograd.function._SingleLevelFunction
+allow_function_in_transform = enable_single_level_autograd_function
+set_forward_mode = forward_ad._set_fwd_grad_enabled
+in_transform = _C._are_functorch_transforms_active
 
 
-def current_stream(device: int) -> int:
-    """As `torch.cuda.current_stream(device).cuda_stream`, which is many times slower."""
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
-def is_lazy_zero(tensor: Tensor) -> bool:
-    """Some of PyTorch's gradients are zeros with no memory behind them."""
-    return tensor._is_zerotensor()
+# As `torch.cuda.current_stream(device).cuda_stream`, which is many times slower. A PyTorch without
+# CUDA has none.
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 
 
 def share_storage(a: Tensor, b: Tensor) -> bool:
-    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+    return bool(_C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether a subclass handles its own operations, so that its memory means nothing to us."""
-    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+def is_watched() -> bool:
+    """Whether a compiler, tracer, mode or transform would miss a call on raw pointers."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+    )
 
 
-def active_transform() -> str | None:
-    """What is watching PyTorch's operations now, and would miss a call on raw pointers."""
-    if torch._C._are_functorch_transforms_active():
-        return "torch.func"
-    if forward_ad._current_level >= 0:
-        return "forward-mode differentiation"
-    if torch._C._len_torch_dispatch_stack():
-        return "torch.export or another dispatch mode"
-    if torch._C._get_tracing_state():
-        return "torch.jit.trace"
-    return None
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def tensor_positions(operator: Any) -> tuple[int, ...]:
+    arguments = enumerate(operator._schema.arguments)
+    return tuple(at for at, argument in arguments if "Tensor" in str(argument.type))
+
+
+def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
+    """The rest of a dispatch. An autograd.Function turns off the modes that outer transforms
+    need, so this puts them back."""
+    reverse, forward = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+    def run(*arguments: Any) -> Any:
+        with (
+            torch.set_grad_enabled(reverse),
+            set_forward_mode(forward),
+            _C._AutoDispatchBelowAutograd(),
+        ):
+            return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+    return run
+
+
+def register_container(cls: type, field: str, rebuild: Callable[[Any], Any]) -> None:
+    """Lets `torch.export` and `torch.func` see the tensors in one field of a class."""
+    _pytree.register_pytree_node(
+        cls,
+        lambda value: ([getattr(value, field)], None),
+        lambda children, _: rebuild(*children),
+        serialized_type_name=f"{cls.__module__}.{cls.__name__}",
+        flatten_with_keys_fn=lambda value: (
+            [(_pytree.GetAttrKey(field), getattr(value, field))],
+            None,
+        ),
+    )

@@ -57,3 +57,10 @@ class Groups:
         index = offsets.new_full((length,), -1)
         index[first:last] = torch.repeat_interleave(offsets.diff())
         return cls(index, len(offsets) - 1)
+
+
+def group_rank(index: Tensor | Grouped, size: int | None = None) -> Tensor:
+    unbounded = size is None and isinstance(index, Tensor)
+    ids, _ = ids_and_size(index, 2**63 - 1 if unbounded else size)
+    distinct, compact = ids.unique(return_inverse=True)
+    return Groups(compact.where(ids >= 0, -1), len(distinct)).rank

@@ -1,0 +1,103 @@
+/* The crossovers. docs/benchmarks.md has the measurements behind them. */
+#include "api/paths.h"
+
+#include "common/types.h"
+
+enum {
+    /* CUDA. Bytes are those of the sums, which are float32 for half types. */
+    ATOMIC_ROW_BYTES = 64,           /* atomics beat the sort on rows up to so wide */
+    ATOMIC_CACHED_ROW_BYTES = 128,   /* or so wide, while all the sums stay in the L2 cache */
+    CACHE_BYTES = 24 << 20,          /* what does stay there */
+    LAUNCH_BOUND_BYTES = 32 << 20,   /* adding so much takes as long as the sort's launches */
+    COUNTED_IDS = 2040,              /* counting beats the sort on so many ids at any length */
+    COUNTED_SHORT_WORK = 2000 << 20, /* and on more, up to this product of ids and entries */
+
+    /* The CPU. */
+    TABLE_ROW_ELEMENTS = 8, /* tables beat the sort on rows up to so wide */
+
+    BY_GROUP_ROW_BYTES = 128 /* rows that are written out of order must fill cache lines */
+};
+
+static bool on_cpu(const so_call *call) {
+    return call->context->device == SCATTEROPS_CPU;
+}
+
+static bool is_half(int32_t dtype) {
+    return so_element_bytes(dtype) < (int)sizeof(float);
+}
+
+static bool is_dense(const scatterops_array *array) {
+    return array->inner_stride == 1 && (array->rows == 1 || array->row_stride == array->inner) &&
+           (array->outer == 1 || array->outer_stride == array->rows * array->inner);
+}
+
+/* The tables have 8 bytes an element, and must cost by the entries. */
+static bool suits_tables(const scatterops_array *out, const scatterops_array *src) {
+    const int64_t elements = src->outer * src->inner;
+    return elements <= TABLE_ROW_ELEMENTS && out->rows <= 2 * src->rows / elements;
+}
+
+static bool suits_atomics(const scatterops_array *out, const scatterops_array *src,
+                          const scatterops_scatter_options *options) {
+    const bool mean = options->reduce == SCATTEROPS_MEAN;
+    const bool exact = so_accumulator(src->dtype) == SCATTEROPS_INT64;
+    if (exact ? mean : options->deterministic)
+        return false;
+    if (out->outer * out->rows > INT32_MAX / 2 ||
+        (options->mode == SCATTEROPS_FILL && !is_dense(out)))
+        return false;
+    const int64_t row_bytes = so_row_bytes(out) * (is_half(out->dtype) ? 2 : 1);
+    const int64_t out_bytes = out->outer * out->rows * row_bytes;
+    /* These take further passes over all groups. */
+    if ((mean || is_half(out->dtype)) && out->rows > 4 * src->rows && out_bytes > CACHE_BYTES)
+        return false;
+    return row_bytes <= (out_bytes <= CACHE_BYTES ? ATOMIC_CACHED_ROW_BYTES : ATOMIC_ROW_BYTES) ||
+           src->outer * src->rows <= LAUNCH_BOUND_BYTES / row_bytes;
+}
+
+static bool accumulates(const so_call *call, const scatterops_array *out,
+                        const scatterops_array *src, const scatterops_scatter_options *options) {
+    const bool sum = options->reduce == SCATTEROPS_SUM;
+    const bool fills = options->mode == SCATTEROPS_FILL;
+    const bool adds = options->mode == SCATTEROPS_UPDATE && sum && !is_half(out->dtype);
+    if (!adds && !(fills && (sum || options->reduce == SCATTEROPS_MEAN)))
+        return false;
+    return on_cpu(call) ? suits_tables(out, src) : suits_atomics(out, src, options);
+}
+
+/* A random read of a row this narrow costs more than moving it in every pass of the sort. */
+static bool is_one_word(const scatterops_array *src) {
+    const int64_t bytes = so_row_bytes(src);
+    return (bytes == 2 || bytes == 4 || bytes == 8) && src->outer == 1 && is_dense(src) &&
+           (uintptr_t)src->data % (uintptr_t)bytes == 0;
+}
+
+so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *out,
+                                   const scatterops_array *src, const scatterops_index *index,
+                                   const scatterops_scatter_options *options) {
+    if (index->offsets || !out->data || !src->data)
+        return SO_SORT_ENTRIES;
+    if (accumulates(call, out, src, options))
+        return SO_ACCUMULATE;
+    const bool needs_entries = options->arg || options->reduce == SCATTEROPS_ASSIGN;
+    return !on_cpu(call) && !needs_entries && is_one_word(src) ? SO_SORT_ROWS : SO_SORT_ENTRIES;
+}
+
+bool so_gathers_by_group(const scatterops_array *src, bool with_arg,
+                         const scatterops_index *index) {
+    if (!index->order || !src->data)
+        return false;
+    const int64_t row_bytes = so_row_bytes(src);
+    const int64_t arg_bytes = with_arg ? src->inner * (int64_t)sizeof(int64_t) : 0;
+    return row_bytes >= BY_GROUP_ROW_BYTES && src->rows * (row_bytes + arg_bytes) >= CACHE_BYTES;
+}
+
+bool so_ranks_by_counting(const so_call *call, const scatterops_index *index) {
+    if (index->offsets)
+        return false;
+    if (on_cpu(call))
+        return index->size <= 2 * index->length;
+    /* The second bound keeps the counters within 8 bytes an entry and a group. */
+    return index->size <= COUNTED_IDS ||
+           (index->size <= 16384 && index->size * index->length <= COUNTED_SHORT_WORK);
+}

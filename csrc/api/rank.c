@@ -1,0 +1,51 @@
+#include <inttypes.h>
+
+#include "api/arguments.h"
+#include "api/groups.h"
+#include "api/paths.h"
+
+typedef struct rank_job {
+    so_ids out;
+    const scatterops_index *index;
+} rank_job;
+
+static scatterops_status rank_steps(so_call *call, const void *state) {
+    const rank_job *job = state;
+    so_rank_job rank = {job->out, so_entries_of(job->index)};
+    if (job->index->length == 0)
+        return SCATTEROPS_OK;
+    if (so_ranks_by_counting(call, job->index))
+        return call->backend->rank_by_counting(call, &rank);
+    SO_TRY(so_runs_of(call, job->index, &rank.entries, NULL));
+    SO_TRY(so_need_ids(call, &rank.entries));
+    return call->backend->rank_runs(call, &rank);
+}
+
+static scatterops_status group_rank(const scatterops_context *context,
+                                    const scatterops_array *given, const scatterops_index *index,
+                                    so_request request) {
+    so_call call;
+    so_arguments arguments;
+    scatterops_array out;
+    SO_TRY(so_begin_checks(&arguments, &call, context, "group_rank"));
+    SO_TRY(so_check_array(&arguments, "out", SO_WRITE, given, &out));
+    SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
+    SO_REQUIRE(&call, out.dtype == SCATTEROPS_INT64, TYPE, "out is %s, but needs to be int64",
+               so_dtype_name(out.dtype));
+    SO_REQUIRE(&call, out.outer == 1 && out.rows == index->length && out.inner == 1, VALUE,
+               "out needs to be 1 x %" PRId64 " x 1", index->length);
+    const rank_job job = {{out.data, out.row_stride, true}, index};
+    return so_finish(&call, request, rank_steps, &job);
+}
+
+scatterops_status scatterops_group_rank(const scatterops_context *context,
+                                        const scatterops_array *out,
+                                        const scatterops_index *index) {
+    return group_rank(context, out, index, SO_RUN);
+}
+
+scatterops_status scatterops_group_rank_workspace(const scatterops_context *context,
+                                                  const scatterops_array *out,
+                                                  const scatterops_index *index, int64_t *bytes) {
+    return group_rank(context, out, index, SO_QUERY(bytes));
+}

@@ -1,0 +1,70 @@
+/* A radix sort of ids, whose cost does not depend on the number of groups. */
+#include "cpu/digits.h"
+
+enum { MAX_DIGIT_BITS = 11 };
+
+typedef struct sort_pass {
+    so_digits digits;
+    so_entries to;
+} sort_pass;
+
+/* Turns each count into the place at which that chunk's entries with that digit start. */
+static void find_starts(const so_digits *digits) {
+    int32_t start = 0;
+    for (int64_t digit = 0; digit < INT64_C(1) << digits->bits; ++digit)
+        for (int64_t chunk = 0; chunk < digits->chunks; ++chunk) {
+            const int32_t count = so_counts_of(digits, chunk)[digit];
+            so_counts_of(digits, chunk)[digit] = start;
+            start += count;
+        }
+}
+
+static void place_task(int64_t first, int64_t last, void *state) {
+    const so_digits digits = ((const sort_pass *)state)->digits;
+    const so_ids to_ids = ((const sort_pass *)state)->to.group;
+    int32_t *to_entries = ((const sort_pass *)state)->to.entry.data;
+    const int32_t *entries = digits.from.entry.data;
+    for (int64_t chunk = first; chunk < last; ++chunk) {
+        int32_t *next = so_counts_of(&digits, chunk);
+        const int64_t end = so_chunk_start(&digits, chunk + 1);
+        for (int64_t at = so_chunk_start(&digits, chunk); at < end; ++at) {
+            const int64_t id = so_get(digits.from.group, at);
+            const int32_t place = next[so_digit_of(&digits, id)]++;
+            so_set(to_ids, place, id);
+            to_entries[place] = entries ? entries[at] : (int32_t)at;
+        }
+    }
+}
+
+static void take_buffers(so_call *call, so_entries *runs, bool wide) {
+    runs->group = so_take_ids(call, runs->length, wide);
+    runs->entry = so_take_ids(call, runs->length, false);
+}
+
+scatterops_status so_cpu_sort(so_call *call, so_sort_job *job) {
+    so_entries *runs = &job->runs;
+    const bool wide = so_sorts_wide(job);
+    const int bits = so_id_bits(runs->size, wide);
+    const int passes = (int)so_ceil_div(bits, MAX_DIGIT_BITS);
+    const so_entries given = {.length = runs->length, .size = runs->size, .group = job->ids};
+    sort_pass pass = {.digits = so_take_digits(call, given, (int)so_ceil_div(bits, passes))};
+    so_entries spare = *runs;
+    if (!runs->offsets)
+        take_buffers(call, runs, wide);
+    if (passes > 1)
+        take_buffers(call, &spare, wide);
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    SO_TRY(so_cpu_check_ids(call, &given));
+    if (runs->offsets)
+        so_cpu_copy_ids(job->copy, job->ids, runs->length);
+    for (int left = passes; left > 0; --left) {
+        pass.to = left % 2 ? *runs : spare; /* the last pass fills runs */
+        SO_TRY(so_count_digits(call, &pass.digits));
+        find_starts(&pass.digits);
+        SO_TRY(so_cpu_for(call, pass.digits.chunks, 1, place_task, &pass));
+        pass.digits.from = pass.to;
+        pass.digits.shift += pass.digits.bits;
+    }
+    return SCATTEROPS_OK;
+}

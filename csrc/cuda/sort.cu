@@ -1,0 +1,130 @@
+/* Sorts ids: by radix on only the bits that they use or, for a short index, in one launch. */
+#include <cub/device/device_radix_sort.cuh>
+
+#include "cuda/cub.cuh"
+
+/* ---- Kernels ---- */
+
+/* Copies the ids, with -1 for a bad one, and numbers them if `to` has entries. */
+static __global__ void prepare_sort(so_entries to, so_ids ids, so_recorder recorder) {
+    const int64_t first = (int64_t)blockIdx.x * SO_BLOCK * SO_SORT_BATCH + threadIdx.x;
+    int32_t places[SO_SORT_BATCH];
+    int64_t values[SO_SORT_BATCH];
+#pragma unroll
+    for (int at = 0; at < SO_SORT_BATCH; ++at)
+        places[at] = (int32_t)so_min(first + at * SO_BLOCK, to.length - 1);
+    so_get_many(values, ids, places);
+#pragma unroll
+    for (int at = 0; at < SO_SORT_BATCH; ++at) {
+        if (first + at * SO_BLOCK >= to.length)
+            break;
+        const bool bad = so_record(recorder, so_judge_id(values[at], places[at], to.size));
+        so_set(to.group, places[at], bad ? -1 : values[at]);
+        if (to.entry.data)
+            so_set(to.entry, places[at], places[at]);
+    }
+}
+
+typedef so_digit_tile<1024, 8> short_tile;
+
+/* Every block ranks the whole index, which gives the sorted place of each id in its window. */
+static __global__ void __launch_bounds__(short_tile::threads)
+    sort_short(so_entries to, int32_t *copy, so_entries from, so_recorder recorder) {
+    __shared__ short_tile::ranker::TempStorage storage;
+    short_tile tile;
+    int places[short_tile::items];
+    tile.load(from, recorder);
+    short_tile::ranker(storage).RankKeys(tile.digits, places, short_tile::as_is());
+#pragma unroll
+    for (int at = 0; at < short_tile::items; ++at) {
+        if (!tile.in_window(tile.digits[at]))
+            continue;
+        const int32_t id = (int32_t)so_safe_group(tile.id_of(tile.digits[at]), from.size);
+        ((int32_t *)to.group.data)[places[at]] = id;
+        ((int32_t *)to.entry.data)[places[at]] = tile.place(at);
+        if (copy)
+            copy[tile.place(at)] = id;
+    }
+}
+
+/* ---- Launchers ---- */
+
+static scatterops_status prepare(so_call *call, const so_sort_job *job, so_entries unsorted) {
+    return so_launch(call, prepare_sort, so_blocks(unsorted.length, SO_BLOCK * SO_SORT_BATCH),
+                     SO_BLOCK, unsorted, job->ids, so_recorder_of(call));
+}
+
+/* Leaves its input as it was, for which CUB takes a third pair of buffers. */
+template <typename Item>
+static scatterops_status sort_copies(so_call *call, const so_entries &runs, void *sorted_items,
+                                     so_ids ids, const void *items) {
+    return so_run_cub(call, [&](void *scratch, size_t &bytes) {
+        return cub::DeviceRadixSort::SortPairs(scratch, bytes, (const uint32_t *)ids.data,
+                                               (uint32_t *)runs.group.data, (const Item *)items,
+                                               (Item *)sorted_items, (int32_t)runs.length, 0,
+                                               so_id_bits(runs.size, false), so_stream(call));
+    });
+}
+
+static scatterops_status sort_into_groups(so_call *call, const so_sort_job *job) {
+    const so_entries &runs = job->runs;
+    const so_ids entries = so_take_ids(call, runs.length, false);
+    SO_TRY(prepare(call, job, {runs.length, runs.size, job->copy, entries}));
+    return sort_copies<uint32_t>(call, runs, runs.entry.data, job->copy, entries.data);
+}
+
+static scatterops_status sort_items(so_call *call, so_sort_job *job) {
+    so_entries &runs = job->runs;
+    const so_ids copy = so_take_ids(call, runs.length, false);
+    const void *items = job->items;
+    runs.group = so_take_ids(call, runs.length, false);
+    job->items = so_take(call, runs.length * job->item_bytes);
+    SO_TRY(prepare(call, job, {runs.length, runs.size, copy}));
+    const auto sort = job->item_bytes == 2   ? sort_copies<uint16_t>
+                      : job->item_bytes == 4 ? sort_copies<uint32_t>
+                                             : sort_copies<uint64_t>;
+    return sort(call, runs, job->items, copy, items);
+}
+
+template <typename Key>
+static scatterops_status sort_entries(so_call *call, so_sort_job *job) {
+    constexpr bool wide = sizeof(Key) == 8;
+    so_entries &runs = job->runs;
+    runs.group = so_take_ids(call, runs.length, wide);
+    runs.entry = so_take_ids(call, runs.length, false);
+    cub::DoubleBuffer<Key> ids((Key *)runs.group.data,
+                               (Key *)so_take_ids(call, runs.length, wide).data);
+    cub::DoubleBuffer<uint32_t> entries((uint32_t *)runs.entry.data,
+                                        (uint32_t *)so_take_ids(call, runs.length, false).data);
+    SO_TRY(prepare(call, job, runs));
+    SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
+        return cub::DeviceRadixSort::SortPairs(scratch, bytes, ids, entries, (int32_t)runs.length,
+                                               0, so_id_bits(runs.size, wide), so_stream(call));
+    }));
+    runs.group.data = ids.Current();
+    runs.entry.data = entries.Current();
+    return SCATTEROPS_OK;
+}
+
+static scatterops_status sort_in_one_launch(so_call *call, so_sort_job *job) {
+    so_entries &runs = job->runs;
+    if (!runs.offsets) {
+        runs.group = so_take_ids(call, runs.length, false);
+        runs.entry = so_take_ids(call, runs.length, false);
+    }
+    return so_launch(call, sort_short, short_tile::grid(runs), short_tile::threads, runs,
+                     (int32_t *)job->copy.data, so_entries{runs.length, runs.size, job->ids},
+                     so_recorder_of(call));
+}
+
+scatterops_status so_cuda_sort(so_call *call, so_sort_job *job) {
+    if (job->runs.length == 0)
+        return SCATTEROPS_OK;
+    if (job->runs.length <= short_tile::entries && job->runs.size <= SO_SORT_SHORT_IDS)
+        return sort_in_one_launch(call, job);
+    if (job->runs.offsets)
+        return sort_into_groups(call, job);
+    if (so_sorts_wide(job))
+        return sort_entries<uint64_t>(call, job);
+    return job->items ? sort_items(call, job) : sort_entries<uint32_t>(call, job);
+}
