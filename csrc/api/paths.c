@@ -10,7 +10,7 @@ enum {
     CACHE_BYTES = 24 << 20,          /* what does stay there */
     LAUNCH_BOUND_BYTES = 32 << 20,   /* adding so much takes as long as the sort's launches */
     COUNTED_IDS = 2040,              /* counting beats the sort on so many ids at any length */
-    COUNTED_SHORT_WORK = 2000 << 20, /* and on more, up to this product of ids and entries */
+    COUNTED_SHORT_WORK = 1200 << 20, /* and on more, up to this product of ids and entries */
 
     /* The CPU. */
     TABLE_ROW_ELEMENTS = 8, /* tables beat the sort on rows up to so wide */

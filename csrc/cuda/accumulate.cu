@@ -4,8 +4,10 @@
  * it to the output when it ends. A slot belongs to the first id that asks for it, and a hot id
  * nearly always asks first. Neighbours with one id, as in a sorted index, are added in registers.
  */
+#include <cooperative_groups.h>
+
+#include "cuda/atomic.cuh"
 #include "cuda/index.cuh"
-#include "cuda/rows.cuh"
 
 struct sum_plan {
     so_rows sums, src;
@@ -18,6 +20,12 @@ struct sum_plan {
     int slot_bits;
     int copy_bits; /* a few ids have several slots each, which teams take in turn */
     so_recorder recorder;
+
+    /* Where the sums and the counts start at zero, they are dense, and so is `out`. */
+    int64_t elements, inner;
+    void *out; /* null, or where to divide and round the sums to; may be the sums themselves */
+    bool widens;
+    bool one_launch; /* the adding kernel also clears and finishes */
 };
 
 /* A key numbers a row of the output, across its outer dimension too. */
@@ -44,43 +52,8 @@ static __device__ __forceinline__ void add_to_output(const sum_plan &plan, uint3
     const uint32_t outer = key < size ? 0 : key / size;
     T *to = (T *)so_address(plan.sums, outer, key - outer * size, pack);
     if (plan.counts && pack == 0 && outer == 0)
-        atomicAdd(plan.counts + key, sum.count);
-#if __CUDA_ARCH__ >= 900
-    if constexpr (V == 4) {
-        const T *at = sum.value.at;
-        atomicAdd((float4 *)to, make_float4(at[0], at[1], at[2], at[3]));
-    } else
-#endif
-    {
-#pragma unroll
-        for (int at = 0; at < V; ++at)
-            atomicAdd(to + at, sum.value.at[at]);
-    }
-}
-
-/* Shared memory has no float addition: each atomicAdd is a loop of its own round a swap. */
-template <typename T, int V>
-static __device__ __forceinline__ void add_to_cache(so_pack<T, V> *to, so_pack<T, V> value) {
-#if __CUDA_ARCH__ >= 900 && !defined(NO_WIDE_SWAP)
-    if constexpr (V == 4) {
-        so_pack<T, V> seen = *to, expected;
-        do {
-            expected = seen;
-#pragma unroll
-            for (int at = 0; at < V; ++at)
-                seen.at[at] += value.at[at];
-            seen = atomicCAS(to, expected, seen);
-        } while (__float_as_uint(seen.at[0]) != __float_as_uint(expected.at[0]) ||
-                 __float_as_uint(seen.at[1]) != __float_as_uint(expected.at[1]) ||
-                 __float_as_uint(seen.at[2]) != __float_as_uint(expected.at[2]) ||
-                 __float_as_uint(seen.at[3]) != __float_as_uint(expected.at[3]));
-    } else
-#endif
-    {
-#pragma unroll
-        for (int at = 0; at < V; ++at)
-            atomicAdd(&to->at[at], value.at[at]);
-    }
+        so_add(plan.counts + key, sum.count);
+    so_add(to, sum.value);
 }
 
 /* Where many of a warp's rows have the key of the row before, leaves each stretch's sum in its
@@ -109,20 +82,22 @@ static __device__ __forceinline__ void merge_neighbours(uint32_t &key, term<T, V
 
 template <typename T, int V>
 struct cache {
-    so_pack<T, V> *values; /* by slot and lane */
+    T *values; /* by element of a pack, slot and lane, which spreads a warp over the banks */
+    int plane;
     uint32_t *keys, *counts;
 
     static int slot_bytes(const sum_plan &plan) {
-        return plan.lanes * sizeof *values + sizeof *keys + (plan.counts ? sizeof *counts : 0);
+        return plan.lanes * V * sizeof *values + sizeof *keys + (plan.counts ? sizeof *counts : 0);
     }
 
     __device__ cache(const sum_plan &plan, void *memory) {
         const int slots = 1 << plan.slot_bits;
-        values = (so_pack<T, V> *)memory;
-        keys = (uint32_t *)(values + slots * plan.lanes);
+        values = (T *)memory;
+        plane = slots * plan.lanes;
+        keys = (uint32_t *)(values + V * plane);
         counts = keys + slots;
-        for (int at = threadIdx.x; at < slots * plan.lanes; at += SO_SUM_THREADS)
-            values[at] = {};
+        for (int at = threadIdx.x; at < V * plane; at += SO_SUM_THREADS)
+            values[at] = 0;
         for (int slot = threadIdx.x; slot < slots; slot += SO_SUM_THREADS) {
             keys[slot] = NO_KEY;
             if (plan.counts)
@@ -142,7 +117,9 @@ struct cache {
             owner = atomicCAS(&keys[slot], NO_KEY, key);
         if (owner != key && owner != NO_KEY)
             return false;
-        add_to_cache(&values[slot * plan.lanes + lane], sum.value);
+#pragma unroll
+        for (int at = 0; at < V; ++at)
+            atomicAdd(&values[at * plane + slot * plan.lanes + lane], sum.value.at[at]);
         if (plan.counts && lane == 0)
             atomicAdd(&counts[slot], sum.count);
         return true;
@@ -158,13 +135,28 @@ struct cache {
                 sum.count += plan.counts ? counts[slot] : 0;
 #pragma unroll
                 for (int at = 0; at < V; ++at)
-                    sum.value.at[at] += values[slot * plan.lanes + lane].at[at];
+                    sum.value.at[at] += values[at * plane + slot * plan.lanes + lane];
             }
             if (key != NO_KEY)
                 add_to_output(plan, key, pack, sum);
         }
     }
 };
+
+/* Divides and rounds every `step`th sum. */
+template <typename Number>
+static __device__ __forceinline__ void finish(const sum_plan &plan, int64_t first, int64_t step) {
+    typedef typename Number::accumulator A;
+    const int64_t bytes = plan.widens ? sizeof(float) : sizeof(typename Number::stored);
+    for (int64_t at = first; at < plan.elements; at += step) {
+        A sum = __ldcg((const A *)plan.sums.data + at);
+        if (plan.counts) {
+            const uint32_t id = (uint32_t)(at / plan.inner) % (uint32_t)plan.entries.size;
+            sum = Number::mean(sum, max(__ldcg(plan.counts + id), 1U));
+        }
+        so_write_out<Number, 1>((char *)plan.out + at * bytes, {sum}, plan.widens);
+    }
+}
 
 /* ---- Kernels ---- */
 
@@ -180,6 +172,15 @@ static __global__ void __launch_bounds__(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
     const bool active = team < plan.teams && pack < plan.packs;
     const auto alpha = Number::scalar(plan.alpha);
     const int batch = plan.teams * SO_SUM_BATCH;
+    const int thread = blockIdx.x * SO_SUM_THREADS + threadIdx.x;
+    const int threads = gridDim.x * SO_SUM_THREADS;
+    if (plan.one_launch) {
+        for (int at = thread; at < plan.elements; at += threads)
+            ((T *)plan.sums.data)[at] = 0;
+        for (int id = thread; plan.counts && id < entries.size; id += threads)
+            plan.counts[id] = 0;
+        cooperative_groups::this_grid().sync();
+    }
     __syncthreads();
 
 #pragma unroll 1
@@ -219,88 +220,99 @@ static __global__ void __launch_bounds__(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
     __syncthreads();
     if (active)
         hot.flush(plan, team, lane, pack);
+    if (plan.one_launch && plan.out) {
+        cooperative_groups::this_grid().sync();
+        finish<Number>(plan, thread, threads);
+    }
 }
 
-/* Divides and rounds dense sums into a dense output, which may be the sums themselves. */
 template <typename Number>
-static __global__ void finish_sums(scatterops_array out, const void *sums, const uint32_t *counts,
-                                   bool widens) {
-    const int64_t at = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
-    if (at >= out.outer * out.rows * out.inner)
-        return;
-    so_values<Number, 1> sum = ((const so_values<Number, 1> *)sums)[at];
-    if (counts)
-        sum.at[0] = Number::mean(sum.at[0], max(counts[at / out.inner % out.rows], 1U));
-    so_write_out<Number, 1>((char *)out.data + at * so_element_bytes(out.dtype), sum, widens);
+static __global__ void finish_sums(const __grid_constant__ sum_plan plan) {
+    finish<Number>(plan, (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x, plan.elements);
 }
 
 /* ---- Launchers ---- */
 
-template <typename Number, int V>
-static scatterops_status launch_add(so_call *call, const so_accumulate_job *job,
-                                    const scatterops_array &sums, uint32_t *counts) {
-    sum_plan plan = {.sums = so_rows_of(sums, V),
-                     .src = so_rows_of(job->src, V),
-                     .entries = job->entries,
-                     .counts = counts,
-                     .alpha = job->alpha,
-                     .rows = job->src.outer * job->src.rows,
-                     .packs = job->src.inner / V,
-                     .recorder = so_recorder_of(call)};
-    plan.lanes = so_lanes(plan.packs, SO_SUM_THREADS);
-    plan.teams = SO_SUM_THREADS / plan.lanes;
+/* Sets the teams and the cache, and returns the grid. */
+template <typename Cache>
+static dim3 choose_blocks(sum_plan *plan, int64_t keys, int processors) {
+    plan->lanes = so_lanes(plan->packs, SO_SUM_THREADS);
+    plan->teams = SO_SUM_THREADS / plan->lanes;
+    const unsigned chunks = so_blocks(plan->packs, plan->lanes);
+    const int64_t batches = so_ceil_div(plan->rows, plan->teams * SO_SUM_BATCH);
+    const int64_t blocks = so_min(batches, so_ceil_div(processors * SO_SUM_BLOCKS_PER_SM, chunks));
+    /* A slot is cleared and flushed whether or not it is used. */
+    const int64_t slots = so_min(SO_SUM_CACHE_BYTES / Cache::slot_bytes(*plan),
+                                 plan->rows / blocks / SO_SUM_ROWS_PER_SLOT);
+    while (2 << plan->slot_bits <= slots)
+        ++plan->slot_bits;
+    while (2 << plan->copy_bits <= so_min(plan->teams, SO_SUM_COPIES) &&
+           keys * (2 << plan->copy_bits) <= 1 << plan->slot_bits)
+        ++plan->copy_bits;
+    return dim3((unsigned)blocks, chunks);
+}
 
+static scatterops_status clear(so_call *call, void *memory, int64_t bytes) {
+    if (!memory)
+        return SCATTEROPS_OK;
+    return so_cuda_status(call->label, cudaMemsetAsync(memory, 0, bytes, so_stream(call)));
+}
+
+template <typename Number, int V>
+static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job,
+                                     const scatterops_array &sums, sum_plan plan) {
+    typedef sum_type<Number> T;
+    plan.sums = so_rows_of(sums, V);
+    plan.src = so_rows_of(job->src, V);
+    plan.packs = job->src.inner / V;
     int processors = 0;
     SO_TRY(so_cuda_status(call->label,
                           cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount,
                                                  call->context->device)));
-    const unsigned chunks = so_blocks(plan.packs, plan.lanes);
-    const int64_t blocks = so_min(so_ceil_div(plan.rows, plan.teams * SO_SUM_BATCH),
-                                  so_ceil_div(processors * SO_SUM_BLOCKS_PER_SM, chunks));
-    /* A slot is cleared and flushed whether or not it is used. */
-    const int64_t slots = so_min(SO_SUM_CACHE_BYTES / cache<sum_type<Number>, V>::slot_bytes(plan),
-                                 plan.rows / blocks / SO_SUM_ROWS_PER_SLOT);
-    while (2 << plan.slot_bits <= slots)
-        ++plan.slot_bits;
-    while (2 << plan.copy_bits <= so_min(plan.teams, SO_SUM_COPIES) &&
-           sums.outer * sums.rows * (2 << plan.copy_bits) <= 1 << plan.slot_bits)
-        ++plan.copy_bits;
-    return so_launch(call, add_rows<Number, V>, dim3((unsigned)blocks, chunks), SO_SUM_THREADS,
-                     plan);
-}
+    dim3 grid = choose_blocks<cache<T, V>>(&plan, sums.outer * sums.rows, processors);
+    if (job->with_old)
+        return so_launch(call, add_rows<Number, V>, grid, SO_SUM_THREADS, plan);
 
-static scatterops_status clear(so_call *call, void *memory, int64_t bytes) {
-    return call->sizing
-               ? SCATTEROPS_OK
-               : so_cuda_status(call->label, cudaMemsetAsync(memory, 0, bytes, so_stream(call)));
+    const int64_t clearing = so_ceil_div(plan.elements, SO_SUM_THREADS * SO_SUM_CLEARS);
+    if (grid.y == 1 && so_max(grid.x, clearing) <= processors * SO_SUM_ONE) {
+        grid.x = (unsigned)so_max(grid.x, clearing);
+        plan.one_launch = true;
+        void *parameters[] = {&plan};
+        return so_cuda_status(call->label,
+                              cudaLaunchCooperativeKernel(add_rows<Number, V>, grid, SO_SUM_THREADS,
+                                                          parameters, 0, so_stream(call)));
+    }
+    SO_TRY(clear(call, sums.data, plan.elements * sizeof(T)));
+    SO_TRY(clear(call, plan.counts, sums.rows * sizeof *plan.counts));
+    SO_TRY(so_launch(call, add_rows<Number, V>, grid, SO_SUM_THREADS, plan));
+    return so_launch(call, finish_sums<Number>, plan.out ? so_blocks(plan.elements, SO_BLOCK) : 0,
+                     SO_BLOCK, plan);
 }
 
 template <typename Number>
 static scatterops_status accumulate(so_call *call, const so_accumulate_job *job) {
     typedef sum_type<Number> T;
-    const scatterops_array &out = job->out;
-    const int64_t elements = out.outer * out.rows * out.inner;
-    const bool rounds = so_element_bytes(out.dtype) < (int)sizeof(T);
-    scatterops_array sums = out;
-    uint32_t *counts = nullptr;
+    scatterops_array sums = job->out;
+    const bool rounds = so_element_bytes(sums.dtype) < (int)sizeof(T);
+    sum_plan plan = {.entries = job->entries,
+                     .alpha = job->alpha,
+                     .rows = job->src.outer * job->src.rows,
+                     .recorder = so_recorder_of(call),
+                     .elements = sums.outer * sums.rows * sums.inner,
+                     .inner = sums.inner,
+                     .out = rounds || job->mean ? sums.data : nullptr,
+                     .widens = sums.dtype != job->src.dtype};
     if (rounds) {
         sums.dtype = SCATTEROPS_FLOAT32;
-        sums.data = so_take(call, elements * sizeof(T));
+        sums.data = so_take(call, plan.elements * sizeof(T));
     }
-    if (!job->with_old)
-        SO_TRY(clear(call, sums.data, elements * sizeof(T)));
-    if (job->mean) {
-        counts = (uint32_t *)so_take(call, out.rows * sizeof *counts);
-        SO_TRY(clear(call, counts, out.rows * sizeof *counts));
-    }
+    if (job->mean)
+        plan.counts = (uint32_t *)so_take(call, sums.rows * sizeof *plan.counts);
+    if (call->sizing)
+        return SCATTEROPS_OK;
     constexpr int V = std::is_same_v<T, float> ? 4 : 1;
     const bool packs = so_packs(sums, V) && so_packs(job->src, V);
-    SO_TRY((packs ? launch_add<Number, V> : launch_add<Number, 1>)(call, job, sums, counts));
-    if (!rounds && !job->mean)
-        return SCATTEROPS_OK;
-    return so_launch(call, finish_sums<Number>, so_blocks(elements, SO_BLOCK), SO_BLOCK, out,
-                     (const void *)sums.data, (const uint32_t *)counts,
-                     out.dtype != job->src.dtype);
+    return (packs ? launch_sums<Number, V> : launch_sums<Number, 1>)(call, job, sums, plan);
 }
 
 scatterops_status so_cuda_accumulate(so_call *call, const so_accumulate_job *job) {

@@ -1,5 +1,6 @@
 /* Ranks entries within their groups. Among few ids: count each id in each tile, scan the counts,
  * and add an entry's rank within its tile. Otherwise: its distance from the start of its run. */
+#include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
 #include "cuda/cub.cuh"
@@ -57,12 +58,12 @@ static __global__ void __launch_bounds__(rank_tile::threads, SO_RANK_BLOCKS_PER_
     }
 }
 
-static __global__ void rank_runs(so_rank_job job) {
+/* Writes to the output or, if there is `by_place`, to that. */
+static __global__ void rank_runs(so_rank_job job, int32_t *by_place) {
     const so_entries &runs = job.entries;
     const int64_t first = (int64_t)blockIdx.x * SO_BLOCK;
     const int64_t place = so_min(first + threadIdx.x, runs.length - 1);
     const int64_t id = so_safe_group(so_get(runs.group, place), runs.size);
-    const int64_t entry = so_safe_entry(so_get(runs.entry, place), runs.length);
     int64_t start;
     if (runs.offsets) {
         start = runs.offsets[so_max(id, 0)];
@@ -76,8 +77,21 @@ static __global__ void rank_runs(so_rank_job job) {
         }
         start = so_find(near, id);
     }
-    if (first + threadIdx.x < runs.length)
-        so_set(job.out, entry, id < 0 ? -1 : place - start);
+    if (first + threadIdx.x >= runs.length)
+        return;
+    const int64_t rank = id < 0 ? -1 : place - start;
+    if (by_place)
+        by_place[place] = (int32_t)rank;
+    else
+        so_set(job.out, so_safe_entry(so_get(runs.entry, place), runs.length), rank);
+}
+
+static __global__ void deliver_ranks(so_rank_job job, const int32_t *entries,
+                                     const int32_t *ranks) {
+    const int64_t place = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
+    if (place < job.entries.length)
+        so_set(job.out, so_safe_entry(__ldcs(entries + place), job.entries.length),
+               __ldcs(ranks + place));
 }
 
 /* ---- Launchers ---- */
@@ -98,6 +112,26 @@ scatterops_status so_cuda_rank_by_counting(so_call *call, const so_rank_job *job
                      so_recorder_of(call));
 }
 
+/* Small writes all over a large output would each fetch their sector from memory. So one radix pass
+ * first brings together the ranks that go to the same part of it. */
 scatterops_status so_cuda_rank_runs(so_call *call, const so_rank_job *job) {
-    return so_launch(call, rank_runs, so_blocks(job->entries.length, SO_BLOCK), SO_BLOCK, *job);
+    const so_entries &runs = job->entries;
+    const unsigned blocks = so_blocks(runs.length, SO_BLOCK);
+    if (runs.length <= SO_RANK_DIRECT_LENGTH || !runs.entry.data || job->out.stride != 1)
+        return so_launch(call, rank_runs, blocks, SO_BLOCK, *job, (int32_t *)nullptr);
+    int32_t *by_place = (int32_t *)job->out.data;
+    /* Wide ids are always in workspace, and are done with by then. */
+    int32_t *entries =
+        (int32_t *)(runs.group.wide ? runs.group.data : so_take(call, runs.length * 8));
+    int32_t *ranks = entries + runs.length;
+    const int bits = so_id_bits(runs.length - 1, false);
+    SO_TRY(so_launch(call, rank_runs, blocks, SO_BLOCK, *job, by_place));
+    SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
+        return cub::DeviceRadixSort::SortPairs(scratch, bytes, (const uint32_t *)runs.entry.data,
+                                               (uint32_t *)entries, (const uint32_t *)by_place,
+                                               (uint32_t *)ranks, (int32_t)runs.length, bits - 8,
+                                               bits, so_stream(call));
+    }));
+    return so_launch(call, deliver_ranks, blocks, SO_BLOCK, *job, (const int32_t *)entries,
+                     (const int32_t *)ranks);
 }

@@ -22,8 +22,9 @@ def gather(
     `index` may have any shape, which takes the place of `dim` in the result. A given `out` is
     overwritten and returned, and gets no gradient.
     """
-    if type(dim) is type(alpha) is int and (dim, alpha) == (0, 1) and out is None:
-        common = None if _torch_private.is_watched() else _native.common_call(src, index, 0, None)
+    plain = not _torch_private.is_watched() and type(dim) is type(alpha) is int
+    if plain and dim == 0 and alpha == 1 and out is None:
+        common = _native.common_call(src, index, 0, None)
         if common is not None:
             return common
     _arguments.tensor("gather", "src", src)

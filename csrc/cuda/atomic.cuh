@@ -1,0 +1,32 @@
+/* Additions to global memory that give nothing back. In a kernel with a fence anywhere, as in
+ * so_record, atomicAdd compiles to the kind that does, which is a third slower. */
+#ifndef SO_CUDA_ATOMIC_CUH
+#define SO_CUDA_ATOMIC_CUH
+
+#include "cuda/rows.cuh"
+
+#define SO_ADD(T, suffix, constraint)                                                              \
+    static __device__ __forceinline__ void so_add(T *to, T value) {                                \
+        asm volatile("red.global.add." suffix " [%0], %1;" ::"l"(to), constraint(value));          \
+    }
+SO_ADD(float, "f32", "f")
+SO_ADD(double, "f64", "d")
+SO_ADD(unsigned, "u32", "r")
+SO_ADD(unsigned long long, "u64", "l")
+#undef SO_ADD
+
+template <typename T, int V>
+static __device__ __forceinline__ void so_add(T *to, so_pack<T, V> pack) {
+#pragma unroll
+    for (int at = 0; at < V; ++at)
+        so_add(to + at, pack.at[at]);
+}
+
+#if __CUDA_ARCH__ >= 900
+static __device__ __forceinline__ void so_add(float *to, so_pack<float, 4> pack) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(pack.at[0]),
+                 "f"(pack.at[1]), "f"(pack.at[2]), "f"(pack.at[3]));
+}
+#endif
+
+#endif
