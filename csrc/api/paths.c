@@ -15,7 +15,7 @@ enum {
     /* The CPU. */
     TABLE_ROW_ELEMENTS = 8, /* tables beat the sort on rows up to so wide */
 
-    BY_GROUP_ROW_BYTES = 128 /* rows that are written out of order must fill cache lines */
+    BY_GROUP_ROW_BYTES = 128, /* rows that are written out of order must fill cache lines */
 };
 
 static bool on_cpu(const so_call *call) {
@@ -24,11 +24,6 @@ static bool on_cpu(const so_call *call) {
 
 static bool is_half(int32_t dtype) {
     return so_element_bytes(dtype) < (int)sizeof(float);
-}
-
-static bool is_dense(const scatterops_array *array) {
-    return array->inner_stride == 1 && (array->rows == 1 || array->row_stride == array->inner) &&
-           (array->outer == 1 || array->outer_stride == array->rows * array->inner);
 }
 
 /* The tables have 8 bytes an element, and must cost by the entries. */
@@ -44,7 +39,7 @@ static bool suits_atomics(const scatterops_array *out, const scatterops_array *s
     if (exact ? mean : options->deterministic)
         return false;
     if (out->outer * out->rows > INT32_MAX / 2 ||
-        (options->mode == SCATTEROPS_FILL && !is_dense(out)))
+        (options->mode == SCATTEROPS_FILL && !so_is_dense(out)))
         return false;
     const int64_t row_bytes = so_row_bytes(out) * (is_half(out->dtype) ? 2 : 1);
     const int64_t out_bytes = out->outer * out->rows * row_bytes;
@@ -68,7 +63,7 @@ static bool accumulates(const so_call *call, const scatterops_array *out,
 /* A random read of a row this narrow costs more than moving it in every pass of the sort. */
 static bool is_one_word(const scatterops_array *src) {
     const int64_t bytes = so_row_bytes(src);
-    return (bytes == 2 || bytes == 4 || bytes == 8) && src->outer == 1 && is_dense(src) &&
+    return (bytes == 2 || bytes == 4 || bytes == 8) && src->outer == 1 && so_is_dense(src) &&
            (uintptr_t)src->data % (uintptr_t)bytes == 0;
 }
 

@@ -48,6 +48,11 @@ SO_INLINE int64_t so_row_bytes(const scatterops_array *array) {
     return array->inner * so_element_bytes(array->dtype);
 }
 
+SO_INLINE bool so_is_dense(const scatterops_array *array) {
+    return array->inner_stride == 1 && (array->rows == 1 || array->row_stride == array->inner) &&
+           (array->outer == 1 || array->outer_stride == array->rows * array->inner);
+}
+
 /* The dtype in which `dtype` is scaled and reduced, or -1 for an opaque one. */
 SO_INLINE int32_t so_accumulator(int32_t dtype) {
 #define SO_NUMBER(NAME, name, T, A, ...)                                                           \

@@ -40,6 +40,21 @@ scatterops_status so_cpu_for(so_call *call, int64_t count, int64_t grain, scatte
 scatterops_status so_cpu_for_rows(so_call *call, int64_t count, const scatterops_array *rows,
                                   scatterops_task task, const void *job);
 
+/* Prepares the memory of an output that is about to be written whole. */
+void so_cpu_will_fill(const scatterops_array *out);
+
+/* Rows lie anywhere in memory, so loops ask for the start of one well before its turn. */
+enum { SO_LINE_BYTES = 64, SO_PREFETCH_BYTES = 1024, SO_LINES_AHEAD = 64 };
+
+static inline int64_t so_rows_ahead(int64_t bytes) {
+    return SO_LINES_AHEAD / so_ceil_div(bytes, SO_LINE_BYTES);
+}
+
+static inline __attribute__((always_inline)) void so_prefetch(const char *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += SO_LINE_BYTES)
+        __builtin_prefetch(start + at);
+}
+
 static inline char *so_address(const scatterops_array *array, int64_t outer, int64_t row,
                                int64_t inner) {
     const int64_t offset =

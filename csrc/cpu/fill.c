@@ -1,7 +1,22 @@
 /* Fills the rows of empty groups. */
+#define _DEFAULT_SOURCE /* NOLINT(bugprone-reserved-identifier): for madvise */
 #include <string.h>
+#include <sys/mman.h>
 
 #include "cpu/cpu.h"
+
+/* malloc maps a block of FRESH_BYTES or more anew each time, and its page faults then take longer
+ * than the kernel. */
+enum { FRESH_BYTES = 32 << 20, HUGE_PAGE_BYTES = 2 << 20 };
+
+void so_cpu_will_fill(const scatterops_array *out) {
+    const int64_t bytes = out->outer * out->rows * so_row_bytes(out);
+    if (bytes < FRESH_BYTES || !so_is_dense(out))
+        return;
+    const int64_t skipped = (int64_t)(-(uintptr_t)out->data % HUGE_PAGE_BYTES);
+    const int64_t length = (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    (void)madvise((char *)out->data + skipped, (size_t)length, MADV_HUGEPAGE); /* only advice */
+}
 
 static void fill_rows(const so_fill_job *job, int64_t first, int64_t last) {
     const scatterops_array *out = &job->out;
@@ -49,6 +64,7 @@ static void fill_between_ids(int64_t first, int64_t last, void *state) {
 scatterops_status so_cpu_fill(so_call *call, const so_fill_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
+    so_cpu_will_fill(&job->out);
     return so_cpu_for_rows(call, job->runs.size, &job->out,
                            job->runs.offsets ? fill_between_offsets : fill_between_ids, job);
 }

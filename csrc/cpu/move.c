@@ -67,6 +67,59 @@ static inline __attribute__((always_inline)) void move_places(const so_move_job 
         }
 }
 
+/* A gather by entry, of rows that are each one stretch of `bytes`. Inlined with `wide`, and for a
+ * narrow row `bytes`, as constants. */
+static inline __attribute__((always_inline)) void look_up(const so_move_job *job, int64_t first,
+                                                          int64_t last, bool wide, int64_t bytes) {
+    const so_ids ids = {job->entries.group.data, job->entries.group.stride, wide};
+    const int64_t size = job->entries.size;
+    const int64_t element = so_element_bytes(job->out.dtype);
+    const int64_t src_step = job->src.row_stride * element;
+    const int64_t out_step = job->out.row_stride * element;
+    const int64_t fetched = so_min(bytes, SO_PREFETCH_BYTES);
+    const int64_t ahead = so_rows_ahead(fetched);
+    for (int64_t outer = 0; ids.data && outer < job->out.outer; ++outer) {
+        const char *from = so_address(&job->src, outer, 0, 0);
+        char *to = so_address(&job->out, outer, first, 0);
+        for (int64_t place = first; place < last; ++place, to += out_step) {
+            if (place + ahead < last)
+                so_prefetch(from + so_get(ids, place + ahead) * src_step, fetched);
+            const int64_t id = so_get(ids, place);
+            if (__builtin_expect(so_within(id, size), 1))
+                memcpy(to, from + id * src_step, (size_t)bytes);
+            else
+                memset(to, 0, (size_t)bytes);
+        }
+    }
+}
+
+static inline __attribute__((always_inline)) void
+look_up_by_width(const so_move_job *job, int64_t first, int64_t last, bool wide) {
+    switch (so_row_bytes(&job->out)) {
+#define WIDTH(bytes)                                                                               \
+    case bytes:                                                                                    \
+        look_up(job, first, last, wide, bytes);                                                    \
+        break;
+        SO_WIDTHS(WIDTH)
+#undef WIDTH
+    default:
+        look_up(job, first, last, wide, so_row_bytes(&job->out));
+    }
+}
+
+static void look_up_task(int64_t first, int64_t last, void *state) {
+    const so_move_job job = *(const so_move_job *)state;
+    if (job.entries.group.wide)
+        look_up_by_width(&job, first, last, true);
+    else
+        look_up_by_width(&job, first, last, false);
+}
+
+static bool is_look_up(const so_move_job *job) {
+    return !job->assign && !job->scales && !job->arg.data && !job->entries.entry.data &&
+           job->src.data && job->out.inner_stride == 1 && job->src.inner_stride == 1;
+}
+
 static void move_task(int64_t first, int64_t last, void *state) {
     const so_move_job job = *(const so_move_job *)state; /* a copy, which no store can alias */
 #define MOVE(bytes)                                                                                \
@@ -84,5 +137,8 @@ scatterops_status so_cpu_move(so_call *call, const so_move_job *job) {
         SO_TRY(so_cpu_check_ids(call, entries));
     if (!job->out.data)
         return SCATTEROPS_OK;
-    return so_cpu_for_rows(call, entries->length, &job->out, move_task, job);
+    if (!job->assign)
+        so_cpu_will_fill(&job->out);
+    return so_cpu_for_rows(call, entries->length, &job->out,
+                           is_look_up(job) ? look_up_task : move_task, job);
 }

@@ -11,10 +11,6 @@ typedef struct run {
     int64_t group, first, last;
 } run;
 
-static int64_t row_at(const so_entries *runs, int64_t place) {
-    return so_safe_entry(so_get(runs->entry, place), runs->length);
-}
-
 /* A long run is folded in blocks of about the square root of its length, and then their totals
  * are. One running float32 sum would stop growing at 2^24. */
 static void fold_in_blocks(const so_reduce_job *job, so_strip *total, const so_columns *src,
@@ -29,7 +25,7 @@ static void fold_in_blocks(const so_reduce_job *job, so_strip *total, const so_c
     for (first += block; first < last; first += block) {
         so_strip part;
         part.width = total->width;
-        loops->load(&part, src, row_at(&job->runs, first));
+        loops->load(&part, src, so_row_at(&job->runs, first));
         loops->fold[job->reduce](&part, src, &job->runs, first + 1, so_min(first + block, last));
         const so_columns as_row = {&part.values, 0, 1, &one};
         const so_entries single = {.length = 1};
@@ -37,14 +33,15 @@ static void fold_in_blocks(const so_reduce_job *job, so_strip *total, const so_c
     }
 }
 
-static void reduce_strip(const so_reduce_job *job, run span, int64_t outer, int64_t inner) {
+SO_VECTORISED static void reduce_strip(const so_reduce_job *job, run span, int64_t outer,
+                                       int64_t inner) {
     const so_columns src = so_columns_of(&job->src, outer, inner, &job->alpha);
     const so_columns out = so_columns_of(&job->out, outer, inner, &one);
     const so_strip_loops *out_loops = &so_loops[job->out.dtype];
     so_strip strip;
     strip.width = (int)so_min(SO_STRIP_WIDTH, job->src.inner - inner);
 
-    const int64_t first_row = job->with_old ? -1 : row_at(&job->runs, span.first);
+    const int64_t first_row = job->with_old ? -1 : so_row_at(&job->runs, span.first);
     if (job->with_old)
         out_loops->load(&strip, &out, span.group);
     else
@@ -59,8 +56,9 @@ static void reduce_strip(const so_reduce_job *job, run span, int64_t outer, int6
     out_loops->store(&out, span.group, &strip);
     if (job->arg.data && so_chooses(job->reduce)) {
         int64_t *args = (int64_t *)so_address(&job->arg, outer, span.group, inner);
+        const int64_t stride = job->arg.inner_stride;
         for (int at = 0; at < strip.width; ++at)
-            args[at * job->arg.inner_stride] = strip.args[at];
+            args[at * stride] = strip.args[at];
     }
 }
 

@@ -2,18 +2,15 @@
 
 #include "common/types.h"
 
-enum { ROWS_AHEAD = 8, LINE_BYTES = 64 };
-
-/* Sorted rows lie anywhere in memory, so ask for one well before its turn. */
+/* Asks for the row that comes some way after `place`. */
 static inline __attribute__((always_inline)) void prefetch(const so_columns *from,
                                                            const so_entries *runs, int64_t place,
-                                                           int64_t width, int64_t bytes) {
-    if (!runs->entry.data || place >= runs->length)
-        return;
-    const int64_t row = so_safe_entry(so_get(runs->entry, place), runs->length);
-    const char *start = (const char *)from->data + row * from->row_stride * bytes;
-    for (int64_t at = 0; at < (from->inner_stride == 1 ? width * bytes : 1); at += LINE_BYTES)
-        __builtin_prefetch(start + at);
+                                                           int64_t width, int64_t element) {
+    const int64_t bytes = from->inner_stride == 1 ? width * element : element;
+    place += so_rows_ahead(bytes);
+    if (runs->entry.data && place < runs->length)
+        so_prefetch((const char *)from->data + so_row_at(runs, place) * from->row_stride * element,
+                    bytes);
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and operators */
@@ -39,9 +36,11 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
         const A alpha = SO_SCALAR(A, *from->alpha);                                                \
         const int width = strip->width;                                                            \
         A *values = strip->values.as_##A;                                                          \
+        const so_entries entries = *runs;                                                          \
+        prefetch(from, &entries, first - 1, width, sizeof(T)); /* for the row that was loaded */   \
         for (int64_t place = first; place < last; ++place) {                                       \
-            const int64_t row = so_safe_entry(so_get(runs->entry, place), runs->length);           \
-            prefetch(from, runs, place + ROWS_AHEAD, width, sizeof(T));                            \
+            const int64_t row = so_row_at(&entries, place);                                        \
+            prefetch(from, &entries, place, width, sizeof(T));                                     \
             FOR_ROW(T, A, widen, statement)                                                        \
         }                                                                                          \
     }

@@ -9,7 +9,7 @@
 enum { SO_STRIP_WIDTH = 256 };
 
 typedef struct so_strip {
-    union {
+    _Alignas(SO_LINE_BYTES) union {
         float as_float[SO_STRIP_WIDTH];
         double as_double[SO_STRIP_WIDTH];
         int64_t as_int64_t[SO_STRIP_WIDTH];
@@ -29,6 +29,10 @@ static inline so_columns so_columns_of(const scatterops_array *array, int64_t ou
                                        const scatterops_scalar *alpha) {
     return (so_columns){so_address(array, outer, 0, inner), array->row_stride, array->inner_stride,
                         alpha};
+}
+
+static inline int64_t so_row_at(const so_entries *runs, int64_t place) {
+    return so_safe_entry(so_get(runs->entry, place), runs->length);
 }
 
 /* Folds in the rows that `runs` has at places [first, last). */
