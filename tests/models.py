@@ -1,0 +1,84 @@
+"""Small uses of every operation, which each PyTorch mode runs.
+
+A model takes `scatterops` or its reference, rows of shape [length, 3], their ids, and the number of
+groups. Add one here for a new operation, and all modes are tested on it.
+"""
+
+import pytest
+import torch
+
+from cases import REDUCTIONS
+
+
+def _fresh(reduce):
+    return lambda ops, src, ids, size: ops.scatter(src, ids, 0, size, reduce)
+
+
+def _in_place(reduce, include_self):
+    def model(ops, src, ids, size):
+        out = src[:size].cos()
+        ops.scatter_(out, src, ids, 0, reduce, alpha=0.5, include_self=include_self)
+        return out
+
+    return model
+
+
+def _into_a_view(ops, src, ids, size):
+    table = src.cos()
+    ops.scatter_(table[1 : size + 1, 1:], src[:, :2], ids, alpha=ids.new_full((), 2))
+    return table
+
+
+def _gather(ops, src, ids, size):
+    return ops.gather(src[:size].t(), torch.stack([ids, ids]), -1, alpha=3)
+
+
+def _extremes(ops, src, ids, size):
+    (low, first), (high, second) = (
+        choose(src, ids, 0, size) for choose in (ops.scatter_min, ops.scatter_max)
+    )
+    return low * first + high * second
+
+
+def _planned(ops, src, ids, size):
+    groups = ops.Groups(ids, size)
+    return ops.gather(ops.scatter(src, groups, reduce="mean"), groups) * groups.rank[:, None]
+
+
+def _in_order(ops, src, ids, size):
+    groups = ops.Groups(ids, size)
+    by_ids = ops.Groups.from_sorted(ids[groups.order], size)
+    by_offsets = ops.Groups.from_offsets(groups.offsets, ids.shape[0])
+    return ops.scatter(src, by_ids) * ops.scatter(src, by_offsets, reduce="max")
+
+
+def _ranked(ops, src, ids, size):
+    return src * (ops.group_rank(ids) + 2 * ops.group_rank(ids, size))[:, None]
+
+
+MODELS = {
+    **{reduce: _fresh(reduce) for reduce in REDUCTIONS},
+    **{f"{reduce}_in_place": _in_place(reduce, True) for reduce in ("sum", "prod", "max")},
+    "mean_without_self": _in_place("mean", False),
+    "into_a_view": _into_a_view,
+    "gather": _gather,
+    "extremes": _extremes,
+    "planned": _planned,
+    "in_order": _in_order,
+    "ranked": _ranked,
+}
+each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+
+
+def inputs(device, length=11, size=5):
+    """The last group is empty, and the first entry is in none."""
+    ids = torch.randint(size - 1, (length,), device=device)
+    ids[0] = -1
+    return torch.randn(length, 3, dtype=torch.float64, device=device), ids, size
+
+
+def with_gradient(function, src, *rest):
+    src = src.detach().requires_grad_()
+    result = function(src, *rest)
+    result.sin().sum().backward()
+    return result.detach().clone(), src.grad.clone()
