@@ -1,4 +1,5 @@
-"""Trains GraphSAGE twice from the same weights, with scatterops and in plain PyTorch.
+"""Trains GraphSAGE from the same weights in plain PyTorch, and with scatterops: eagerly, compiled
+and as a CUDA graph.
 
 The graph is an .npz file with `edge_index` [2, edges], `features`, binary `labels`, `train_mask`
 and `test_mask`. Without a file, a synthetic graph is used.
@@ -8,7 +9,7 @@ import argparse
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -65,6 +66,7 @@ class GraphSAGE(nn.Module):
 @dataclass
 class Outcome:
     weights: Tensor
+    losses: Tensor
     roc_auc: float
     step_ms: float
 
@@ -76,25 +78,48 @@ def roc_auc(scores: Tensor, labels: Tensor) -> float:
     return float(beaten.double().mean()) / (2 * len(negatives))
 
 
-def train(graph: Graph, aggregate: Aggregate, steps: int, hidden: int, seed: int) -> Outcome:
+def replay(step: Callable[[], Tensor]) -> Iterator[Tensor]:
+    """Takes the first step as usual, which sets up the optimizer, and the rest as a CUDA graph."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        first = step()
+    with torch.cuda.graph(graph, stream=stream):
+        loss = step()
+    yield first
+    while True:
+        graph.replay()
+        yield loss
+
+
+def train(
+    graph: Graph, aggregate: Aggregate, steps: int, hidden: int, seed: int, mode: str = "eager"
+) -> Outcome:
     torch.manual_seed(seed)
     model = GraphSAGE(graph.features.size(1), hidden).to(graph.features.device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, capturable=graph.features.is_cuda)
     labels, weight = graph.labels.float(), graph.train_mask / graph.train_mask.float().mean()
-    times = []
-    for _ in range(steps):
-        start = time.perf_counter()
+    forward = torch.compile(model, fullgraph=True) if mode == "compiled" else model
+
+    def step() -> Tensor:
         optimizer.zero_grad()
-        scores = model(graph.features, aggregate)
+        scores = forward(graph.features, aggregate)
         loss = nn.functional.binary_cross_entropy_with_logits(scores, labels, weight)
         loss.backward()
         optimizer.step()
-        loss.item()  # waits for the step
+        return loss.detach()
+
+    take_step = replay(step).__next__ if mode == "CUDA graph" else step
+    losses, times = [], []
+    for _ in range(steps):
+        start = time.perf_counter()
+        losses.append(take_step().item())  # waits for the step
         times.append(time.perf_counter() - start)
     with torch.no_grad():
         scores = model(graph.features, aggregate)
     return Outcome(
         nn.utils.parameters_to_vector(model.parameters()).detach(),
+        torch.tensor(losses),
         roc_auc(scores[graph.test_mask], graph.labels[graph.test_mask]),
         statistics.median(times) * 1e3,
     )
@@ -131,9 +156,19 @@ def main() -> None:
     settings = (options.steps, options.hidden, options.seed)
     print(f"{len(graph.features):,} nodes, {graph.edge_index.size(1):,} edges, {options.device}")
 
-    for name, build in (("scatterops", neighbour_mean), ("PyTorch", plain_neighbour_mean)):
-        outcome = train(graph, build(graph), *settings)
-        print(f"{name:10}  test ROC AUC {outcome.roc_auc:.4f}  {outcome.step_ms:.2f} ms a step")
+    eager = train(graph, neighbour_mean(graph), *settings)
+    outcomes = {
+        "PyTorch": train(graph, plain_neighbour_mean(graph), *settings),
+        "scatterops": eager,
+    }
+    for mode in ("compiled", "CUDA graph") if graph.features.is_cuda else ("compiled",):
+        outcomes[f"scatterops, {mode}"] = train(graph, neighbour_mean(graph), *settings, mode)
+    for name, outcome in outcomes.items():
+        drift = (outcome.losses - eager.losses).abs().max()
+        print(
+            f"{name:22}  test ROC AUC {outcome.roc_auc:.4f}  {outcome.step_ms:.2f} ms a step"
+            + ("" if outcome is eager else f"  losses within {drift:.1e}")
+        )
 
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older PyTorch asks for this
     torch.use_deterministic_algorithms(True)

@@ -6,6 +6,7 @@ Values are small integers, so that any order of reduction gives exactly the refe
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -92,6 +93,9 @@ CASES = [
     Case("runs end with shares", 2048, 256, (16,), spread="even runs"),
     Case("a power of two of groups", 2000, 256, (8,), spread="masked"),
     Case("three sort passes", 20_000, 70_000, (), spread="masked"),
+    Case("many pairs", 17_000, 2500, (2,), spread="hot"),
+    Case("many narrow rows in order", 18_000, 600, (4,), spread="even runs"),
+    Case("the longest short sort", 16_384, 65_536, (), spread="masked"),
 ]
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name.replace(" ", "_"))
@@ -134,6 +138,15 @@ def assert_same(got, want, reduce=None):
     rounds = reduce == "mean" and got.dtype in (torch.float16, torch.bfloat16)
     rtol = torch.finfo(got.dtype).eps if rounds else 0
     torch.testing.assert_close(got, want, rtol=rtol, atol=0, equal_nan=True)
+
+
+@contextmanager
+def deterministic_algorithms(enabled=True):
+    torch.use_deterministic_algorithms(enabled, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def run_python(*arguments, **environment):

@@ -25,7 +25,7 @@ def _in_place(reduce, include_self):
 
 def _into_a_view(ops, src, ids, size):
     table = src.cos()
-    ops.scatter_(table[1 : size + 1, 1:], src[:, :2], ids, alpha=ids.new_full((), 2))
+    ops.scatter_(table[1 : size + 1, 1], src[:, 0], ids, alpha=ids.new_full((), 2))
     return table
 
 

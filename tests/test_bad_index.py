@@ -1,11 +1,13 @@
 """The CPU refuses a bad index at once. CUDA skips it, and raises later."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import scatterops
 from cases import each_reduction, run_python
-from scatterops import Groups, gather, scatter, scatter_, scatter_max
+from scatterops import Groups, gather, group_rank, scatter, scatter_, scatter_max
 
 
 def ones(ids, *shape):
@@ -24,6 +26,7 @@ CALLS = {
     "scatter": lambda ids: scatter(ones(ids, 3, 4), ids, 0, 2),
     "scatter_": lambda ids: scatter_(ones(ids, 2), ones(ids, 3), ids),
     "scatter_max": lambda ids: scatter_max(ones(ids, 3), ids, 0, 2),
+    "group_rank": lambda ids: group_rank(ids, 2),
     "Groups": lambda ids: Groups(ids, 2),
     "Groups.from_sorted": lambda ids: Groups.from_sorted(ids, 2),
 }
@@ -36,6 +39,23 @@ def test_names_operation_value_and_bound(name, bad, device):
     assert_raises(message, CALLS[name], torch.tensor([0, bad, 1], device=device))
     ids = torch.tensor([0, 0, 1], device=device)
     assert scatter(ones(ids, 3), ids).tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("size", [30, 3000, 300_000])
+@pytest.mark.parametrize("length", [5000, 50_000])
+def test_is_found_on_every_path(length, size, device):
+    ids = torch.randint(size, (length,), device=device)
+    ids[-3] = size
+    message = f"holds {size} at position {length - 3}"
+    assert_raises(message, group_rank, ids, size)
+    for width in (1, 4, 300):
+        for deterministic in (False, True):
+            call = partial(scatter, dim_size=size, deterministic=deterministic)
+            assert_raises(message, call, ones(ids, length, width), ids)
+
+
+def test_a_rank_without_size_refuses_negative_ids(device):
+    assert_raises("holds -2 at position 1", group_rank, torch.tensor([2**62, -2], device=device))
 
 
 def test_is_found_where_there_is_nothing_to_move(device):
@@ -63,6 +83,7 @@ def test_disorder(build, values, message, device):
 def test_cpu_changes_nothing(reduce):
     out, ids = torch.full((3,), 7.0), torch.tensor([0, 1, 3])
     assert_raises("holds 3", scatter_, out, ones(ids, 3), ids, 0, reduce)
+    assert_raises("holds 3", scatter_, out, ones(ids, 300), ids.repeat_interleave(100), 0, reduce)
     assert_raises("holds 3", lambda: gather(ones(ids, 3), ids, out=out))
     assert out.tolist() == [7, 7, 7]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cases import assert_same
-from scatterops import Groups, gather, scatter, scatter_, scatter_max, scatter_min
+from scatterops import Groups, gather, group_rank, scatter, scatter_, scatter_max, scatter_min
 
 
 class Given:
@@ -31,7 +31,7 @@ REFUSED = [
     (ValueError, "gather: alpha has shape", lambda a: gather(a.src, a.ids, alpha=a.src[0])),
     (ValueError, "gather: alpha requires",
      lambda a: gather(a.src, a.ids, alpha=torch.ones((), requires_grad=True))),
-    (ValueError, "gather: src is on meta", lambda a: gather(a.src.to("meta"), a.ids)),
+    (ValueError, "gather: index .* be on meta", lambda a: gather(a.src.to("meta"), a.ids)),
     (ValueError, "gather: index is on meta", lambda a: gather(a.src, a.ids.to("meta"))),
     (ValueError, "gather: dim is 2", lambda a: gather(a.src, a.ids, 2)),
     (ValueError, "gather: dim is 0, but src has 0", lambda a: gather(a.src[0, 0], a.ids)),
@@ -81,6 +81,12 @@ REFUSED = [
     (ValueError, "Groups.from_offsets: offsets is empty", lambda a: Groups.from_offsets(a.ids[:0])),
     (ValueError, "Groups.from_offsets: length is 2147483648",
      lambda a: Groups.from_offsets(a.ids[:2], 2**31)),
+    (TypeError, "group_rank: index is torch.float32", lambda a: group_rank(a.ids.float())),
+    (TypeError, "group_rank: size is 3.0", lambda a: group_rank(a.ids, 3.0)),
+    (ValueError, "group_rank: size is -1", lambda a: group_rank(a.ids, -1)),
+    (ValueError, "group_rank: index has shape", lambda a: group_rank(a.ids[None])),
+    (ValueError, "group_rank: index has 2147483648 entries", lambda a: group_rank(a.huge)),
+    (ValueError, "group_rank: size is 4, but index has 3", lambda a: group_rank(Groups(a.ids), 4)),
 ]
 # fmt: on
 

@@ -1,23 +1,28 @@
 """SCATTEROPS_CHECK=1."""
 
+from functools import partial
+
 import pytest
 import torch
 
+import scatterops
 from cases import OPAQUE, each_reduction, index_forms, run_python
-from scatterops import Groups, _checking, _native, gather, scatter, scatter_, scatter_max
+from scatterops import _checking, _native
 
-
-@pytest.fixture(autouse=True)
-def _enabled(monkeypatch):
-    monkeypatch.setattr(_checking, "ENABLED", True)
+# The switch is read on import, so these are the operations as it would leave them.
+gather, group_rank, scatter, scatter_, scatter_max = (
+    partial(_checking.run, getattr(scatterops, name))
+    for name in ("gather", "group_rank", "scatter", "scatter_", "scatter_max")
+)
 
 
 def spoil(monkeypatch, name, tensor_of):
     real = getattr(_native, name)
 
-    def spoiled(*arguments):
-        real(*arguments)
-        tensor_of(arguments).view(-1)[0] += 1
+    def spoiled(*arguments, **options):
+        result = real(*arguments, **options)
+        tensor_of(result, arguments).view(-1)[0] += 1
+        return result
 
     monkeypatch.setattr(_native, name, spoiled)
 
@@ -39,22 +44,22 @@ def test_copies_of_any_type_pass(dtype, device):
 @pytest.mark.parametrize(
     ("step", "message", "call"),
     [
-        ("gather", "gather: the result differs", gather),
+        ("common_call", "gather: the result differs", gather),
         ("scatter", r"scatter: the result differs .* at \[0\] it is 3.0, not 2.0", scatter),
         ("scatter", "scatter_max: values differs", scatter_max),
         ("scatter", "scatter_: the result", lambda src, ids: scatter_(src.clone(), src, ids)),
     ],
 )
 def test_a_wrong_result_raises(step, message, call, monkeypatch, device):
-    spoil(monkeypatch, step, lambda arguments: arguments[1])
+    spoil(monkeypatch, step, lambda result, _: result)
     with pytest.raises(RuntimeError, match=message):
         call(torch.ones(3, device=device), torch.tensor([0, 0, 1], device=device))
 
 
-def test_wrong_groups_raise(monkeypatch, device):
-    spoil(monkeypatch, "group", lambda arguments: arguments[1].order)
-    with pytest.raises(RuntimeError, match="Groups: order differs"):
-        Groups(torch.tensor([0, 0, 1], device=device))
+def test_wrong_ranks_raise(monkeypatch, device):
+    spoil(monkeypatch, "group_rank", lambda _, arguments: arguments[1])
+    with pytest.raises(RuntimeError, match="group_rank: the result differs"):
+        group_rank(torch.tensor([0, 0, 1], device=device))
 
 
 def test_a_bad_index_raises_at_once(device):
@@ -63,5 +68,18 @@ def test_a_bad_index_raises_at_once(device):
 
 
 def test_the_environment_turns_it_on():
-    program = "import scatterops; print(scatterops._checking.ENABLED)"
-    assert run_python("-c", program, SCATTEROPS_CHECK="1").stdout == "True\n"
+    """Calls pass, compiled ones too, until a kernel is spoiled."""
+    program = """
+import torch, scatterops
+ids = torch.tensor([0, 0, 1])
+print(torch.compile(scatterops.group_rank, backend="eager", fullgraph=True)(ids).tolist())
+print(scatterops.Groups.from_sorted(ids).rank.tolist())
+real = scatterops._native.group
+scatterops._native.group = lambda *given: (real(*given), given[1][3].add_(1))
+try:
+    scatterops.Groups(ids)
+except RuntimeError as error:
+    print(error)
+"""
+    printed = run_python("-c", program, SCATTEROPS_CHECK="1").stdout
+    assert printed.startswith("[0, 1, 0]\n[0, 1, 0]\nGroups: order differs")

@@ -143,6 +143,7 @@ def test_groups_go_in_and_out_of_a_graph(device):
         assert_close(with_gradient(use, src, build(ids, size)), want)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its compiler asks whether the size is 0")
 def test_a_size_from_the_data(device):
     def model(ops, src, ids, _):
         return ops.gather(ops.scatter(src, ids), ids) + centred(ops, src, ops.Groups(ids))
@@ -198,5 +199,8 @@ def test_make_fx(mode, device):
 @each_model
 def test_meta_tensors_give_shapes(model):
     src, ids, size = inputs("cpu")
-    got, want = model(scatterops, src.to("meta"), ids.to("meta"), size), model(reference, src, ids, size)
+    got, want = (
+        model(scatterops, src.to("meta"), ids.to("meta"), size),
+        model(reference, src, ids, size),
+    )
     assert (got.device.type, got.shape, got.dtype) == ("meta", want.shape, want.dtype)

@@ -88,7 +88,11 @@ def test_made_in_inference_mode_and_used_in_training(device):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 2}, "upgrade"), ({"length": 9}, "damaged"), ({"offsets": None}, "damaged")],
+    [
+        ({"format": 2}, "upgrade"),
+        ({"order": torch.zeros(9).int()}, "damaged"),
+        ({"offsets": None}, "damaged"),
+    ],
 )
 def test_refuses_a_state_that_it_cannot_read(change, message):
     state = Groups(torch.tensor([1, 0])).__getstate__()
@@ -96,7 +100,7 @@ def test_refuses_a_state_that_it_cannot_read(change, message):
         Groups.__new__(Groups).__setstate__(state | change)
 
 
-@pytest.mark.parametrize("part", ["sorted_ids", "order", "offsets"])
+@pytest.mark.parametrize("part", ["ids", "sorted_ids", "order", "offsets"])
 def test_damaged_contents_stay_within_the_target(part, device):
     for groups in index_forms(torch.randint(9, (3000,), device=device), 9)[2:]:
         if (stored := groups.__getstate__()[part]) is not None:
@@ -105,3 +109,4 @@ def test_damaged_contents_stay_within_the_target(part, device):
         for reduce in ("mean", "max", "assign"):
             scatter_(guarded[1:-1], src, groups, reduce=reduce)
         assert not guarded[[0, -1]].any()
+        assert groups.rank.shape == (3000,)

@@ -23,7 +23,7 @@ def test_demo(capsys):
 
 def test_benchmarks_from_run_to_page(tmp_path, device):
     results, page = tmp_path / "results.json", tmp_path / "results.md"
-    run.main(["--shrink", "8192", "--device", device.type, "--output", str(results)])
+    run.main([*run.ROWS, "--shrink", "8192", "--device", device.type, "--output", str(results)])
     assert [row["name"] for row in json.loads(results.read_text())["rows"]] == list(run.ROWS)
     page.write_text(f"before\n{report.START}stale\n{report.END}after\n")
     report.main([str(results)])
@@ -61,6 +61,19 @@ def assert_learns_as_plain_pytorch(graph, least, *settings):
 
 def test_graphsage_on_a_synthetic_graph(device):
     assert_learns_as_plain_pytorch(graphsage.load(None, device), 0.9, 80, 32, 0)
+
+
+def losses_in(mode, device):
+    graph = graphsage.load(None, device)
+    return graphsage.train(graph, graphsage.neighbour_mean(graph), 15, 32, 0, mode).losses
+
+
+def test_graphsage_compiles_whole_with_the_same_losses(device):
+    torch.testing.assert_close(losses_in("compiled", device), losses_in("eager", device))
+
+
+def test_graphsage_as_a_cuda_graph_has_the_same_losses(cuda):
+    assert torch.equal(losses_in("CUDA graph", cuda), losses_in("eager", cuda))
 
 
 def test_neighbour_mean_on_tolokers(data, device):

@@ -1,14 +1,16 @@
-"""Life inside PyTorch: graphs, streams, modes and transforms."""
+"""Life inside eager PyTorch: CUDA graphs, streams, threads and subclasses."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
-from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import scatterops
-from cases import assert_same, run_python
+from cases import assert_same, deterministic_algorithms, run_python
+from models import each_model, inputs, with_gradient
 from scatterops import Groups, gather, reference, scatter, scatter_
 
 
@@ -45,6 +47,39 @@ def test_a_graph_follows_new_ids_and_reports_bad_ones(cuda):
         scatterops.check()
 
 
+each_length = pytest.mark.parametrize("length", [300, 400_000])
+
+
+@each_model
+@each_length
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_graph_replays_values_and_gradients(model, length, deterministic, cuda):
+    src, ids, size = inputs(cuda, length, length // 4)
+    graph = torch.cuda.CUDAGraph()
+    with deterministic_algorithms(deterministic), torch.cuda.graph(graph):
+        results = with_gradient(partial(model, scatterops), src, ids, size)
+    for _ in range(2):
+        src.normal_()
+        ids.random_(-1, size)
+        graph.replay()
+        assert_close(results, with_gradient(partial(model, reference), src, ids, size))
+
+
+@each_model
+@each_length
+def test_a_side_stream_keeps_its_order(model, length, cuda):
+    """Work on any other stream would run during the sleep, and see the inputs too early."""
+    src, ids, size = inputs(cuda, length, length // 4)
+    ours = partial(with_gradient, partial(model, scatterops))
+    want = with_gradient(partial(model, reference), src, ids, size)
+    early_src, early_ids = torch.zeros_like(src), torch.zeros_like(ids)
+    ours(src, ids, size)  # loading the kernels would wait for every stream
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        assert_close(ours(early_src.copy_(src), early_ids.copy_(ids), size), want)
+
+
 def test_uses_the_current_stream(cuda):
     src, ids = torch.zeros(1000, device=cuda), torch.zeros(1000, dtype=torch.int64, device=cuda)
     scatter(src, ids, 0, 1)  # loading the kernels would wait for every stream
@@ -64,15 +99,6 @@ def test_threads(device):
         assert list(pool.map(total, range(32))) == [40_000 * value for value in range(32)]
 
 
-def test_in_place_memory_does_not_grow_with_the_target(cuda):
-    table, ids = torch.zeros(2**22, 16, device=cuda), torch.randint(2**22, (4096,), device=cuda)
-    src = torch.ones(4096, 16, device=cuda)
-    torch.cuda.reset_peak_memory_stats()
-    scatter_(table, src, ids, reduce="mean")
-    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    assert extra <= 32 * len(ids) + src.nbytes // 10
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_autocast_changes_no_dtype(dtype, device):
     src, ids = torch.ones(3, dtype=dtype, device=device), torch.tensor([0, 0, 1], device=device)
@@ -90,62 +116,11 @@ def test_parameters_and_inference_mode(device):
         assert scatter_(rows.clone(), rows, Groups(ids)).tolist() == [2, 6]
 
 
-def test_compile_breaks_the_graph_and_keeps_the_gradient(device):
-    def update(src, ids):
-        out = scatter_(src.new_zeros(1), src * 1, Groups(ids, 1))
-        return out.sum() + scatter(src, Groups.from_sorted(ids)).sum()
-
-    src = torch.tensor([1.0, 2], device=device, requires_grad=True)
-    ids = torch.tensor([0, 0], device=device)
-    result = torch.compile(update, backend="aot_eager")(src, ids)
-    result.backward()
-    assert (result.item(), src.grad.tolist()) == (6, [2, 2])
-    torch.compiler.reset()
-    with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(update, backend="aot_eager", fullgraph=True)(src, ids)
-
-
-def forward_mode(function, src):
-    with forward_ad.dual_level():
-        return function(forward_ad.make_dual(src, src))
-
-
-class Wrapped(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, src):
-        return self.function(src)
-
-
-TRANSFORMS = {
-    "vmap": lambda function, src: torch.vmap(function)(src[None]),
-    "grad": lambda function, src: torch.func.grad(function)(src),
-    "jvp": lambda function, src: torch.func.jvp(function, (src,), (src,)),
-    "forward mode": forward_mode,
-    "make_fx": lambda function, src: make_fx(function)(src),
-    "export": lambda function, src: torch.export.export(Wrapped(function), (src,), strict=False),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_transforms_are_refused(transform):
-    ids = torch.tensor([0, 0])
-    with pytest.raises(NotImplementedError, match="scatter: cannot run under"):
-        TRANSFORMS[transform](lambda src: scatter(src, ids, 0, 1).sum(), torch.ones(2))
-
-
-def test_subclasses():
+def test_subclasses(device):
     class Plain(torch.Tensor):
         pass
 
-    class Intercepting(torch.Tensor):
-        @classmethod
-        def __torch_dispatch__(cls, *_):
-            raise AssertionError
-
-    src, ids = torch.ones(2), torch.tensor([0, 0])
-    assert scatter(src.as_subclass(Plain), ids).tolist() == [2]
-    with pytest.raises(TypeError, match="scatter: src is the subclass Intercepting"):
-        scatter(torch.Tensor._make_wrapper_subclass(Intercepting, (2,)), ids)
+    src, ids = torch.ones(2, device=device), torch.tensor([0, 0], device=device)
+    assert scatter(src.as_subclass(Plain), ids, 0, 1).tolist() == [2]
+    pair = scatter(TwoTensor(src, 3 * src), ids, 0, 1)
+    assert (pair.a.tolist(), pair.b.tolist()) == ([2], [6])

@@ -8,6 +8,7 @@ from cases import (
     OPAQUE,
     Case,
     assert_same,
+    deterministic_algorithms,
     each_case,
     each_reduction,
     index_forms,
@@ -24,7 +25,9 @@ def test_every_type(case, reduce, device):
     ids = case.ids(device)
     for dtype in NUMBERS + (OPAQUE if reduce == "assign" else []):
         arguments = (case.src(dtype, device, reduce), ids, case.dim, case.size, reduce)
-        assert_same(scatter(*arguments), reference.scatter(*arguments), reduce)
+        want = reference.scatter(*arguments)
+        for deterministic in (False, True):
+            assert_same(scatter(*arguments, deterministic=deterministic), want, reduce)
 
 
 @each_case
@@ -46,8 +49,10 @@ def test_in_place(case, reduce, include_self, device):
     for out_dtype, dtype in pairs:
         out, src = case.table(out_dtype, device, reduce), case.src(dtype, device, reduce)
         want = reference.scatter_(out.clone(), src, ids, case.dim, reduce, **options)
-        assert scatter_(out, src, ids, case.dim, reduce, **options) is out
-        assert_same(out, want, reduce)
+        for target, deterministic in ((out.clone(), False), (out, True)):
+            options["deterministic"] = deterministic
+            assert scatter_(target, src, ids, case.dim, reduce, **options) is target
+            assert_same(target, want, reduce)
 
 
 @each_case
@@ -72,6 +77,34 @@ def test_full_tiles(reduce, cuda):
         assert_same(scatter(*arguments), reference.scatter(*arguments))
 
 
+@pytest.mark.parametrize("spread", ["uniform", "hot", "equal", "even runs", "masked"])
+@pytest.mark.parametrize(("size", "width"), [(10, 1), (100_000, 1), (500, 3), (100_000, 8)])
+def test_long_narrow_sums(size, width, spread, device):
+    """Blocks take many batches, their caches overflow, and clearing is a step of its own."""
+    length = 2_000_000 if device.type == "cuda" else 200_000
+    case = Case("long", length, size, (width,), spread=spread)
+    ids = case.ids(device)
+    for dtype in (torch.float32, torch.bfloat16, torch.int64):
+        for reduce in ("sum", "mean"):
+            arguments = (case.src(dtype, device), ids, 0, size, reduce)
+            want = reference.scatter(*arguments)
+            for deterministic in (False, True):
+                assert_same(scatter(*arguments, deterministic=deterministic), want, reduce)
+
+
+def test_unordered_sums_take_every_layout(device):
+    case = Case("", 3000, 40, (8,), (2,), "hot")
+    src, old = case.src(torch.float32, device), case.table(torch.float32, device)
+    ids = case.ids(device)
+    want = reference.scatter_(old.clone(), src, ids, 1)
+    for view in layouts(src):
+        assert_same(scatter(view, ids, 1, 40), want - old)
+    for view in layouts(ids.int()):
+        assert_same(scatter(src, view, 1, 40), want - old)
+    for view in layouts(old):
+        assert_same(scatter_(view, src, ids, 1), want)
+
+
 @each_reduction
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_layouts_change_no_bit(reduce, dim, device):
@@ -87,6 +120,22 @@ def test_layouts_change_no_bit(reduce, dim, device):
     want = scatter_(old.clone(), src, ids, dim, reduce, deterministic=True)
     for view in layouts(old):
         assert_same(scatter_(view, src, ids, dim, reduce, deterministic=True), want)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 16])
+@pytest.mark.parametrize("length", [5000, 300_000])
+def test_every_way_to_ask_for_the_same_bits(length, width, device):
+    src, ids = (
+        torch.randn(length, width, device=device),
+        Case("", length, 99, spread="hot").ids(device),
+    )
+    first = scatter(src, ids, 0, 99, deterministic=True)
+    for _ in range(3):
+        assert_same(scatter(src, ids, 0, 99, deterministic=True), first)
+        with deterministic_algorithms():
+            assert_same(scatter(src, ids, 0, 99), first)
+        for view in layouts(src):
+            assert_same(scatter(view, ids.int(), 0, 99, deterministic=True), first)
 
 
 def test_expanded_input(device):
@@ -141,7 +190,8 @@ def test_integers_are_exact(device):
 def test_every_half_value_and_rounding(dtype, device):
     every = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
     src, ids = torch.stack([every, every[torch.randperm(2**16)]]), every.new_zeros(2).long()
-    assert_same(scatter(src, ids)[0], (src[0].float() + src[1].float()).to(dtype))
+    want = (src[0].float() + src[1].float()).to(dtype)
+    assert_same(scatter(src, ids, deterministic=True)[0], want)
 
 
 def test_long_float32_sum_keeps_growing(device):
@@ -149,20 +199,6 @@ def test_long_float32_sum_keeps_growing(device):
     offsets = torch.tensor([0, length], device=device)
     ones = torch.ones(1, device=device).expand(length)
     assert scatter(ones, Groups.from_offsets(offsets)).item() == length
-
-
-@each_reduction
-def test_cpu_bits_do_not_depend_on_threads(reduce):
-    src, ids = torch.randn(20_000, 16), Case("", 20_000, 300, spread="hot").ids("cpu")
-    threads = torch.get_num_threads()
-    try:
-        results = []
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(scatter(src, ids, reduce=reduce))
-    finally:
-        torch.set_num_threads(threads)
-    assert_same(*results)
 
 
 @pytest.mark.parametrize("width", [1, 2, 4, 8, 16, 48])

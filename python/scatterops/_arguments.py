@@ -142,7 +142,8 @@ def _factor(operation: str, value: Tensor, src: Tensor) -> Tensor:
     number_type(operation, src, "alpha")
     if value.is_complex() or (value.is_floating_point() and not src.is_floating_point()):
         raise TypeError(f"{operation}: alpha is {value.dtype}, but src is {src.dtype}")
-    wide = torch.promote_types(src.dtype, torch.float32) if src.is_floating_point() else torch.int64
+    real = torch.float64 if src.dtype == torch.float64 else torch.float32
+    wide = real if src.is_floating_point() else torch.int64
     return value.detach().to(wide).resolve_neg()
 
 

@@ -52,6 +52,11 @@ def _pick(by_entry: Tensor, dim: int, arg: Tensor) -> Tensor:
     return torch.cat([zeros, by_entry], dim).gather(dim, arg + 1)
 
 
+def _dense(grad: Tensor) -> Tensor:
+    """`to_dense` fails under `vmap`, even on a dense tensor."""
+    return grad if grad.layout is torch.strided else grad.to_dense()
+
+
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
@@ -66,7 +71,7 @@ class Gather(_torch_private.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (factor, *index), grad = ctx.saved_tensors, grad.to_dense()
+        (factor, *index), grad = ctx.saved_tensors, _dense(grad)
         rest = (None, ctx.dim, ctx.size, "sum", False, None, ctx.alpha, factor, "", *index)
         if grad.is_complex():
             pairs = torch.view_as_real(grad.resolve_conj())
@@ -118,7 +123,7 @@ class Scatter(_torch_private.Function):  # type: ignore[misc]
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if grads[0] is None:
             return _only(ctx)
-        grad = grads[0].to_dense()
+        grad = _dense(grads[0])
         scatter = _ScatterDerivatives(ctx, grad.dim())
         to_src = scatter.to_src(grad) if ctx.needs_input_grad[1] else None
         return _only(ctx, to_src, scatter.through_old(grad) if ctx.needs_input_grad[2] else None)

@@ -38,6 +38,7 @@ _INDEX_BYTES = ffi.sizeof("scatterops_index")
 _CONTEXT_BYTES = ffi.sizeof("scatterops_context")
 _OPTIONS_BYTES = ffi.sizeof("scatterops_scatter_options")
 _NULL = ffi.NULL
+_SHORT = 1 << 16  # up to so many entries, asking C for the size of the workspace is a cost
 _ID_TYPES = {dtype: NUMBER_TYPES[dtype] for dtype in (torch.int32, torch.int64)}
 
 # For `common_call`: by reduction, and then by whether it is deterministic.
@@ -152,20 +153,22 @@ def _context(label: str, device: int, stream_or_threads: int) -> tuple[Any, Any]
     return context, context.fault
 
 
-def _call(function: Any, label: str, beside: Tensor, *arguments: Any) -> None:
-    """Tries without workspace, which most small calls do not need, and then with it."""
+def _call(function: Any, label: str, beside: Tensor, *arguments: Any, guess: int = 0) -> None:
+    """Tries with a `guess` at the bytes of workspace, and then with what C says that it needs."""
     device = beside.get_device()
     where = torch.get_num_threads() if device < 0 else _torch_private.current_stream(device)
     context, fault = _context(label, device, where)
     if fault is not None and lib.scatterops_fault_pending(fault):
         _faults.raise_unless_capturing(device)
-    status = function(context, *arguments)
-    if status == lib.SCATTEROPS_ERROR_WORKSPACE:
-        needed = lib.scatterops_last_workspace()
-        workspace = beside.new_empty(needed, dtype=torch.uint8)
-        context = ffi.new("scatterops_context *", context[0])
-        context.workspace, context.workspace_bytes = workspace.data_ptr(), needed
+    while True:
+        if guess:
+            workspace = beside.new_empty(guess, dtype=torch.uint8)
+            context = ffi.new("scatterops_context *", context[0])
+            context.workspace, context.workspace_bytes = workspace.data_ptr(), guess
         status = function(context, *arguments)
+        if status != lib.SCATTEROPS_ERROR_WORKSPACE:
+            break
+        guess = lib.scatterops_last_workspace()
     if status:
         raise_for(status)
 
@@ -205,7 +208,9 @@ def common_call(src: Any, ids: Any, size: int | None, options: Any) -> Tensor | 
     target = [(out.data_ptr(), dtype, 1, out_rows, inner, 0, inner, 1)]
     source = [(src_at, dtype, 1, rows, inner, 0, inner, 1)]
     entries = [(_INDEX_BYTES, length, size, ids_at, id_type, 1)]
-    _call(function, label, src, target, source, entries, options or _NULL)
+    sorts = options and options.deterministic and length <= _SHORT
+    guess = 16 * length + src.nbytes // 10 + 4096 if sorts else 0
+    _call(function, label, src, target, source, entries, options or _NULL, guess=guess)
     return out
 
 

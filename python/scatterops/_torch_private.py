@@ -7,6 +7,7 @@ import torch
 from torch import _C, Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
 # The library that `torch_parallel_for` can be reached through.
@@ -78,3 +79,4 @@ def register_container(cls: type, field: str, rebuild: Callable[[Any], Any]) -> 
             None,
         ),
     )
+    register_pytree_flatten_spec(cls, lambda value, _: [getattr(value, field)])

@@ -79,6 +79,8 @@ static void test_null_pointers(void) {
     EXPECT(RUN(gather, NULL, &good.out, &good.index, NULL) && says("gather: out is null"));
     EXPECT(RUN(gather, &good.src, &good.out, NULL, NULL) && says("index is null"));
     EXPECT(RUN(scatter, &good.out, &good.src, &good.index, NULL) && says("options is null"));
+    EXPECT(RUN(group_rank, &good.src, &good.index) && says("group_rank: out is float32"));
+    EXPECT(RUN(group_rank, NULL, &good.index) && says("group_rank: out is null"));
     EXPECT(RUN(group, NULL, &good.index) && says("groups is null"));
     EXPECT(scatterops_gather_workspace(&context, &good.src, &good.out, &good.index, NULL, NULL) &&
            says("bytes is null"));
@@ -86,13 +88,15 @@ static void test_null_pointers(void) {
 }
 
 static void test_workspace_and_bad_id(void) {
-    const call good = good_call();
+    call good = good_call();
+    good.options.deterministic = 1; /* which needs workspace */
     const float *out = good.out.data;
     EXPECT(RUN(scatter, &good.out, &good.src, &good.index, &good.options) == SCATTEROPS_OK);
     EXPECT(out[0] == 5 && out[1] == 2);
     --context.workspace_bytes;
     EXPECT(scatterops_scatter(&context, &good.out, &good.src, &good.index, &good.options) ==
            SCATTEROPS_ERROR_WORKSPACE);
+    EXPECT(scatterops_last_workspace() == context.workspace_bytes + 1);
 
     ((int32_t *)good.index.ids)[2] = 5;
     context.label = "mine";

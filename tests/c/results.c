@@ -11,8 +11,8 @@ typedef struct shape {
 } shape;
 
 static const shape shapes[] = {
-    {1, 0, 3, 8, 0},     {1, 1, 1, 1, 0},     {2, 300, 7, 3, 1},
-    {1, 40, 3000, 1, 0}, {1, 700, 50, 64, 0}, {1, 150, 2, 264, 1},
+    {1, 0, 3, 8, 0},      {1, 1, 1, 1, 0},     {2, 300, 7, 3, 1},   {1, 40, 3000, 1, 0},
+    {1, 17000, 20, 1, 0}, {1, 700, 50, 64, 0}, {1, 150, 2, 264, 1},
 };
 
 typedef enum index_form { PLAIN, GROUPED, SORTED, OFFSETS, FORM_COUNT } index_form;
@@ -175,8 +175,9 @@ static void test_scatter(shape of, int32_t dtype, int32_t reduce) {
     memcpy(call.old.data, call.out.data,
            (size_t)(of.outer * call.out.outer_stride * bytes_of(dtype)));
     const bool chooses = reduce == SCATTEROPS_MIN || reduce == SCATTEROPS_MAX;
-    call.options = (scatterops_scatter_options){
-        sizeof call.options, reduce, (int32_t)draw(3), 1, &minus_one, chooses ? &call.arg : NULL};
+    call.options =
+        (scatterops_scatter_options){sizeof call.options, reduce,     (int32_t)draw(3),
+                                     (int32_t)draw(2),    &minus_one, chooses ? &call.arg : NULL};
     EXPECT(RUN(scatter, &call.out, &call.src, &index, &call.options) == SCATTEROPS_OK);
     for (spot column = {0, 0}; column.outer < of.outer; ++column.outer)
         for (column.inner = 0; column.inner < of.inner; ++column.inner)
@@ -208,7 +209,23 @@ static void test_gather(shape of, int32_t dtype, index_form form) {
     release_buffers();
 }
 
+static void test_rank(shape of, index_form form) {
+    int64_t *ids = guarded(of.length * 8, 0);
+    const scatterops_index index = make_index(of, form, ids);
+    const scatterops_array out =
+        signs((shape){.outer = 1, .inner = 1, .gap = of.gap}, of.length, SCATTEROPS_INT64);
+    int64_t *seen = memset(guarded(of.size * 8, 0), 0, (size_t)of.size * 8);
+    EXPECT(RUN(group_rank, &out, &index) == SCATTEROPS_OK);
+    for (int64_t entry = 0; entry < of.length; ++entry)
+        EXPECT(get(&out, (spot){0, 0}, entry) ==
+               (double)(ids[entry] < 0 ? -1 : seen[ids[entry]]++));
+    release_buffers();
+}
+
 void test_results(void) {
+    for (int at = 0; at < COUNT(shapes); ++at)
+        for (index_form form = PLAIN; form < FORM_COUNT; ++form)
+            test_rank(shapes[at], form);
     for (int at = 0; at < COUNT(shapes); ++at)
         for (int32_t dtype = SCATTEROPS_FLOAT32; dtype <= SCATTEROPS_INT64; ++dtype) {
             for (index_form form = PLAIN; form < FORM_COUNT; ++form)

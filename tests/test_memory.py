@@ -1,0 +1,39 @@
+"""A call's GPU memory, beyond its inputs and its result, stays within the documented bound."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks.rows import memory_limit
+from benchmarks.run import extra_bytes
+from scatterops import group_rank, scatter, scatter_
+
+LENGTH = 1 << 22  # long enough that the allocator's rounding does not count
+
+
+@pytest.mark.parametrize("size", [50, 2000, LENGTH // 8, 4 * LENGTH])
+@pytest.mark.parametrize("width", [1, 2, 16])
+def test_scatter(size, width, cuda):
+    ids = torch.randint(size, (LENGTH,), device=cuda)
+    for dtype in (torch.float32, torch.float16):
+        src = torch.ones(LENGTH, width, dtype=dtype, device=cuda)
+        for reduce in ("sum", "mean", "max"):
+            for deterministic in (False, True):
+                call = partial(scatter, src, ids, 0, size, reduce, deterministic=deterministic)
+                widened = size * width * 4 if dtype == torch.float16 and not deterministic else 0
+                assert extra_bytes(call) <= memory_limit(LENGTH, size, src) + widened
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_in_place_memory_does_not_grow_with_the_target(reduce, cuda):
+    table, ids = torch.zeros(2**22, 16, device=cuda), torch.randint(2**22, (4096,), device=cuda)
+    src = torch.ones(4096, 16, device=cuda)
+    call = partial(scatter_, table, src, ids, reduce=reduce)
+    assert extra_bytes(call) <= memory_limit(len(ids), 0, src)
+
+
+@pytest.mark.parametrize("size", [50, 2000, LENGTH, 2**62, None])
+def test_rank_memory_does_not_grow_with_the_ids(size, cuda):
+    ids = torch.randint(size or 2**62, (LENGTH,), device=cuda)
+    assert extra_bytes(partial(group_rank, ids, size)) <= memory_limit(LENGTH, 0, ids[:0])
