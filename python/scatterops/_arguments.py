@@ -123,7 +123,7 @@ def alpha(operation: str, value: object, src: Tensor) -> Alpha:
     number_type(operation, src, "alpha")
     if src.is_floating_point():
         return torch.sym_float(value), None
-    if value % 1 != 0:
+    if value % 1 != 0:  # type: ignore[operator]
         raise TypeError(
             f"{operation}: alpha is {value}, but src is {src.dtype} and needs an integer"
         )

@@ -134,7 +134,7 @@ class Scatter(_torch_private.Function):  # type: ignore[misc]
         assert given is not None
         scatter = _ScatterDerivatives(ctx, given.dim())
         scatter.drop_tangents()
-        total = 0 if of_src is None else scatter.from_src(of_src)
+        total: Any = 0 if of_src is None else scatter.from_src(of_src)
         total = total if of_old is None else total + scatter.through_old(of_old)
         total = total.to(ctx.dtypes[1])
         return (total, None) if scatter.reduce in CHOICES else total

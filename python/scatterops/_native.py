@@ -173,7 +173,7 @@ def _call(function: Any, label: str, beside: Tensor, *arguments: Any, guess: int
         raise_for(status)
 
 
-def common_call(src: Any, ids: Any, size: int | None, options: Any) -> Tensor | None:
+def common_call(src: Any, ids: Any, size: int, options: Any) -> Tensor | None:
     """A scatter with `options`, or else a gather, along dimension 0 of ordinary dense tensors.
 
     Gives None for any other arguments, valid or not. The general way gives the same result, but

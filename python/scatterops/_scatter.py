@@ -55,9 +55,9 @@ def scatter(
     "prod". Without `dim_size` or a `Groups`, the largest id is read back from the device.
     """
     if not _torch_private.is_watched() and type(dim) is type(dim_size) is int and dim == 0:
-        exact = (
-            torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic
-        )
+        exact = deterministic
+        if exact is None:
+            exact = torch.are_deterministic_algorithms_enabled()
         options = _native.FILL_OPTIONS.get(reduce) if type(reduce) is str else None
         if options and type(exact) is bool and 0 < dim_size <= MAX_LENGTH:
             common = _native.common_call(src, index, dim_size, options[exact])
