@@ -122,7 +122,8 @@ def alpha(operation: str, value: object, src: Tensor) -> Alpha:
         return 1, None
     number_type(operation, src, "alpha")
     if src.is_floating_point():
-        return torch.sym_float(value), None
+        real: Any = torch.sym_float(value)
+        return real, None
     if value % 1 != 0:  # type: ignore[operator]
         raise TypeError(
             f"{operation}: alpha is {value}, but src is {src.dtype} and needs an integer"

@@ -53,8 +53,8 @@ class Groups:
         given = _arguments.ids(name, "offsets", offsets)
         if given.numel() == 0:
             raise ValueError(f"{name}: offsets is empty, but needs one value more than the groups")
-        length = torch.sym_max(given[-1].item(), 0) if length is None else length
-        length = _arguments.count(name, "length", length, MAX_LENGTH)
+        end = torch.sym_max(given[-1].item(), 0) if length is None else length
+        length = _arguments.count(name, "length", end, MAX_LENGTH)
         ids, stored = _grouping.group_offsets(given, length)
         return cls._of((ids, stored, None, None))
 
