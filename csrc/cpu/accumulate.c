@@ -1,7 +1,7 @@
 /* Sums narrow rows without a sort. Each chunk of the entries has a table of its own, and the tables
  * are then added in order. The chunks follow from the shapes, so threads change no bit. Floats are
  * added as doubles, since one running float32 sum would stop growing at 2^24. */
-#include <string.h>
+#include <math.h>
 
 #include "common/reducers.h"
 #include "cpu/cpu.h"
@@ -23,6 +23,8 @@ typedef double cell_float;
 typedef double cell_double;
 typedef int64_t cell_int64_t;
 #define NOTHING(A) ((cell_##A) - 0.0)
+#define IS_NOTHING(A, cell)                                                                        \
+    ((cell) == 0 && !signbit((double)(cell)) == !signbit((double)NOTHING(A)))
 #define MEAN_float so_mean_double
 #define MEAN_double so_mean_double
 #define MEAN_int64_t so_mean_int64_t
@@ -82,7 +84,7 @@ typedef int64_t cell_int64_t;
             T *to = (T *)so_address(&out, column / out.inner, 0, column % out.inner);              \
             for (int64_t id = first; id < last; ++id) {                                            \
                 cell_##A total = total_##name(&all, id * all.width + column);                      \
-                if (all.job.with_old && !memcmp(&total, &(cell_##A){NOTHING(A)}, sizeof total))    \
+                if (all.job.with_old && IS_NOTHING(A, total))                                      \
                     continue;                                                                      \
                 total += all.job.with_old ? (A)widen(to[id * out.row_stride]) : 0;                 \
                 if (all.job.mean)                                                                  \
@@ -98,10 +100,12 @@ typedef int64_t cell_int64_t;
 SO_NUMBERS(DEFINE_ADD)
 SO_NUMBERS(DEFINE_FINISH)
 
-#define LIST_TASKS(NAME, name, ...) [SCATTEROPS_##NAME] = {add_##name, finish_##name},
-static const struct {
+typedef struct task_pair {
     scatterops_task add, finish;
-} tasks[] = {SO_NUMBERS(LIST_TASKS)};
+} task_pair;
+
+#define LIST_TASKS(NAME, name, ...) [SCATTEROPS_##NAME] = {add_##name, finish_##name},
+static const task_pair tasks[] = {SO_NUMBERS(LIST_TASKS)};
 
 scatterops_status so_cpu_accumulate(so_call *call, const so_accumulate_job *job) {
     tables all = {.job = *job, .width = job->src.outer * job->src.inner + job->mean};

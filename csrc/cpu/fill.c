@@ -1,5 +1,6 @@
 /* Fills the rows of empty groups. */
-#define _DEFAULT_SOURCE /* NOLINT(bugprone-reserved-identifier): for madvise */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): for madvise */
+#define _DEFAULT_SOURCE
 #include <string.h>
 #include <sys/mman.h>
 
