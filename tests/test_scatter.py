@@ -92,6 +92,20 @@ def test_long_narrow_sums(size, width, spread, device):
                 assert_same(scatter(*arguments, deterministic=deterministic), want, reduce)
 
 
+@pytest.mark.parametrize("name", ["min", "max"])
+def test_long_narrow_choices(name, device):
+    """Ties and NaN lie in different tables or tiles, and some groups are in only a few."""
+    case = Case("long", 300_000, 2000, (2,), spread="hot")
+    ids, src = case.ids(device), case.src(torch.float32, device)
+    src[torch.rand(src.shape, device=device) < 0.001] = NAN
+    ours, theirs = (getattr(module, f"scatter_{name}") for module in (scatterops, reference))
+    assert_same(ours(src, ids, 0, 2100), theirs(src, ids, 0, 2100))
+    old = case.values(2100, torch.float32, device)
+    old[::7] = NAN
+    want = reference.scatter_(old.clone(), src, ids, 0, name)
+    assert_same(scatter_(old, src, ids, 0, name), want)
+
+
 def test_unordered_sums_take_every_layout(device):
     case = Case("", 3000, 40, (8,), (2,), "hot")
     src, old = case.src(torch.float32, device), case.table(torch.float32, device)
@@ -192,6 +206,8 @@ def test_every_half_value_and_rounding(dtype, device):
     src, ids = torch.stack([every, every[torch.randperm(2**16)]]), every.new_zeros(2).long()
     want = (src[0].float() + src[1].float()).to(dtype)
     assert_same(scatter(src, ids, deterministic=True)[0], want)
+    narrow_ids = torch.arange(2**16, device=device).repeat(2)
+    assert_same(scatter(src.flatten(), narrow_ids, deterministic=True), want)
 
 
 def test_long_float32_sum_keeps_growing(device):

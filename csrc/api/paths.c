@@ -1,6 +1,7 @@
 /* The crossovers. docs/benchmarks.md has the measurements behind them. */
 #include "api/paths.h"
 
+#include "common/reducers.h"
 #include "common/types.h"
 
 enum {
@@ -26,7 +27,7 @@ static bool is_half(int32_t dtype) {
     return so_element_bytes(dtype) < (int)sizeof(float);
 }
 
-/* The tables have 8 bytes an element, and must cost by the entries. */
+/* The tables have up to 16 bytes an element, and must cost by the entries. */
 static bool suits_tables(const scatterops_array *out, const scatterops_array *src) {
     const int64_t elements = src->outer * src->inner;
     return elements <= TABLE_ROW_ELEMENTS && out->rows <= 2 * src->rows / elements;
@@ -52,10 +53,11 @@ static bool suits_atomics(const scatterops_array *out, const scatterops_array *s
 
 static bool accumulates(const so_call *call, const scatterops_array *out,
                         const scatterops_array *src, const scatterops_scatter_options *options) {
-    const bool sum = options->reduce == SCATTEROPS_SUM;
+    const bool direct =
+        options->reduce == SCATTEROPS_SUM || (on_cpu(call) && so_chooses(options->reduce));
     const bool fills = options->mode == SCATTEROPS_FILL;
-    const bool adds = options->mode == SCATTEROPS_UPDATE && sum && !is_half(out->dtype);
-    if (!adds && !(fills && (sum || options->reduce == SCATTEROPS_MEAN)))
+    const bool updates = options->mode == SCATTEROPS_UPDATE && direct && !is_half(out->dtype);
+    if (!updates && !(fills && (direct || options->reduce == SCATTEROPS_MEAN)))
         return false;
     return on_cpu(call) ? suits_tables(out, src) : suits_atomics(out, src, options);
 }

@@ -58,13 +58,16 @@ static scatterops_status reduce_runs(so_call *call, const scatter_job *job, so_e
 }
 
 static scatterops_status accumulate(so_call *call, const scatter_job *job) {
-    const so_accumulate_job sum = {.out = job->out,
-                                   .src = job->src,
-                                   .entries = so_entries_of(job->index),
-                                   .mean = job->options->reduce == SCATTEROPS_MEAN,
-                                   .with_old = job->options->mode == SCATTEROPS_UPDATE,
-                                   .alpha = job->alpha};
-    return call->backend->accumulate(call, &sum);
+    const bool mean = job->options->reduce == SCATTEROPS_MEAN;
+    const so_accumulate_job direct = {.out = job->out,
+                                      .src = job->src,
+                                      .arg = job->arg,
+                                      .entries = so_entries_of(job->index),
+                                      .reduce = mean ? SCATTEROPS_SUM : job->options->reduce,
+                                      .mean = mean,
+                                      .with_old = job->options->mode == SCATTEROPS_UPDATE,
+                                      .alpha = job->alpha};
+    return call->backend->accumulate(call, &direct);
 }
 
 static scatterops_status scatter_steps(so_call *call, const void *state) {

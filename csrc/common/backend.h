@@ -84,12 +84,14 @@ typedef struct so_reduce_job {
     scatterops_scalar alpha;
 } so_reduce_job;
 
-/* Sums or averages rows by a plain index, without sorting. */
+/* Reduces rows by a plain index, without sorting. */
 typedef struct so_accumulate_job {
     scatterops_array out, src;
+    scatterops_array arg; /* optional */
     so_entries entries;
+    int32_t reduce; /* SUM or, on the CPU, one of SO_CHOICES */
     bool mean;
-    bool with_old; /* only for a sum into an `out` that is no half type; otherwise fills it */
+    bool with_old; /* not for a mean, or an `out` of a half type; without it, fills `out` */
     scatterops_scalar alpha;
 } so_accumulate_job;
 

@@ -48,23 +48,34 @@ SO_INLINE uint32_t so_round_off(uint32_t bits, uint32_t count) {
 /* The difference between the exponent biases of float and float16, in a float's exponent field. */
 #define SO_REBIAS ((127U - 15U) << 23)
 
+/* A branch is the faster in scalar code, but one around float arithmetic is not vectorised. */
+SO_INLINE uint32_t so_select(bool usually, uint32_t then, uint32_t otherwise) {
+#ifdef SO_VECTOR_LOOPS
+    const uint32_t mask = -(uint32_t)usually;
+    return (then & mask) | (otherwise & ~mask);
+#else
+    return __builtin_expect(usually, 1) ? then : otherwise;
+#endif
+}
+
 SO_INLINE float so_from_float16(uint16_t bits) {
     const uint32_t sign = (uint32_t)(bits & 0x8000U) << 16;
-    const uint32_t magnitude = bits & 0x7fffU;
-    if (magnitude < 0x0400U) /* subnormal: a count of 2^-24 */
-        return so_float_of(sign | so_bits_of((float)magnitude * 0x1p-24F));
-    const uint32_t rebias = magnitude >= 0x7c00U ? 2 * SO_REBIAS : SO_REBIAS; /* inf and NaN */
-    return so_float_of(sign | ((magnitude << 13) + rebias));
+    const int32_t magnitude = bits & 0x7fff;
+    const uint32_t subnormal = so_bits_of((float)magnitude * 0x1p-24F);
+    const uint32_t rebias = magnitude >= 0x7c00 ? 2 * SO_REBIAS : SO_REBIAS; /* inf and NaN */
+    const uint32_t normal = ((uint32_t)magnitude << 13) + rebias;
+    return so_float_of(sign | so_select(magnitude >= 0x0400, normal, subnormal));
 }
 
 SO_INLINE uint16_t so_to_float16(float value) {
     const uint32_t sign = (so_bits_of(value) >> 16) & 0x8000U;
     const uint32_t magnitude = so_bits_of(value) & 0x7fffffffU;
-    if (magnitude >= so_bits_of(0x1p16F))
-        return (uint16_t)(sign | (magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U));
-    if (magnitude < so_bits_of(0x1p-14F)) /* floats next to 0.5 are 2^-24 apart, as subnormals */
-        return (uint16_t)(sign | (so_bits_of(so_float_of(magnitude) + 0.5F) - so_bits_of(0.5F)));
-    return (uint16_t)(sign | so_round_off(magnitude - SO_REBIAS, 13));
+    /* Floats next to 0.5 are 2^-24 apart, as subnormals are. */
+    const uint32_t subnormal = so_bits_of(so_float_of(magnitude) + 0.5F) - so_bits_of(0.5F);
+    const uint32_t normal = so_round_off(magnitude - SO_REBIAS, 13);
+    const uint32_t finite = so_select(magnitude >= so_bits_of(0x1p-14F), normal, subnormal);
+    const uint32_t beyond = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;
+    return (uint16_t)(sign | so_select(magnitude < so_bits_of(0x1p16F), finite, beyond));
 }
 
 SO_INLINE float so_from_bfloat16(uint16_t bits) {

@@ -1,3 +1,4 @@
+#define SO_VECTOR_LOOPS
 #include "cpu/strip.h"
 
 #include "common/types.h"
