@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_FLAGS ?= -n auto --maxprocesses 8
+PYTEST_FLAGS ?= -n auto --maxprocesses 8 --dist worksteal
 
 bin := $(VENV)/bin
 library_sources := $(wildcard include/*.h csrc/*/*) csrc/Makefile csrc/exports.map

@@ -240,7 +240,7 @@ static dim3 choose_blocks(sum_plan *plan, int64_t keys, int processors) {
     plan->teams = SO_SUM_THREADS / plan->lanes;
     const unsigned chunks = so_blocks(plan->packs, plan->lanes);
     const int64_t batches = so_ceil_div(plan->rows, plan->teams * SO_SUM_BATCH);
-    const int64_t blocks = so_min(batches, so_ceil_div(processors * SO_SUM_BLOCKS_PER_SM, chunks));
+    const int64_t blocks = so_min(batches, so_ceil_div(processors * SO_SUM_BLOCKS_PER_SM * SO_SUM_WAVES, chunks));
     /* A slot is cleared and flushed whether or not it is used. */
     const int64_t slots = so_min(SO_SUM_CACHE_BYTES / Cache::slot_bytes(*plan),
                                  plan->rows / blocks / SO_SUM_ROWS_PER_SLOT);

@@ -30,6 +30,7 @@ enum {
     SO_SUM_CACHE_BYTES = 36864, /* of a block's hot sums */
     SO_SUM_ROWS_PER_SLOT = 2,   /* a block with few rows has a smaller cache */
     SO_SUM_ONE = 1,
+    SO_SUM_WAVES = 1,
     SO_SUM_CLEARS = 16,        /* the most sums that a thread clears, in a call of one launch */
     SO_SUM_COPIES = 32,        /* the most slots for one id */
     SO_SUM_MIN_FOLLOWERS = 12, /* threads of a warp that repeat an id, before it merges them */
