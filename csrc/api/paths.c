@@ -9,9 +9,10 @@ enum {
     ATOMIC_ROW_BYTES = 64,           /* atomics beat the sort on rows up to so wide */
     ATOMIC_CACHED_ROW_BYTES = 128,   /* or so wide, while all the sums stay in the L2 cache */
     CACHE_BYTES = 24 << 20,          /* what does stay there */
-    LAUNCH_BOUND_BYTES = 32 << 20,   /* adding so much takes as long as the sort's launches */
+    SHORT_BYTES = 32 << 20,          /* adding so much takes less than the sort's launches do */
+    SHORT_CACHED_BYTES = 128 << 20,  /* or so much, while all the sums stay in the cache */
     COUNTED_IDS = 2040,              /* counting beats the sort on so many ids at any length */
-    COUNTED_SHORT_WORK = 1200 << 20, /* and on more, up to this product of ids and entries */
+    COUNTED_SHORT_WORK = 1800 << 20, /* and on more, up to this product of ids and entries */
 
     /* The CPU. */
     TABLE_ROW_ELEMENTS = 8, /* tables beat the sort on rows up to so wide */
@@ -44,11 +45,13 @@ static bool suits_atomics(const scatterops_array *out, const scatterops_array *s
         return false;
     const int64_t row_bytes = so_row_bytes(out) * (is_half(out->dtype) ? 2 : 1);
     const int64_t out_bytes = out->outer * out->rows * row_bytes;
+    const int64_t rows = src->outer * src->rows;
+    if (out_bytes <= CACHE_BYTES)
+        return row_bytes <= ATOMIC_CACHED_ROW_BYTES || rows <= SHORT_CACHED_BYTES / row_bytes;
     /* These take further passes over all groups. */
-    if ((mean || is_half(out->dtype)) && out->rows > 4 * src->rows && out_bytes > CACHE_BYTES)
+    if ((mean || is_half(out->dtype)) && out->rows > 4 * src->rows)
         return false;
-    return row_bytes <= (out_bytes <= CACHE_BYTES ? ATOMIC_CACHED_ROW_BYTES : ATOMIC_ROW_BYTES) ||
-           src->outer * src->rows <= LAUNCH_BOUND_BYTES / row_bytes;
+    return row_bytes <= ATOMIC_ROW_BYTES || rows <= SHORT_BYTES / row_bytes;
 }
 
 static bool accumulates(const so_call *call, const scatterops_array *out,
@@ -94,7 +97,7 @@ bool so_ranks_by_counting(const so_call *call, const scatterops_index *index) {
         return false;
     if (on_cpu(call))
         return index->size <= 2 * index->length;
-    /* The second bound keeps the counters within 8 bytes an entry and a group. */
+    /* The second bound keeps the counters within 16 bytes an entry and 4 a group. */
     return index->size <= COUNTED_IDS ||
            (index->size <= 16384 && index->size * index->length <= COUNTED_SHORT_WORK);
 }

@@ -240,7 +240,7 @@ static dim3 choose_blocks(sum_plan *plan, int64_t keys, int processors) {
     plan->teams = SO_SUM_THREADS / plan->lanes;
     const unsigned chunks = so_blocks(plan->packs, plan->lanes);
     const int64_t batches = so_ceil_div(plan->rows, plan->teams * SO_SUM_BATCH);
-    const int64_t blocks = so_min(batches, so_ceil_div(processors * SO_SUM_BLOCKS_PER_SM * SO_SUM_WAVES, chunks));
+    const int64_t blocks = so_min(batches, so_ceil_div(processors * SO_SUM_BLOCKS_PER_SM, chunks));
     /* A slot is cleared and flushed whether or not it is used. */
     const int64_t slots = so_min(SO_SUM_CACHE_BYTES / Cache::slot_bytes(*plan),
                                  plan->rows / blocks / SO_SUM_ROWS_PER_SLOT);
@@ -274,7 +274,7 @@ static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job
         return so_launch(call, add_rows<Number, V>, grid, SO_SUM_THREADS, plan);
 
     const int64_t clearing = so_ceil_div(plan.elements, SO_SUM_THREADS * SO_SUM_CLEARS);
-    if (grid.y == 1 && so_max(grid.x, clearing) <= processors * SO_SUM_ONE) {
+    if (grid.y == 1 && so_max(grid.x, clearing) <= processors) {
         grid.x = (unsigned)so_max(grid.x, clearing);
         plan.one_launch = true;
         void *parameters[] = {&plan};

@@ -29,11 +29,9 @@ enum {
     SO_SUM_BATCH = 4,           /* rows that a thread has in flight */
     SO_SUM_CACHE_BYTES = 36864, /* of a block's hot sums */
     SO_SUM_ROWS_PER_SLOT = 2,   /* a block with few rows has a smaller cache */
-    SO_SUM_ONE = 1,
-    SO_SUM_WAVES = 1,
-    SO_SUM_CLEARS = 16,        /* the most sums that a thread clears, in a call of one launch */
-    SO_SUM_COPIES = 32,        /* the most slots for one id */
-    SO_SUM_MIN_FOLLOWERS = 12, /* threads of a warp that repeat an id, before it merges them */
+    SO_SUM_CLEARS = 16,         /* the most sums that a thread clears, in a call of one launch */
+    SO_SUM_COPIES = 32,         /* the most slots for one id */
+    SO_SUM_MIN_FOLLOWERS = 12,  /* threads of a warp that repeat an id, before it merges them */
 
     SO_TILE_BATCH = 4,          /* rows that a thread has in flight */
     SO_TILE_LANES = 64,         /* the most threads across one row */
