@@ -18,7 +18,7 @@ WRAPPER = NATIVE / "capi.c"
 
 def write_wrapper() -> None:
     # Fields that hold a tensor's address become integers of the same size, which spares a cast.
-    field = r"^    (?:const )?(?:void|int32_t) \*(\w+;)"
+    field = r"^    (?:const )?(?:void|int32_t|int64_t) \*(\w+;)"
     header = re.sub(field, r"    uintptr_t \1", HEADER.read_text(), flags=re.M)
     declarations = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.S)
     declarations = re.sub(r"^#(?!define \w+ ).*$", "", declarations, flags=re.M)

@@ -1,4 +1,4 @@
-/* scatterops: gather and scatter on raw pointers, for the CPU and CUDA.
+/* scatterops: gather, scatter and voxelization on raw pointers, for the CPU and CUDA.
  *
  * An operation never allocates, synchronises, prints or exits. It uses only the given stream,
  * leaves the current device as it found it, and may be called from many threads at once. One that
@@ -255,6 +255,131 @@ scatterops_status
 scatterops_scatter_workspace(const scatterops_context *context, const scatterops_array *out,
                              const scatterops_array *src, const scatterops_index *index,
                              const scatterops_scatter_options *options, int64_t *bytes);
+
+/* ---- Keys ---- */
+
+typedef struct scatterops_key_options {
+    size_t struct_size;           /* sizeof(scatterops_key_options) */
+    int32_t sorted;               /* 0: number in order of first appearance; 1: by value */
+    int32_t skips_negative;       /* 1: a row that holds a negative value takes no part */
+    const scatterops_array *mask; /* null, or 1 x length x 1 BYTES1; a row with 0 takes no part */
+} scatterops_key_options;
+
+/* Numbers the distinct rows of `keys`, 1 x length x columns of int32 or int64, from 0. `distinct`
+ * is 1 x capacity x columns of the same dtype, and gets those that fit, and then rows of -1.
+ * `count`, on the device, gets how many it holds. `ids`, 1 x length x 1 of int32 or int64, gets the
+ * number of each row, or -1 where that does not fit or the row takes no part. */
+scatterops_status scatterops_number_keys(const scatterops_context *context,
+                                         const scatterops_array *ids,
+                                         const scatterops_array *distinct, int64_t *count,
+                                         const scatterops_array *keys,
+                                         const scatterops_key_options *options);
+scatterops_status scatterops_number_keys_workspace(const scatterops_context *context,
+                                                   const scatterops_array *ids,
+                                                   const scatterops_array *distinct, int64_t *count,
+                                                   const scatterops_array *keys,
+                                                   const scatterops_key_options *options,
+                                                   int64_t *bytes);
+
+/* out[0, i, 0] = the place of row i of `coords`, 1 x length x dims of int32 or int64, in a
+ * row-major array of `shape`, [dims] on the host; -1 if the row holds a negative value. `out` is
+ * int64. A value past its size is treated as a bad id is. */
+scatterops_status scatterops_ravel_index(const scatterops_context *context,
+                                         const scatterops_array *out,
+                                         const scatterops_array *coords, const int64_t *shape);
+scatterops_status scatterops_ravel_index_workspace(const scatterops_context *context,
+                                                   const scatterops_array *out,
+                                                   const scatterops_array *coords,
+                                                   const int64_t *shape, int64_t *bytes);
+
+/* ---- Padding ----
+ * `padded` is size x capacity x inner, and `rows` 1 x length x inner of the same dtype. */
+
+/* padded[g, p, :] = the row of entry number p of group g, or else `fill`: one element on the host,
+ * or null for zeros. `padded` has no gaps. `counts` is null, or 1 x size x 1 of int32 or int64, and
+ * gets the number of rows that each group keeps. */
+scatterops_status scatterops_to_padded(const scatterops_context *context,
+                                       const scatterops_array *padded,
+                                       const scatterops_array *counts, const scatterops_array *rows,
+                                       const scatterops_index *index, const void *fill);
+scatterops_status
+scatterops_to_padded_workspace(const scatterops_context *context, const scatterops_array *padded,
+                               const scatterops_array *counts, const scatterops_array *rows,
+                               const scatterops_index *index, const void *fill, int64_t *bytes);
+
+/* The inverse. An entry in no group, or past the capacity of its group, gets zeros. */
+scatterops_status scatterops_from_padded(const scatterops_context *context,
+                                         const scatterops_array *rows,
+                                         const scatterops_array *padded,
+                                         const scatterops_index *index);
+scatterops_status scatterops_from_padded_workspace(const scatterops_context *context,
+                                                   const scatterops_array *rows,
+                                                   const scatterops_array *padded,
+                                                   const scatterops_index *index, int64_t *bytes);
+
+/* ---- Voxels ---- */
+
+/* A point's cell is floor((p - low) / voxel_size), in float32, or in float64 for such points. */
+typedef struct scatterops_grid {
+    float voxel_size[3], low[3], high[3]; /* x, y, z */
+} scatterops_grid;
+
+/* Checks a grid, and gives its cells along x, y and z: (high - low) / voxel_size, rounded. */
+scatterops_status scatterops_grid_shape(const scatterops_grid *grid, int32_t *shape);
+
+/* One frame of points, or a batch of them. */
+typedef struct scatterops_cloud {
+    size_t struct_size;      /* sizeof(scatterops_cloud) */
+    scatterops_array points; /* 1 x length x columns of floats, which start with x, y, z */
+    scatterops_grid grid;
+    /* Null for one frame, or the 1 x (frames + 1) x 1 int32 or int64 bounds of the frames, as for
+     * scatterops_group_offsets. Coordinates are z, y, x, and then come after the frame's number. */
+    const scatterops_array *offsets;
+} scatterops_cloud;
+
+/* Gives each point's coordinates, or all -1 outside. `coords` is 1 x length x 3 or 4 integers. */
+scatterops_status scatterops_voxel_coords(const scatterops_context *context,
+                                          const scatterops_array *coords,
+                                          const scatterops_cloud *cloud);
+scatterops_status scatterops_voxel_coords_workspace(const scatterops_context *context,
+                                                    const scatterops_array *coords,
+                                                    const scatterops_cloud *cloud, int64_t *bytes);
+
+/* Voxelization takes two calls. Between them, the caller may read the number of voxels and allocate
+ * just so many. A capacity of frames x max_voxels always suffices. The buffers have no gaps. */
+typedef struct scatterops_voxels {
+    size_t struct_size; /* sizeof(scatterops_voxels) */
+
+    /* For scatterops_number_voxels. */
+    int64_t max_voxels; /* in each frame */
+    int64_t *inverse;   /* [length] each point's voxel, or -1 */
+    int64_t *offsets;   /* [frames + 1] the bounds of each frame's voxels */
+
+    /* For scatterops_fill_voxels, which reads the two buffers above. */
+    int64_t max_points; /* in each voxel */
+    int64_t capacity;   /* in voxels */
+    int32_t mean;       /* 1: features are the means of the kept points, [capacity, columns] */
+    void *features;     /* [capacity, max_points, columns] of the points' dtype, padded with 0 */
+    int32_t *coords;    /* [capacity, 3 or 4], and -1 past the last voxel */
+    int32_t *counts;    /* [capacity] kept points */
+    int64_t *slot;      /* [length] each point's place in its voxel, or -1 */
+} scatterops_voxels;
+
+/* Numbers the first max_voxels voxels of each frame, in order of first appearance. */
+scatterops_status scatterops_number_voxels(const scatterops_context *context,
+                                           const scatterops_voxels *voxels,
+                                           const scatterops_cloud *cloud);
+scatterops_status scatterops_number_voxels_workspace(const scatterops_context *context,
+                                                     const scatterops_voxels *voxels,
+                                                     const scatterops_cloud *cloud, int64_t *bytes);
+
+/* Gives each voxel its first max_points points. A voxel past the capacity is a bad id. */
+scatterops_status scatterops_fill_voxels(const scatterops_context *context,
+                                         const scatterops_voxels *voxels,
+                                         const scatterops_cloud *cloud);
+scatterops_status scatterops_fill_voxels_workspace(const scatterops_context *context,
+                                                   const scatterops_voxels *voxels,
+                                                   const scatterops_cloud *cloud, int64_t *bytes);
 
 #ifdef __cplusplus
 }

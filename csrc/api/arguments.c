@@ -74,6 +74,32 @@ scatterops_status so_check_array(so_arguments *arguments, const char *name, so_a
     return add_region(arguments, (struct so_region){name, access == SO_WRITE, *clean});
 }
 
+scatterops_status so_check_shape(so_call *call, const char *name, const scatterops_array *array,
+                                 int64_t outer, int64_t rows, int64_t inner) {
+    SO_REQUIRE(call, array->outer == outer && array->rows == rows && array->inner == inner, VALUE,
+               "%s is " SHAPE ", but needs to be " SHAPE, name, SHAPE_OF(array), outer, rows,
+               inner);
+    return SCATTEROPS_OK;
+}
+
+scatterops_status so_check_count(so_call *call, const char *name, int64_t count, int64_t least) {
+    SO_REQUIRE(call, count >= least && count <= SCATTEROPS_MAX_LENGTH, VALUE,
+               "%s is %" PRId64 ", but needs to be from %" PRId64 " to %d", name, count, least,
+               SCATTEROPS_MAX_LENGTH);
+    return SCATTEROPS_OK;
+}
+
+scatterops_status so_check_integers(so_arguments *arguments, const char *name, so_access access,
+                                    const scatterops_array *given, int64_t rows, int64_t inner,
+                                    scatterops_array *clean) {
+    so_call *call = arguments->call;
+    SO_TRY(so_check_array(arguments, name, access, given, clean));
+    SO_REQUIRE(call, clean->dtype == SCATTEROPS_INT32 || clean->dtype == SCATTEROPS_INT64, TYPE,
+               "%s is %s, but needs to be int32 or int64", name, so_dtype_name(clean->dtype));
+    return so_check_shape(call, name, clean, 1, rows == SO_ANY ? clean->rows : rows,
+                          inner == SO_ANY ? clean->inner : inner);
+}
+
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,
                                const scatterops_array *given, const scatterops_array *like,
                                scatterops_array *clean) {
@@ -81,15 +107,11 @@ scatterops_status so_check_arg(so_arguments *arguments, so_access access,
     SO_TRY(so_check_array(arguments, "arg", access, given, clean));
     SO_REQUIRE(call, clean->dtype == SCATTEROPS_INT64, TYPE, "arg is %s, but needs to be int64",
                so_dtype_name(clean->dtype));
-    SO_REQUIRE(call,
-               clean->outer == like->outer && clean->rows == like->rows &&
-                   clean->inner == like->inner,
-               VALUE, "arg is " SHAPE ", but needs to be " SHAPE, SHAPE_OF(clean), SHAPE_OF(like));
-    return SCATTEROPS_OK;
+    return so_check_shape(call, "arg", clean, SHAPE_OF(like));
 }
 
-static scatterops_status check_vector(so_arguments *arguments, const char *name, so_access access,
-                                      void *data, int32_t dtype, int64_t length, int64_t stride) {
+scatterops_status so_check_vector(so_arguments *arguments, const char *name, so_access access,
+                                  void *data, int32_t dtype, int64_t length, int64_t stride) {
     scatterops_array vector = {data, dtype, 1, length, 1, 0, stride, 1};
     return so_check_array(arguments, name, access, &vector, &vector);
 }
@@ -114,8 +136,8 @@ static scatterops_status check_grouped(so_arguments *arguments, const char *name
                  {index->offsets, index->size + 1}};
     for (int at = 0; at < SO_COUNT(parts); ++at)
         if (parts[at].data)
-            SO_TRY(check_vector(arguments, name, access, parts[at].data, SCATTEROPS_INT32,
-                                parts[at].length, 1));
+            SO_TRY(so_check_vector(arguments, name, access, parts[at].data, SCATTEROPS_INT32,
+                                   parts[at].length, 1));
     return SCATTEROPS_OK;
 }
 
@@ -134,8 +156,8 @@ scatterops_status so_check_index(so_arguments *arguments, const char *name, so_a
                "%s has null offsets, but a grouped index needs them", name);
     SO_REQUIRE(call, index->dtype == SCATTEROPS_INT32 || index->dtype == SCATTEROPS_INT64, TYPE,
                "%s is %s, but needs to be int32 or int64", name, so_dtype_name(index->dtype));
-    return check_vector(arguments, name, access, index->ids, index->dtype, index->length,
-                        index->stride);
+    return so_check_vector(arguments, name, access, index->ids, index->dtype, index->length,
+                           index->stride);
 }
 
 scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scalar *given,
@@ -145,8 +167,8 @@ scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scala
                "src is opaque bytes, but alpha needs a number type");
     if (!clean->data)
         return SCATTEROPS_OK;
-    return check_vector(arguments, "alpha", SO_READ, (void *)clean->data, so_accumulator(dtype), 1,
-                        1);
+    return so_check_vector(arguments, "alpha", SO_READ, (void *)clean->data, so_accumulator(dtype),
+                           1, 1);
 }
 
 scatterops_status so_check_pair(so_call *call, const scatterops_array *out,
@@ -161,8 +183,5 @@ scatterops_status so_check_pair(so_call *call, const scatterops_array *out,
     const int64_t out_rows = scatters ? index->size : index->length;
     SO_REQUIRE(call, src->rows == src_rows, VALUE,
                "src has %" PRId64 " rows, but index needs %" PRId64, src->rows, src_rows);
-    SO_REQUIRE(call, out->outer == src->outer && out->rows == out_rows && out->inner == src->inner,
-               VALUE, "out is " SHAPE ", but needs to be " SHAPE, SHAPE_OF(out), src->outer,
-               out_rows, src->inner);
-    return SCATTEROPS_OK;
+    return so_check_shape(call, "out", out, src->outer, out_rows, src->inner);
 }

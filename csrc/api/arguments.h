@@ -26,6 +26,21 @@ scatterops_status so_begin_checks(so_arguments *arguments, so_call *call,
 scatterops_status so_check_array(so_arguments *arguments, const char *name, so_access access,
                                  const scatterops_array *given, scatterops_array *clean);
 
+/* Checks a 1 x rows x inner array of int32 or int64. A size of SO_ANY may be anything. */
+enum { SO_ANY = -1 };
+scatterops_status so_check_integers(so_arguments *arguments, const char *name, so_access access,
+                                    const scatterops_array *given, int64_t rows, int64_t inner,
+                                    scatterops_array *clean);
+
+scatterops_status so_check_vector(so_arguments *arguments, const char *name, so_access access,
+                                  void *data, int32_t dtype, int64_t length, int64_t stride);
+
+scatterops_status so_check_shape(so_call *call, const char *name, const scatterops_array *array,
+                                 int64_t outer, int64_t rows, int64_t inner);
+
+/* Checks a count that is called `name`: from `least` to SCATTEROPS_MAX_LENGTH. */
+scatterops_status so_check_count(so_call *call, const char *name, int64_t count, int64_t least);
+
 /* Checks an int64 array of the same shape as `like`. */
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,
                                const scatterops_array *given, const scatterops_array *like,

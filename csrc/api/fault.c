@@ -11,6 +11,7 @@ scatterops_status so_fail_finding(const char *label, so_finding finding) {
         [SO_ID_UNSORTED] = {"index", "after", "sorted, with any -1 last"},
         [SO_OFFSET_OUT_OF_RANGE] = {"offsets", "out of range for length", "from 0 to length"},
         [SO_OFFSET_FALLS] = {"offsets", "after", "sorted"},
+        [SO_COORD_OUT_OF_RANGE] = {"coords", "out of range for size", "below their size in shape"},
     };
     return so_fail(label, SCATTEROPS_ERROR_INDEX,
                    "%s holds %" PRId64 " at position %" PRId64 ", %s %" PRId64

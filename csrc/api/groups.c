@@ -95,14 +95,9 @@ static scatterops_status group_offsets(const scatterops_context *context,
     scatterops_array offsets;
     SO_TRY(so_begin_checks(&arguments, &call, context, "group_offsets"));
     SO_TRY(so_check_index(&arguments, "groups", SO_WRITE, groups));
-    SO_TRY(so_check_array(&arguments, "offsets", SO_READ, given, &offsets));
+    SO_TRY(so_check_integers(&arguments, "offsets", SO_READ, given, groups->size + 1, 1, &offsets));
     SO_REQUIRE(&call, !groups->ids, VALUE, "groups has ids, but needs only offsets");
-    SO_REQUIRE(&call, offsets.dtype == SCATTEROPS_INT32 || offsets.dtype == SCATTEROPS_INT64, TYPE,
-               "offsets is %s, but needs to be int32 or int64", so_dtype_name(offsets.dtype));
-    SO_REQUIRE(&call, offsets.outer == 1 && offsets.rows == groups->size + 1 && offsets.inner == 1,
-               VALUE, "offsets needs to be 1 x %" PRId64 " x 1", groups->size + 1);
-    const group_job job = {groups,
-                           {offsets.data, offsets.row_stride, offsets.dtype == SCATTEROPS_INT64}};
+    const group_job job = {groups, so_first_column(&offsets)};
     return so_finish(&call, request, offsets_steps, &job);
 }
 

@@ -13,6 +13,8 @@ enum {
     SHORT_CACHED_BYTES = 128 << 20,  /* or so much, while all the sums stay in the cache */
     COUNTED_IDS = 2040,              /* counting beats the sort on so many ids at any length */
     COUNTED_SHORT_WORK = 1800 << 20, /* and on more, up to this product of ids and entries */
+    LISTED_FRAME = 512 << 10,        /* a crowded group's list costs by the span of its entries */
+    LISTED_ENTRIES = 8 << 20,        /* which this bounds, however uneven the frames are */
 
     /* The CPU. */
     TABLE_ROW_ELEMENTS = 8, /* tables beat the sort on rows up to so wide */
@@ -100,4 +102,9 @@ bool so_ranks_by_counting(const so_call *call, const scatterops_index *index) {
     /* The second bound keeps the counters within 16 bytes an entry and 4 a group. */
     return index->size <= COUNTED_IDS ||
            (index->size <= 16384 && index->size * index->length <= COUNTED_SHORT_WORK);
+}
+
+bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_t frames) {
+    return !on_cpu(call) && !index->offsets &&
+           index->length <= so_min(frames * LISTED_FRAME, LISTED_ENTRIES);
 }

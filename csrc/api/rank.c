@@ -1,8 +1,19 @@
-#include <inttypes.h>
+#include "api/rank.h"
 
 #include "api/arguments.h"
 #include "api/groups.h"
 #include "api/paths.h"
+
+scatterops_status so_rank(so_call *call, so_ids out, const scatterops_index *index) {
+    so_rank_job rank = {out, so_entries_of(index)};
+    if (index->length == 0)
+        return SCATTEROPS_OK;
+    if (so_ranks_by_counting(call, index))
+        return call->backend->rank_by_counting(call, &rank);
+    SO_TRY(so_runs_of(call, index, &rank.entries, NULL));
+    SO_TRY(so_need_ids(call, &rank.entries));
+    return call->backend->rank_runs(call, &rank);
+}
 
 typedef struct rank_job {
     so_ids out;
@@ -11,14 +22,7 @@ typedef struct rank_job {
 
 static scatterops_status rank_steps(so_call *call, const void *state) {
     const rank_job *job = state;
-    so_rank_job rank = {job->out, so_entries_of(job->index)};
-    if (job->index->length == 0)
-        return SCATTEROPS_OK;
-    if (so_ranks_by_counting(call, job->index))
-        return call->backend->rank_by_counting(call, &rank);
-    SO_TRY(so_runs_of(call, job->index, &rank.entries, NULL));
-    SO_TRY(so_need_ids(call, &rank.entries));
-    return call->backend->rank_runs(call, &rank);
+    return so_rank(call, job->out, job->index);
 }
 
 static scatterops_status group_rank(const scatterops_context *context,
@@ -32,9 +36,8 @@ static scatterops_status group_rank(const scatterops_context *context,
     SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
     SO_REQUIRE(&call, out.dtype == SCATTEROPS_INT64, TYPE, "out is %s, but needs to be int64",
                so_dtype_name(out.dtype));
-    SO_REQUIRE(&call, out.outer == 1 && out.rows == index->length && out.inner == 1, VALUE,
-               "out needs to be 1 x %" PRId64 " x 1", index->length);
-    const rank_job job = {{out.data, out.row_stride, true}, index};
+    SO_TRY(so_check_shape(&call, "out", &out, 1, index->length, 1));
+    const rank_job job = {so_first_column(&out), index};
     return so_finish(&call, request, rank_steps, &job);
 }
 

@@ -6,7 +6,8 @@
 #define SO_COMMON_BACKEND_H
 
 #include "common/fault.h"
-#include "common/index.h"
+#include "common/keys.h"
+#include "common/padding.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -26,6 +27,9 @@ void *so_take(so_call *call, int64_t bytes);
 static inline so_ids so_take_ids(so_call *call, int64_t length, bool wide) {
     return so_ids_at(so_take(call, length * (wide ? 8 : 4)), wide);
 }
+
+/* Takes the workspace of the `number` step. */
+so_numbering so_take_numbering(so_call *call, const so_number_job *job);
 
 /* Set the thread's message, and return the status. */
 scatterops_status so_fail(const char *label, scatterops_status status, const char *format, ...)
@@ -55,6 +59,14 @@ typedef struct so_rank_job {
     so_ids out;
     so_entries entries;
 } so_rank_job;
+
+/* Finds the first `limit` entries of each group of a plain index, without a sort. Fills the offsets
+ * of `runs`, and its entries at those places; it has no ids. */
+typedef struct so_list_job {
+    so_entries entries, runs;
+    int64_t limit;
+    int64_t *ranks; /* null, or gets each entry's rank, and -1 from the limit on */
+} so_list_job;
 
 /* Copies a row for each place: from its group to its entry or, under `assign`, from the last entry
  * of each run to its group. */
@@ -113,6 +125,13 @@ typedef struct so_backend {
     /* Rank a plain index with a counter for each id, or runs by their places. */
     scatterops_status (*rank_by_counting)(so_call *call, const so_rank_job *job);
     scatterops_status (*rank_runs)(so_call *call, const so_rank_job *job);
+    scatterops_status (*list)(so_call *call, const so_list_job *job); /* CUDA only */
+
+    scatterops_status (*number)(so_call *call, const so_number_job *job);
+    scatterops_status (*ravel)(so_call *call, const so_ravel_job *job);
+    scatterops_status (*locate)(so_call *call, const so_locate_job *job);
+    scatterops_status (*place)(so_call *call, const so_place_job *job);
+    scatterops_status (*pad)(so_call *call, const so_pad_job *job);
 
     scatterops_status (*move)(so_call *call, const so_move_job *job);
     scatterops_status (*fill)(so_call *call, const so_fill_job *job);

@@ -9,7 +9,8 @@ typedef enum so_fault_kind {
     SO_ID_OUT_OF_RANGE,
     SO_ID_UNSORTED,
     SO_OFFSET_OUT_OF_RANGE,
-    SO_OFFSET_FALLS
+    SO_OFFSET_FALLS,
+    SO_COORD_OUT_OF_RANGE
 } so_fault_kind;
 
 typedef struct so_finding {

@@ -77,4 +77,18 @@ SO_INLINE int64_t so_search(so_ids sorted, int64_t low, int64_t high, int64_t va
     return low;
 }
 
+/* Stretches of entries that are treated apart, such as the point clouds of a batch. */
+typedef struct so_frames {
+    int64_t count;
+    so_ids offsets; /* [count + 1], rising; no data: one frame holds all */
+} so_frames;
+
+/* -1 for an entry in no frame. */
+SO_INLINE int64_t so_frame_of(so_frames frames, int64_t entry) {
+    if (!frames.offsets.data)
+        return 0;
+    const int64_t next = so_search(frames.offsets, 0, frames.count + 1, entry + 1);
+    return so_safe_group(next - 1, frames.count);
+}
+
 #endif

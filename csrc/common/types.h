@@ -3,6 +3,7 @@
 #define SO_COMMON_TYPES_H
 
 #include "common/half.h"
+#include "common/index.h"
 
 #define SO_SAME(value) (value)
 
@@ -46,6 +47,20 @@ SO_INLINE int so_element_bytes(int32_t dtype) {
 
 SO_INLINE int64_t so_row_bytes(const scatterops_array *array) {
     return array->inner * so_element_bytes(array->dtype);
+}
+
+/* A row, and a column, of an int32 or int64 array whose `outer` is 1. */
+
+SO_INLINE so_ids so_row_of(const scatterops_array *array, int64_t row) {
+    const bool wide = array->dtype == SCATTEROPS_INT64;
+    const so_ids ids = {(char *)array->data + row * array->row_stride * (wide ? 8 : 4),
+                        array->inner_stride, wide};
+    return ids;
+}
+
+SO_INLINE so_ids so_first_column(const scatterops_array *array) {
+    const so_ids ids = {array->data, array->row_stride, array->dtype == SCATTEROPS_INT64};
+    return ids;
 }
 
 SO_INLINE bool so_is_dense(const scatterops_array *array) {

@@ -12,6 +12,11 @@ scatterops_status so_cpu_find_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cpu_expand_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cpu_rank_by_counting(so_call *call, const so_rank_job *job);
 scatterops_status so_cpu_rank_runs(so_call *call, const so_rank_job *job);
+scatterops_status so_cpu_number(so_call *call, const so_number_job *job);
+scatterops_status so_cpu_ravel(so_call *call, const so_ravel_job *job);
+scatterops_status so_cpu_locate(so_call *call, const so_locate_job *job);
+scatterops_status so_cpu_place(so_call *call, const so_place_job *job);
+scatterops_status so_cpu_pad(so_call *call, const so_pad_job *job);
 scatterops_status so_cpu_move(so_call *call, const so_move_job *job);
 scatterops_status so_cpu_fill(so_call *call, const so_fill_job *job);
 scatterops_status so_cpu_reduce(so_call *call, const so_reduce_job *job);
@@ -39,6 +44,15 @@ scatterops_status so_cpu_for(so_call *call, int64_t count, int64_t grain, scatte
 /* Likewise, for items that are rows of the shape of `rows`. */
 scatterops_status so_cpu_for_rows(so_call *call, int64_t count, const scatterops_array *rows,
                                   scatterops_task task, const void *job);
+
+/* Defines a task that calls `function(&job, item)`, on a copy of the job that no store can alias.
+ */
+#define SO_CPU_TASK(name, Job, function)                                                           \
+    static void name(int64_t first, int64_t last, void *state) {                                   \
+        const Job job = *(const Job *)state;                                                       \
+        for (int64_t item = first; item < last; ++item)                                            \
+            function(&job, item);                                                                  \
+    }
 
 /* Prepares the memory of an output that is about to be written whole. */
 void so_cpu_will_fill(const scatterops_array *out);

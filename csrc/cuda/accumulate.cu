@@ -228,7 +228,7 @@ static __global__ void __launch_bounds__(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
 
 template <typename Number>
 static __global__ void finish_sums(const __grid_constant__ sum_plan plan) {
-    finish<Number>(plan, (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x, plan.elements);
+    finish<Number>(plan, so_thread(), plan.elements);
 }
 
 /* ---- Launchers ---- */
@@ -250,12 +250,6 @@ static dim3 choose_blocks(sum_plan *plan, int64_t keys, int processors) {
            keys * (2 << plan->copy_bits) <= 1 << plan->slot_bits)
         ++plan->copy_bits;
     return dim3((unsigned)blocks, chunks);
-}
-
-static scatterops_status clear(so_call *call, void *memory, int64_t bytes) {
-    if (!memory)
-        return SCATTEROPS_OK;
-    return so_cuda_status(call->label, cudaMemsetAsync(memory, 0, bytes, so_stream(call)));
 }
 
 template <typename Number, int V>
@@ -282,8 +276,8 @@ static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job
                               cudaLaunchCooperativeKernel(add_rows<Number, V>, grid, SO_SUM_THREADS,
                                                           parameters, 0, so_stream(call)));
     }
-    SO_TRY(clear(call, sums.data, plan.elements * sizeof(T)));
-    SO_TRY(clear(call, plan.counts, sums.rows * sizeof *plan.counts));
+    SO_TRY(so_clear(call, sums.data, plan.elements * sizeof(T)));
+    SO_TRY(so_clear(call, plan.counts, sums.rows * sizeof *plan.counts));
     SO_TRY(so_launch(call, add_rows<Number, V>, grid, SO_SUM_THREADS, plan));
     return so_launch(call, finish_sums<Number>, plan.out ? so_blocks(plan.elements, SO_BLOCK) : 0,
                      SO_BLOCK, plan);

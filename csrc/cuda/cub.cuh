@@ -3,6 +3,8 @@
 #define SO_CUDA_CUB_CUH
 
 #include <cub/block/block_radix_rank.cuh>
+#include <thrust/iterator/counting_iterator.h>
+#include <thrust/iterator/transform_iterator.h>
 
 #include "cuda/index.cuh"
 
@@ -13,6 +15,12 @@ static scatterops_status so_run_cub(so_call *call, Algorithm algorithm) {
     SO_TRY(so_cuda_status(call->label, algorithm(nullptr, bytes)));
     void *scratch = so_take(call, (int64_t)bytes);
     return call->sizing ? SCATTEROPS_OK : so_cuda_status(call->label, algorithm(scratch, bytes));
+}
+
+/* An input for CUB that is computed as it is read: function(0), function(1), ... */
+template <typename Function>
+static auto so_values_of(Function function) {
+    return thrust::make_transform_iterator(thrust::counting_iterator<int64_t>(0), function);
 }
 
 /* A block's tile of entries, seen through a window of ids: blockIdx.x is the tile, and blockIdx.y

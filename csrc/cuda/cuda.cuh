@@ -14,6 +14,12 @@ scatterops_status so_cuda_find_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cuda_expand_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cuda_rank_by_counting(so_call *call, const so_rank_job *job);
 scatterops_status so_cuda_rank_runs(so_call *call, const so_rank_job *job);
+scatterops_status so_cuda_list(so_call *call, const so_list_job *job);
+scatterops_status so_cuda_number(so_call *call, const so_number_job *job);
+scatterops_status so_cuda_ravel(so_call *call, const so_ravel_job *job);
+scatterops_status so_cuda_locate(so_call *call, const so_locate_job *job);
+scatterops_status so_cuda_place(so_call *call, const so_place_job *job);
+scatterops_status so_cuda_pad(so_call *call, const so_pad_job *job);
 scatterops_status so_cuda_move(so_call *call, const so_move_job *job);
 scatterops_status so_cuda_fill(so_call *call, const so_fill_job *job);
 scatterops_status so_cuda_reduce(so_call *call, const so_reduce_job *job);
@@ -40,6 +46,18 @@ static scatterops_status so_launch(so_call *call, void (*kernel)(Parameters...),
     void *pointers[] = {&parameters...};
     return so_cuda_status(call->label,
                           cudaLaunchKernel(kernel, grid, block, pointers, 0, so_stream(call)));
+}
+
+/* Likewise while sizing, or for no memory. */
+static inline scatterops_status so_clear(so_call *call, void *memory, int64_t bytes) {
+    if (call->sizing || !memory || bytes == 0)
+        return SCATTEROPS_OK;
+    return so_cuda_status(call->label, cudaMemsetAsync(memory, 0, bytes, so_stream(call)));
+}
+
+/* The thread's number in a grid of blocks of SO_BLOCK. */
+static __device__ __forceinline__ int64_t so_thread() {
+    return (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
 }
 
 /* Where a kernel reports a bad id. */

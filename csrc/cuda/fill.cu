@@ -22,7 +22,7 @@ static __device__ bool is_empty(const so_entries &runs, int64_t group) {
 
 template <typename Word>
 static __global__ void fill(fill_plan plan) {
-    const int64_t group = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
+    const int64_t group = so_thread();
     const unsigned empty = __ballot_sync(UINT32_MAX, is_empty(plan.runs, group));
     if (!empty)
         return;

@@ -24,7 +24,7 @@ static __global__ void expand_offsets(so_entries runs) {
 /* A running maximum follows these two, so that the copy rises whatever the caller gave. */
 
 static __global__ void copy_sorted(so_entries runs, so_ids ids, so_recorder recorder) {
-    const int64_t place = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
+    const int64_t place = so_thread();
     if (place >= runs.length)
         return;
     const so_finding finding = so_judge_sorted_id(ids, place, runs.size);
@@ -32,7 +32,7 @@ static __global__ void copy_sorted(so_entries runs, so_ids ids, so_recorder reco
 }
 
 static __global__ void copy_offsets(so_entries runs, so_ids offsets, so_recorder recorder) {
-    const int64_t group = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
+    const int64_t group = so_thread();
     if (group > runs.size)
         return;
     const so_finding finding = so_judge_offset(offsets, group, runs.length);

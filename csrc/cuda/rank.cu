@@ -88,7 +88,7 @@ static __global__ void rank_runs(so_rank_job job, int32_t *by_place) {
 
 static __global__ void deliver_ranks(so_rank_job job, const int32_t *entries,
                                      const int32_t *ranks) {
-    const int64_t place = (int64_t)blockIdx.x * SO_BLOCK + threadIdx.x;
+    const int64_t place = so_thread();
     if (place < job.entries.length)
         so_set(job.out, so_safe_entry(__ldcs(entries + place), job.entries.length),
                __ldcs(ranks + place));

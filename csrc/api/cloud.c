@@ -1,0 +1,86 @@
+#include "api/cloud.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+static scatterops_status check_axis(so_call *call, const scatterops_grid *grid, int axis,
+                                    int32_t *cells) {
+    const char name = "xyz"[axis];
+    const float size = grid->voxel_size[axis];
+    const float low = grid->low[axis];
+    const float high = grid->high[axis];
+    SO_REQUIRE(call, size > 0 && isfinite(size), VALUE,
+               "voxel_size is %g in %c, but needs to be positive and finite in float32", size,
+               name);
+    SO_REQUIRE(call, low < high && isfinite(low) && isfinite(high), VALUE,
+               "point_range goes from %g to %g in %c, but needs to rise, and be finite in float32",
+               low, high, name);
+    const double quotient = (high - low) / size;
+    SO_REQUIRE(call, quotient >= 0.5 && quotient < INT32_MAX, VALUE,
+               "the grid has %g cells in %c, but needs from 1 to %d", quotient, name, INT32_MAX);
+    *cells = (int32_t)(2 * quotient - (int32_t)quotient); /* a half rounds up */
+    return SCATTEROPS_OK;
+}
+
+static scatterops_status check_grid(so_call *call, const scatterops_grid *grid, int64_t frames,
+                                    so_cloud *cloud) {
+    int64_t keys = so_max(frames, 1);
+    bool fits = true;
+    for (int axis = 0; axis < 3; ++axis) {
+        SO_TRY(check_axis(call, grid, axis, &cloud->shape[axis]));
+        cloud->low[axis] = grid->low[axis];
+        cloud->voxel_size[axis] = grid->voxel_size[axis];
+        fits &= !__builtin_mul_overflow(keys, cloud->shape[axis], &keys);
+    }
+    SO_REQUIRE(call, fits, VALUE,
+               "the grid has %d x %d x %d cells in each of %" PRId64
+               " frame(s), but 64-bit keys need fewer than 2^63 in all",
+               cloud->shape[0], cloud->shape[1], cloud->shape[2], frames);
+    return SCATTEROPS_OK;
+}
+
+scatterops_status scatterops_grid_shape(const scatterops_grid *grid, int32_t *shape) {
+    so_call call = {.label = "VoxelGrid"};
+    so_cloud cloud;
+    SO_REQUIRE(&call, grid && shape, VALUE, "grid or shape is null");
+    SO_TRY(check_grid(&call, grid, 1, &cloud));
+    memcpy(shape, cloud.shape, sizeof cloud.shape);
+    return SCATTEROPS_OK;
+}
+
+static scatterops_status check_frames(so_arguments *arguments, const scatterops_array *given,
+                                      so_frames *frames) {
+    *frames = (so_frames){.count = 1};
+    if (!given)
+        return SCATTEROPS_OK;
+    scatterops_array offsets;
+    SO_TRY(so_check_integers(arguments, "offsets", SO_READ, given, SO_ANY, 1, &offsets));
+    *frames = (so_frames){offsets.rows - 1, so_first_column(&offsets)};
+    return so_check_count(arguments->call, "the number of offsets", offsets.rows, 1);
+}
+
+scatterops_status so_check_cloud(so_arguments *arguments, const scatterops_cloud *given,
+                                 so_cloud *clean) {
+    so_call *call = arguments->call;
+    const scatterops_array *points = &clean->points;
+    SO_REQUIRE_STRUCT(call, "cloud", given);
+    SO_TRY(so_check_array(arguments, "points", SO_READ, &given->points, &clean->points));
+    const int32_t accumulator = so_accumulator(points->dtype);
+    SO_REQUIRE(call, accumulator == SCATTEROPS_FLOAT32 || accumulator == SCATTEROPS_FLOAT64, TYPE,
+               "points is %s, but needs a float type", so_dtype_name(points->dtype));
+    SO_TRY(so_check_shape(call, "points", points, 1, points->rows, points->inner));
+    SO_TRY(so_check_count(call, "the number of points", points->rows, 0));
+    SO_TRY(so_check_count(call, "the number of columns of points", points->inner, 3));
+    SO_TRY(check_frames(arguments, given->offsets, &clean->frames));
+    return check_grid(call, &given->grid, clean->frames.count, clean);
+}
+
+scatterops_status so_copy_frames(so_call *call, so_cloud *cloud) {
+    const so_frames given = cloud->frames;
+    if (!given.offsets.data)
+        return SCATTEROPS_OK;
+    cloud->frames.offsets = so_take_ids(call, given.count + 1, false);
+    const so_entries runs = {
+        .length = cloud->points.rows, .size = given.count, .offsets = cloud->frames.offsets.data};
+    return call->backend->copy_offsets(call, &runs, given.offsets);
+}

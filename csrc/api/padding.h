@@ -1,0 +1,16 @@
+#ifndef SO_API_PADDING_H
+#define SO_API_PADDING_H
+
+#include "common/backend.h"
+
+typedef struct so_padding {
+    so_pad_job pad; /* without its runs */
+    const scatterops_index *index;
+    int64_t frames; /* stretches of the index that share no group */
+    int64_t *slots; /* null, or for a plain index: gets each entry's rank, or -1 if not kept */
+} so_padding;
+
+/* The steps that group an index and pad its rows, for an so_padding. */
+scatterops_status so_padding_steps(so_call *call, const void *state);
+
+#endif

@@ -1,0 +1,104 @@
+/* The cell of a point, and the place of a cell in a dense array. */
+#ifndef SO_COMMON_CELLS_H
+#define SO_COMMON_CELLS_H
+
+#include "common/fault.h"
+#include "common/types.h"
+
+/* A checked scatterops_cloud. */
+typedef struct so_cloud {
+    scatterops_array points;
+    float low[3], voxel_size[3]; /* x, y, z */
+    int32_t shape[3];
+    so_frames frames;
+} so_cloud;
+
+/* All -1 for a point outside. */
+typedef struct so_cell {
+    int32_t frame, z, y, x;
+} so_cell;
+
+/* The position along an axis, in cells. The division is a true one: a product with the reciprocal
+ * would move real points to the next cell. */
+SO_INLINE double so_position(const so_cloud *cloud, int64_t point, int axis) {
+    const scatterops_array *points = &cloud->points;
+    const int64_t at = point * points->row_stride + axis * points->inner_stride;
+#define SO_NUMBER(NAME, name, T, A, widen, ...)                                                    \
+    if (SO_DTYPE_##A != SCATTEROPS_INT64 && points->dtype == SCATTEROPS_##NAME)                    \
+        return (double)((widen(((const T *)points->data)[at]) - cloud->low[axis]) /                \
+                        cloud->voxel_size[axis]);
+    SO_NUMBERS(SO_NUMBER)
+#undef SO_NUMBER
+    return -1;
+}
+
+SO_INLINE so_cell so_cell_of(const so_cloud *cloud, int64_t point, int64_t frame) {
+    const double x = so_position(cloud, point, 0);
+    const double y = so_position(cloud, point, 1);
+    const double z = so_position(cloud, point, 2);
+    so_cell cell = {-1, -1, -1, -1};
+    /* False for NaN. A cast then floors, as nothing is negative. */
+    if (frame >= 0 && x >= 0 && y >= 0 && z >= 0 && x < cloud->shape[0] && y < cloud->shape[1] &&
+        z < cloud->shape[2]) {
+        const so_cell inside = {(int32_t)frame, (int32_t)z, (int32_t)y, (int32_t)x};
+        cell = inside;
+    }
+    return cell;
+}
+
+/* `coords` has a column for the frame if it has four. */
+SO_INLINE void so_write_cell(const scatterops_array *coords, int64_t row, so_cell cell) {
+    const so_ids to = so_row_of(coords, row);
+    if (coords->inner == 4)
+        so_set(to, 0, cell.frame);
+    so_set(to, coords->inner - 3, cell.z);
+    so_set(to, coords->inner - 2, cell.y);
+    so_set(to, coords->inner - 1, cell.x);
+}
+
+/* Gives each point its coordinates or, if `out` has one column, a key for its frame and cell. */
+typedef struct so_locate_job {
+    scatterops_array out;
+    so_cloud cloud;
+} so_locate_job;
+
+SO_INLINE void so_locate(const so_locate_job *job, int64_t point) {
+    const so_cloud *cloud = &job->cloud;
+    const so_cell cell = so_cell_of(cloud, point, so_frame_of(cloud->frames, point));
+    if (job->out.inner > 1) {
+        so_write_cell(&job->out, point, cell);
+        return;
+    }
+    const int64_t line =
+        ((int64_t)cell.frame * cloud->shape[2] + cell.z) * cloud->shape[1] + cell.y;
+    so_set(so_first_column(&job->out), point,
+           cell.frame < 0 ? -1 : line * cloud->shape[0] + cell.x);
+}
+
+typedef struct so_ravel_job {
+    so_ids out;
+    scatterops_array coords;
+    int64_t shape[SCATTEROPS_MAX_DIMS];
+} so_ravel_job;
+
+/* The place of a row, as the value of a finding that is no fault. */
+SO_INLINE so_finding so_ravel(const so_ravel_job *job, int64_t row) {
+    const so_ids coords = so_row_of(&job->coords, row);
+    so_finding finding = {SO_NO_FAULT, row, 0, 0};
+    for (int64_t dim = 0; dim < job->coords.inner; ++dim) {
+        const int64_t value = so_get(coords, dim);
+        if (value < 0) {
+            const so_finding outside = {SO_NO_FAULT, row, -1, 0};
+            return outside;
+        }
+        if (finding.kind)
+            continue;
+        const bool bad = value >= job->shape[dim];
+        finding.kind = bad ? SO_COORD_OUT_OF_RANGE : SO_NO_FAULT;
+        finding.value = bad ? value : finding.value * job->shape[dim] + value;
+        finding.bound = job->shape[dim];
+    }
+    return finding;
+}
+
+#endif

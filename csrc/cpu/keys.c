@@ -1,0 +1,105 @@
+/* Numbers distinct keys, as common/keys.h describes. */
+#include "cpu/cpu.h"
+
+enum { ENTRIES_PER_TASK = SO_ELEMENTS_PER_TASK / 4, BATCH = 32 };
+
+/* The slot at which an entry starts to look, or -1 if it takes no part. */
+static inline int64_t slot_of(const so_numbering *numbering, int64_t entry) {
+    const so_number_job *job = &numbering->job;
+    bool negative = false;
+    uint64_t hash = 0;
+    for (int64_t column = 0; column < job->keys.inner; ++column) {
+        const int64_t value = so_get(so_row_of(&job->keys, entry), column);
+        negative |= value < 0;
+        hash = so_hash(hash, value);
+    }
+    const bool takes_part = so_is_unmasked(job, entry) && !(negative && job->skips_negative);
+    return takes_part ? so_first_slot(numbering, hash) : -1;
+}
+
+static inline bool exchange(uint32_t *word, uint32_t *seen, int64_t value) {
+    return __atomic_compare_exchange_n(word, seen, (uint32_t)value, false, __ATOMIC_RELAXED,
+                                       __ATOMIC_RELAXED);
+}
+
+static inline int64_t find_owner(const so_numbering *numbering, int64_t entry, int64_t slot) {
+    for (;; slot = so_next_slot(numbering, slot)) {
+        uint32_t seen = __atomic_load_n(&numbering->table[slot], __ATOMIC_RELAXED);
+        if (!seen && exchange(&numbering->table[slot], &seen, entry + 1))
+            return entry;
+        if (so_compare_keys(&numbering->job.keys, seen - 1, entry) == 0)
+            return seen - 1;
+    }
+}
+
+/* Asks for a batch of slots before it needs the first. */
+static void insert_task(int64_t first, int64_t last, void *state) {
+    const so_numbering numbering = *(const so_numbering *)state;
+    for (; first < last; first += BATCH) {
+        const int64_t count = so_min(BATCH, last - first);
+        int64_t slots[BATCH];
+        for (int64_t at = 0; at < count; ++at) {
+            slots[at] = slot_of(&numbering, first + at);
+            __builtin_prefetch(&numbering.table[so_max(slots[at], 0)]);
+        }
+        for (int64_t at = 0; at < count; ++at) {
+            const int64_t entry = first + at;
+            const int64_t owner = slots[at] < 0 ? -1 : find_owner(&numbering, entry, slots[at]);
+            numbering.owners[entry] = (int32_t)owner;
+            for (uint32_t seen = 0; seen < owner - entry;)
+                if (exchange(&numbering.earlier[owner], &seen, owner - entry))
+                    break;
+        }
+    }
+}
+
+static void merge(const scatterops_array *keys, int32_t *to, const int32_t *from, int64_t middle,
+                  int64_t end) {
+    for (int64_t at = 0, left = 0, right = middle; at < end; ++at) {
+        const bool takes_left =
+            right == end || (left < middle && so_compare_keys(keys, from[left], from[right]) < 0);
+        to[at] = from[takes_left ? left : right];
+        left += takes_left;
+        right += !takes_left;
+    }
+}
+
+/* Sorts the first entries by key, between the two halves of the table, which is done with. */
+static void renumber_by_value(const so_numbering *numbering) {
+    const int64_t count = numbering->numbers[numbering->length];
+    int32_t *firsts = (int32_t *)numbering->table;
+    int32_t *spare = firsts + numbering->length;
+    for (int64_t entry = 0; entry < numbering->length; ++entry)
+        if (numbering->numbers[entry + 1] != numbering->numbers[entry])
+            firsts[numbering->numbers[entry]] = (int32_t)entry;
+    for (int64_t width = 1; width < count; width *= 2) {
+        for (int64_t start = 0; start < count; start += 2 * width)
+            merge(&numbering->job.keys, spare + start, firsts + start, so_min(width, count - start),
+                  so_min(2 * width, count - start));
+        int32_t *merged = spare;
+        spare = firsts;
+        firsts = merged;
+    }
+    for (int64_t number = 0; number < count; ++number)
+        numbering->numbers[firsts[number]] = (int32_t)number;
+}
+
+SO_CPU_TASK(label_task, so_numbering, so_label)
+
+scatterops_status so_cpu_number(so_call *call, const so_number_job *job) {
+    const so_numbering numbering = so_take_numbering(call, job);
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    memset(numbering.table, 0, (size_t)so_cleared_bytes(&numbering));
+    SO_TRY(so_cpu_for(call, numbering.length, ENTRIES_PER_TASK, insert_task, &numbering));
+    int32_t keys = 0;
+    for (int64_t entry = 0; entry <= numbering.length; ++entry) {
+        numbering.numbers[entry] = keys;
+        keys += so_first_of(&numbering, entry) == entry;
+    }
+    if (job->sorted)
+        renumber_by_value(&numbering);
+    for (int64_t at = 0, total = 0; job->frames.offsets.data && at <= job->frames.count; ++at)
+        job->offsets[at] = total += so_kept_at(&numbering, at);
+    return so_cpu_for(call, so_label_count(&numbering), ENTRIES_PER_TASK, label_task, &numbering);
+}

@@ -1,0 +1,77 @@
+/* Pads each group's rows to one capacity, or takes their mean. */
+#include "cpu/cpu.h"
+
+static void copy_row(const scatterops_array *src, char *to, int64_t row, int64_t bytes) {
+    const char *from = (const char *)src->data + row * src->row_stride * bytes;
+    if (src->inner_stride == 1)
+        memcpy(to, from, (size_t)(src->inner * bytes));
+    else
+        for (int64_t at = 0; at < src->inner; ++at)
+            memcpy(to + at * bytes, from + at * src->inner_stride * bytes, (size_t)bytes);
+}
+
+static void write_padding(const so_pad_job *job, char *to, size_t bytes) {
+    if (!job->pattern[0] && !job->pattern[1]) {
+        memset(to, 0, bytes);
+        return;
+    }
+    for (; bytes >= sizeof job->pattern; bytes -= sizeof job->pattern, to += sizeof job->pattern)
+        memcpy(to, job->pattern, sizeof job->pattern);
+    memcpy(to, job->pattern, bytes);
+}
+
+static void pad_group(const so_pad_job *job, int64_t group, so_span span) {
+    const int64_t bytes = so_element_bytes(job->src.dtype);
+    const int64_t row_bytes = job->src.inner * bytes;
+    char *to = (char *)job->out.data + group * job->capacity * row_bytes;
+    for (int64_t slot = 0; slot < span.count; ++slot, to += row_bytes)
+        copy_row(&job->src, to, so_member(job, span, slot), bytes);
+    write_padding(job, to, (size_t)((job->capacity - span.count) * row_bytes));
+}
+
+/* Sums in float64, as a group may be long. */
+#define NUMBER(NAME, name, T, A, widen, narrow)                                                    \
+    static void average_##name(const so_pad_job *job, int64_t group, so_span span) {               \
+        const scatterops_array *src = &job->src;                                                   \
+        for (int64_t column = 0; column < src->inner; ++column) {                                  \
+            double sum = 0;                                                                        \
+            for (int64_t slot = 0; slot < span.count; ++slot)                                      \
+                sum += (double)widen(                                                              \
+                    ((const T *)src->data)[so_member(job, span, slot) * src->row_stride +          \
+                                           column * src->inner_stride]);                           \
+            ((T *)job->out.data)[group * src->inner + column] =                                    \
+                (T)narrow((A)(sum / (double)so_max(span.count, 1)));                               \
+        }                                                                                          \
+    }
+SO_NUMBERS(NUMBER)
+#undef NUMBER
+
+static inline void finish_group(const so_pad_job *job, int64_t group) {
+#define NUMBER(NAME, name, ...) [SCATTEROPS_##NAME] = average_##name,
+    static void (*const averages[])(const so_pad_job *, int64_t, so_span) = {SO_NUMBERS(NUMBER)};
+#undef NUMBER
+    so_describe(job, group);
+    if (job->mean)
+        averages[job->src.dtype](job, group, so_span_of(job, group));
+    else if (job->out.data)
+        pad_group(job, group, so_span_of(job, group));
+}
+
+SO_CPU_TASK(pad_task, so_pad_job, finish_group)
+
+scatterops_status so_cpu_pad(so_call *call, const so_pad_job *job) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    so_cpu_will_fill(&job->out);
+    const int64_t elements = so_max(1, job->out.rows * job->out.inner);
+    return so_cpu_for(call, job->runs.size, so_ceil_div(SO_ELEMENTS_PER_TASK, elements), pad_task,
+                      job);
+}
+
+SO_CPU_TASK(place_task, so_place_job, so_place)
+
+scatterops_status so_cpu_place(so_call *call, const so_place_job *job) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    return so_cpu_for(call, job->entries.length, SO_ELEMENTS_PER_TASK, place_task, job);
+}

@@ -1,0 +1,123 @@
+/* Numbers distinct keys, as common/keys.h describes. */
+#include <cub/device/device_merge_sort.cuh>
+#include <cub/device/device_scan.cuh>
+
+#include "cuda/cub.cuh"
+
+/* ---- Kernels ---- */
+
+static __device__ int32_t find_owner(const so_numbering &numbering, int32_t entry, uint64_t hash) {
+    for (int64_t slot = so_first_slot(&numbering, hash);; slot = so_next_slot(&numbering, slot)) {
+        /* Reading first keeps a hot key's entries from queueing at one atomic. */
+        uint32_t seen = __ldcg(&numbering.table[slot]);
+        if (!seen)
+            seen = atomicCAS(&numbering.table[slot], 0, entry + 1u);
+        if (!seen)
+            return entry;
+        if (so_compare_keys(&numbering.job.keys, seen - 1, entry) == 0)
+            return seen - 1;
+    }
+}
+
+/* Of a warp's entries with one key, only the first goes to the table. */
+static __global__ void insert(const __grid_constant__ so_numbering numbering) {
+    const so_number_job &job = numbering.job;
+    const int32_t entry = (int32_t)so_min(so_thread(), numbering.length - 1);
+    bool takes_part = so_thread() == entry && so_is_unmasked(&job, entry);
+    uint32_t peers = UINT32_MAX;
+    uint64_t hash = 0;
+    for (int64_t column = 0; column < job.keys.inner; ++column) {
+        const int64_t value = so_get(so_row_of(&job.keys, entry), column);
+        takes_part &= value >= 0 || !job.skips_negative;
+        peers &= __match_any_sync(UINT32_MAX, value);
+        hash = so_hash(hash, value);
+    }
+    const int leader = __ffs(peers & __ballot_sync(UINT32_MAX, takes_part)) - 1;
+    int32_t owner = -1;
+    if (leader == threadIdx.x % SO_WARP) {
+        owner = find_owner(numbering, entry, hash);
+        if (entry < owner)
+            atomicMax(&numbering.earlier[owner], (uint32_t)(owner - entry));
+    }
+    owner = __shfl_sync(UINT32_MAX, owner, leader);
+    if (so_thread() == entry)
+        numbering.owners[entry] = takes_part ? owner : -1;
+}
+
+/* The table is done with, and takes the first entries, and then -1 up to the length. */
+static __global__ void collect_firsts(const __grid_constant__ so_numbering numbering) {
+    const int64_t entry = so_thread();
+    if (entry >= numbering.length)
+        return;
+    int32_t *firsts = (int32_t *)numbering.table;
+    if (numbering.numbers[entry + 1] != numbering.numbers[entry])
+        firsts[numbering.numbers[entry]] = (int32_t)entry;
+    if (entry >= numbering.numbers[numbering.length])
+        firsts[entry] = -1;
+}
+
+static __global__ void renumber(const __grid_constant__ so_numbering numbering) {
+    if (so_thread() < numbering.numbers[numbering.length])
+        numbering.numbers[numbering.table[so_thread()]] = (int32_t)so_thread();
+}
+
+static __global__ void label(const __grid_constant__ so_numbering numbering) {
+    so_label(&numbering, so_thread());
+}
+
+struct is_first {
+    so_numbering numbering;
+    __host__ __device__ int32_t operator()(int64_t entry) const {
+        return so_first_of(&numbering, entry) == entry;
+    }
+};
+
+struct kept_at {
+    so_numbering numbering;
+    __host__ __device__ int64_t operator()(int64_t offset) const {
+        return so_kept_at(&numbering, offset);
+    }
+};
+
+/* Orders entries, with -1 last. CUB may also hand it the unset items of a partial tile. */
+struct by_key {
+    scatterops_array keys;
+    __device__ bool operator()(int32_t a, int32_t b) const {
+        return so_within(a, keys.rows) &&
+               (!so_within(b, keys.rows) || so_compare_keys(&keys, a, b) < 0);
+    }
+};
+
+/* ---- Launchers ---- */
+
+static scatterops_status renumber_by_value(so_call *call, const so_numbering &numbering) {
+    const unsigned blocks = so_blocks(numbering.length, SO_BLOCK);
+    SO_TRY(so_launch(call, collect_firsts, blocks, SO_BLOCK, numbering));
+    SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
+        return cub::DeviceMergeSort::SortKeys(scratch, bytes, (int32_t *)numbering.table,
+                                              numbering.length, by_key{numbering.job.keys},
+                                              so_stream(call));
+    }));
+    return so_launch(call, renumber, blocks, SO_BLOCK, numbering);
+}
+
+scatterops_status so_cuda_number(so_call *call, const so_number_job *job) {
+    const so_numbering numbering = so_take_numbering(call, job);
+    SO_TRY(so_clear(call, numbering.table, so_cleared_bytes(&numbering)));
+    SO_TRY(so_launch(call, insert, so_blocks(numbering.length, SO_BLOCK), SO_BLOCK, numbering));
+    SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
+        return cub::DeviceScan::ExclusiveSum(scratch, bytes, so_values_of(is_first{numbering}),
+                                             numbering.numbers, (uint32_t)numbering.length + 1,
+                                             so_stream(call));
+    }));
+    if (job->sorted && numbering.length > 0)
+        SO_TRY(renumber_by_value(call, numbering));
+    if (job->frames.offsets.data)
+        SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
+            return cub::DeviceScan::InclusiveSum(scratch, bytes, so_values_of(kept_at{numbering}),
+                                                 job->offsets, (uint32_t)job->frames.count + 1,
+                                                 so_stream(call));
+        }));
+    return so_launch(call, label, so_blocks(so_label_count(&numbering), SO_BLOCK), SO_BLOCK,
+                     numbering);
+}
