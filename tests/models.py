@@ -56,6 +56,34 @@ def _ranked(ops, src, ids, size):
     return src * (ops.group_rank(ids) + 2 * ops.group_rank(ids, size))[:, None]
 
 
+def _padded(ops, src, ids, size):
+    padded, counts = ops.to_padded(src, ids, size, 2, fill=0.5)
+    return ops.from_padded(padded.cumsum(1).sin() * counts[:, None, None], ops.Groups(ids, size))
+
+
+def _keyed(ops, src, ids, size):
+    keys = torch.stack([ids % 2, ids], 1)
+    by_value = ops.Groups.from_keys(keys, size, mask=ids >= 0)
+    by_first = ops.Groups.from_keys(ids, size, order="first")
+    places = ops.ravel_index(by_value.keys, (2, size))
+    return ops.scatter(src, by_value) * places[:, None] + ops.scatter(src, by_first).sin()
+
+
+def _grid(ops):
+    return ops.VoxelGrid((2, 2, 4), (-2, -2, -2, 2, 2, 2))
+
+
+def _voxelized(ops, src, ids, size):
+    voxels = ops.voxelize(src, _grid(ops), 2, size, static=True)
+    rows = ops.gather(voxels.features.sum(1) * voxels.coords, voxels.inverse)
+    return rows * (voxels.slot[:, None] + ops.voxel_coords(src, _grid(ops)))
+
+
+def _voxel_means(ops, src, ids, size):
+    voxels = ops.voxelize([src, src[2:].cos()], _grid(ops), 3, 3, reduce="mean", static=True)
+    return voxels.features * voxels.counts[:, None] ** 2 + voxels.offsets
+
+
 MODELS = {
     **{reduce: _fresh(reduce) for reduce in REDUCTIONS},
     **{f"{reduce}_in_place": _in_place(reduce, True) for reduce in ("sum", "prod", "max")},
@@ -66,6 +94,10 @@ MODELS = {
     "planned": _planned,
     "in_order": _in_order,
     "ranked": _ranked,
+    "padded": _padded,
+    "keyed": _keyed,
+    "voxelized": _voxelized,
+    "voxel_means": _voxel_means,
 }
 each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 

@@ -27,6 +27,8 @@ CALLS = {
     "scatter_": lambda ids: scatter_(ones(ids, 2), ones(ids, 3), ids),
     "scatter_max": lambda ids: scatter_max(ones(ids, 3), ids, 0, 2),
     "group_rank": lambda ids: group_rank(ids, 2),
+    "to_padded": lambda ids: scatterops.to_padded(ones(ids, 3, 4), ids, 2, 2),
+    "from_padded": lambda ids: scatterops.from_padded(ones(ids, 2, 2), ids),
     "Groups": lambda ids: Groups(ids, 2),
     "Groups.from_sorted": lambda ids: Groups.from_sorted(ids, 2),
 }

@@ -7,6 +7,7 @@ import torch
 
 import scatterops
 from cases import OPAQUE, each_reduction, index_forms, run_python
+from clouds import GRID, Cloud
 from scatterops import _checking, _native
 
 # The switch is read on import, so these are the operations as it would leave them.
@@ -60,6 +61,21 @@ def test_wrong_ranks_raise(monkeypatch, device):
     spoil(monkeypatch, "group_rank", lambda _, arguments: arguments[1])
     with pytest.raises(RuntimeError, match="group_rank: the result differs"):
         group_rank(torch.tensor([0, 0, 1], device=device))
+
+
+def test_right_voxels_pass_and_wrong_ones_raise(monkeypatch, device):
+    points = Cloud("", 3000, 0, 0, spread="crowded").points(device)
+    coords = _checking.run(scatterops.voxel_coords, points, GRID)
+    _checking.run(scatterops.ravel_index, coords, GRID.shape[::-1])
+    _checking.run(scatterops.points_to_voxels, points, coords)
+    groups = _checking.run(scatterops.Groups.from_keys, coords, 99)
+    padded, _ = _checking.run(scatterops.to_padded, points, groups, capacity=3)
+    _checking.run(scatterops.from_padded, padded, groups)
+    means = partial(_checking.run, scatterops.voxelize, [points] * 2, GRID, 500, 99, reduce="mean")
+    means()
+    spoil(monkeypatch, "fill_voxels", lambda _, arguments: arguments[0][0])
+    with pytest.raises(RuntimeError, match="voxelize: features differs"):
+        means()
 
 
 def test_a_bad_index_raises_at_once(device):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import scatterops
+from clouds import GRID, LINE
 from models import MODELS, each_model, inputs, with_gradient
 from scatterops import Groups, gather, reference, scatter, scatter_
 
@@ -152,6 +153,41 @@ def test_a_size_from_the_data(device):
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         for size in (5, 9):
             assert_follows_the_reference(compiled, model, *inputs(device, 40, size))
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_voxel_sizes_from_the_data(capture, device):
+    """Without `capture_scalar_outputs`, they break the graph."""
+    if capture and torch.__version__ < "2.11":
+        pytest.skip("its compiler asks whether the size is 0")
+
+    def model(ops, src, *_):
+        coords = ops.voxel_coords(src, GRID)
+        parts = (
+            ops.voxelize(src, GRID, 2, 30).features,
+            ops.points_to_voxels(src, coords)[0],
+            ops.scatter(src, ops.Groups.from_keys(coords), reduce="mean"),
+        )
+        return torch.stack([part.sin().sum() for part in parts])
+
+    compiled = torch.compile(partial(model, scatterops), backend="aot_eager", fullgraph=capture)
+    with torch._dynamo.config.patch(capture_scalar_outputs=capture):
+        for length in (40, 90):
+            assert_follows_the_reference(compiled, model, *inputs(device, length))
+
+
+def test_a_graph_follows_its_grid_and_returns_voxels(device):
+    compiled = torch.compile(scatterops.voxelize, backend="aot_eager", fullgraph=True, dynamic=True)
+    src = inputs(device, 50)[0]
+    for grid in (GRID, LINE):
+        got = compiled(src, grid, 2, 9, static=True)
+        assert_close(got._asdict(), reference.voxelize(src, grid, 2, 9, static=True)._asdict())
+    module = Module(
+        lambda src, ends: scatterops.voxelize(src, GRID, 2, 9, offsets=ends, static=True)
+    )
+    offsets = torch.tensor([0, 20, 50], device=device)
+    loaded = saved_and_loaded(torch.export.export(module, (src, offsets)))
+    assert_close(loaded(src, offsets).coords, module(src, offsets).coords)
 
 
 def test_a_compiled_call_reports_a_bad_index(device):

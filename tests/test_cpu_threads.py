@@ -5,7 +5,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from cases import REDUCTIONS, Case, assert_same
-from scatterops import Groups, gather, group_rank, scatter, scatter_, scatter_max
+from clouds import GRID
+from scatterops import (
+    Groups,
+    gather,
+    group_rank,
+    scatter,
+    scatter_,
+    scatter_max,
+    to_padded,
+    voxelize,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +35,9 @@ def everything(src, ids, size):
         group_rank(ids, size),
         group_rank(ids),
         groups.order,
+        *to_padded(src, ids, size, 2),
+        Groups.from_keys(ids * 7, order="first").index,
+        *voxelize(src[:, :1] * src.new_tensor([1, 2, 0.1]), GRID, 5, 70, reduce="mean"),
     ]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cases import assert_same, each_case, index_forms
-from scatterops import Groups, reference, scatter, scatter_
+from scatterops import Groups, from_padded, reference, scatter, scatter_, to_padded
 
 PARTS = ["size", "index", "rank", "counts", "offsets", "order"]
 
@@ -92,6 +92,7 @@ def test_made_in_inference_mode_and_used_in_training(device):
         ({"format": 2}, "upgrade"),
         ({"order": torch.zeros(9).int()}, "damaged"),
         ({"offsets": None}, "damaged"),
+        ({"keys": torch.zeros(3).int()}, "damaged"),
     ],
 )
 def test_refuses_a_state_that_it_cannot_read(change, message):
@@ -110,3 +111,6 @@ def test_damaged_contents_stay_within_the_target(part, device):
             scatter_(guarded[1:-1], src, groups, reduce=reduce)
         assert not guarded[[0, -1]].any()
         assert groups.rank.shape == (3000,)
+        padded, _ = to_padded(src, groups, capacity=5, fill=1)
+        assert padded.all()
+        assert from_padded(padded, groups).le(1).all()

@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.rows import memory_limit
 from benchmarks.run import extra_bytes
-from scatterops import group_rank, scatter, scatter_
+from clouds import HUGE, Cloud
+from scatterops import Groups, from_padded, group_rank, scatter, scatter_, to_padded, voxelize
 
 LENGTH = 1 << 22  # long enough that the allocator's rounding does not count
 
@@ -37,3 +38,22 @@ def test_in_place_memory_does_not_grow_with_the_target(reduce, cuda):
 def test_rank_memory_does_not_grow_with_the_ids(size, cuda):
     ids = torch.randint(size or 2**62, (LENGTH,), device=cuda)
     assert extra_bytes(partial(group_rank, ids, size)) <= memory_limit(LENGTH, 0, ids[:0])
+
+
+@pytest.mark.parametrize("length", [400_000, LENGTH])
+@pytest.mark.parametrize("spread", ["normal", "one voxel"])
+def test_voxel_memory_grows_with_neither_grid_nor_caps(length, spread, cuda):
+    points = Cloud("", length, 0, 0, spread=spread).points(cuda)
+    for reduce in (None, "mean"):
+        call = partial(voxelize, points, HUGE, 2, 2**31 - 1, reduce=reduce)
+        assert extra_bytes(call) <= 64 * length
+    keys = points[:, :3].mul(1000).int()
+    assert extra_bytes(partial(Groups.from_keys, keys)) <= 64 * length
+
+
+@pytest.mark.parametrize("length", [400_000, LENGTH])
+def test_padding(length, cuda):
+    src, ids = torch.ones(length, device=cuda), torch.randint(5000, (length,), device=cuda)
+    limit = memory_limit(length, 5000, src)
+    assert extra_bytes(partial(to_padded, src, ids, 5000, 8)) <= limit
+    assert extra_bytes(partial(from_padded, torch.ones(5000, 8, device=cuda), ids)) <= limit

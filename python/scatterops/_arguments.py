@@ -1,5 +1,6 @@
 """The argument checks that operations share. Each takes the operation's name, for its message."""
 
+import math
 import numbers
 import operator
 from typing import Any
@@ -13,6 +14,7 @@ from scatterops._library import MAX_LENGTH
 MAX_SIZE = 2**63 - 1
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
+_POINT_TYPES = (torch.float32, torch.float64, *_HALF_TYPES)
 _ID_TYPES = (torch.int64, torch.int32)
 _SHORT_ID_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32)
 
@@ -21,7 +23,7 @@ Alpha = tuple[float, Tensor | None]
 
 
 def tensor(operation: str, name: str, value: object, device: torch.device | None = None) -> Tensor:
-    """Checks for a dense tensor, on the `device` of src if there is one."""
+    """Checks for a dense tensor, on the `device` of the other arguments if there is one."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{operation}: {name} is {type(value).__name__}, but needs to be a tensor")
     if value.layout is not torch.strided or value.is_nested or value.is_quantized:
@@ -35,9 +37,11 @@ def tensor(operation: str, name: str, value: object, device: torch.device | None
     return value
 
 
-def same_device(operation: str, name: str, device: torch.device, of_src: torch.device) -> None:
-    if device != of_src:
-        raise ValueError(f"{operation}: {name} is on {device}, but needs to be on {of_src}, as src")
+def same_device(operation: str, name: str, device: torch.device, wanted: torch.device) -> None:
+    if device != wanted:
+        raise ValueError(
+            f"{operation}: {name} is on {device}, but needs to be on {wanted}, with the rest"
+        )
 
 
 def number_type(operation: str, src: Tensor, purpose: str) -> None:
@@ -60,11 +64,19 @@ def _is_concrete(number: int) -> bool:
     return type(number) is int and not torch.compiler.is_dynamo_compiling()
 
 
-def count(operation: str, name: str, value: object, limit: int = MAX_SIZE) -> int:
+def count(operation: str, name: str, value: object, limit: int = MAX_SIZE, least: int = 0) -> int:
     number = _integer(operation, name, value)
-    if _is_concrete(number) and not 0 <= number <= limit:
-        raise ValueError(f"{operation}: {name} is {number}, but needs to be from 0 to {limit}")
+    if _is_concrete(number) and not least <= number <= limit:
+        raise ValueError(
+            f"{operation}: {name} is {number}, but needs to be from {least} to {limit}"
+        )
     return number
+
+
+def read_count(value: Tensor) -> int:
+    """On CUDA, this waits for the device."""
+    number: int = value.item()  # type: ignore[assignment]
+    return number if _is_concrete(number) else torch.sym_max(number, 0)
 
 
 def dim(operation: str, value: object, src: Tensor) -> int:
@@ -91,15 +103,54 @@ def ids(
 ) -> Tensor:
     """Returns a vector of int32 or int64."""
     given = tensor(operation, name, value, device)
-    length = given.numel()
-    if _is_concrete(length) and length > MAX_LENGTH:
-        raise ValueError(f"{operation}: {name} has {length} entries, but the limit is {MAX_LENGTH}")
+    _check_length(operation, name, given.numel())
     if given.dim() != 1:
         if not any_shape:
-            raise ValueError(
-                f"{operation}: {name} has shape {list(given.shape)}, but needs one dimension"
-            )
+            raise wrong_shape(operation, name, given, "one dimension")
         given = given.reshape(-1)
+    return _widened(operation, name, given)
+
+
+def integer_rows(
+    operation: str, name: str, value: object, device: torch.device | None = None
+) -> Tensor:
+    """Returns a matrix of int32 or int64."""
+    given = tensor(operation, name, value, device)
+    if given.dim() != 2:
+        raise wrong_shape(operation, name, given, "two dimensions")
+    _check_length(operation, name, given.shape[0])
+    return _widened(operation, name, given)
+
+
+def points(operation: str, value: object, name: str = "points") -> Tensor:
+    given = tensor(operation, name, value)
+    shape = given.shape
+    if len(shape) != 2 or shape[1] < 3:
+        raise wrong_shape(operation, name, given, "a row for each point, of 3 columns or more")
+    if given.dtype not in _POINT_TYPES:
+        types = ", ".join(map(str, _POINT_TYPES))
+        raise TypeError(f"{operation}: {name} is {given.dtype}, but needs one of {types}")
+    _check_length(operation, name, shape[0])
+    return given
+
+
+def offsets(operation: str, value: object, device: torch.device | None = None) -> Tensor:
+    given = ids(operation, "offsets", value, device)
+    if given.numel() == 0:
+        raise ValueError(f"{operation}: offsets is empty, but needs at least the first start")
+    return given
+
+
+def wrong_shape(operation: str, name: str, given: Tensor, need: str) -> ValueError:
+    return ValueError(f"{operation}: {name} has shape {list(given.shape)}, but needs {need}")
+
+
+def _check_length(operation: str, name: str, length: int) -> None:
+    if _is_concrete(length) and length > MAX_LENGTH:
+        raise ValueError(f"{operation}: {name} has {length} entries, but the limit is {MAX_LENGTH}")
+
+
+def _widened(operation: str, name: str, given: Tensor) -> Tensor:
     if given.dtype in _ID_TYPES:
         return given
     if given.dtype in _SHORT_ID_TYPES:
@@ -137,7 +188,7 @@ def alpha(operation: str, value: object, src: Tensor) -> Alpha:
 def _factor(operation: str, value: Tensor, src: Tensor) -> Tensor:
     tensor(operation, "alpha", value, None if value.is_cpu else src.device)
     if value.dim() != 0:
-        raise ValueError(f"{operation}: alpha has shape {list(value.shape)}, but needs to be 0-d")
+        raise wrong_shape(operation, "alpha", value, "to be 0-d")
     if _routing.has_derivative(value):
         raise ValueError(f"{operation}: alpha requires a gradient, but gets none; detach it")
     number_type(operation, src, "alpha")
@@ -146,6 +197,31 @@ def _factor(operation: str, value: Tensor, src: Tensor) -> Tensor:
     real = torch.float64 if src.dtype == torch.float64 else torch.float32
     wide = real if src.is_floating_point() else torch.int64
     return value.detach().to(wide).resolve_neg()
+
+
+def fill(operation: str, value: object, src: Tensor) -> complex:
+    """A number that the dtype of `src` holds, if only by rounding."""
+    if not isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{operation}: fill is {value!r}, but needs to be a number")
+    number: Any = value
+    if src.is_complex() or (type(value) is int and value == 0):
+        return number if isinstance(value, (int, complex)) else float(number)
+    if isinstance(value, complex):
+        fits = False
+    elif src.is_floating_point():
+        number = float(number)
+        fits = not torch.finfo(src.dtype).max < abs(number) < math.inf
+    else:
+        low, high = (0, 1) if src.dtype == torch.bool else _range_of(torch.iinfo(src.dtype))
+        fits = low <= number <= min(high, MAX_SIZE) and number % 1 == 0
+        number = int(number) if fits else number
+    if not fits:
+        raise ValueError(f"{operation}: fill is {value}, but needs to fit in {src.dtype}")
+    return number  # type: ignore[no-any-return]
+
+
+def _range_of(info: torch.iinfo) -> tuple[int, int]:
+    return info.min, info.max
 
 
 def output(operation: str, value: object, src: Tensor, **others: object) -> Tensor:

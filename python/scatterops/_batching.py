@@ -20,7 +20,9 @@ def _at(result: Any, dim: int) -> tuple[Any, Any]:
 def one_by_one(operator: Any, batch: Any, dims: Dims, *arguments: Any) -> tuple[Any, Any]:
     pairs = list(zip(arguments, dims, strict=True))
     results = [
-        operator(*(value if dim is None else value.select(dim, at) for value, dim in pairs))
+        operator(
+            *(value.select(dim, at) if isinstance(dim, int) else value for value, dim in pairs)
+        )
         for at in range(batch.batch_size)
     ]
     if results[0] is None:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -16,6 +16,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 ENABLED = os.environ.get("SCATTEROPS_CHECK", "0") not in ("", "0")
+
+_PARTS = {
+    "to_padded": ("padded", "counts"),
+    "points_to_voxels": ("voxels", "coords", "counts"),
+    "voxelize": reference.Voxels._fields,
+}
 
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:
@@ -35,7 +41,12 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
 def _has_values(*arguments: object) -> bool:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return False
-    return all(_routing.is_plain(value) for value in arguments if isinstance(value, Tensor))
+    values = [one for given in arguments for one in _items(given)]
+    return all(_routing.is_plain(value) for value in values if isinstance(value, Tensor))
+
+
+def _items(value: object) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else (value,)
 
 
 def run(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -46,17 +57,14 @@ def run(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     _faults.check()
     name = function.__qualname__.removesuffix(".__init__")
     with torch.no_grad():
-        if name.startswith("Groups"):
-            _compare_groups(name, given.pop("self", result), given)
-        else:
-            compare(name, result, given)
+        given.pop("cls", None)
+        compare(name, given.pop("self", result), given)
     return result
 
 
 def _compare_groups(name: str, got: Any, given: dict[str, Any]) -> None:
-    given.pop("cls", None)
     want = getattr(reference.Groups, name.removeprefix("Groups."), reference.Groups)(**given)
-    for part in ("index", "order", "offsets"):
+    for part in ("index", "order", "offsets", *["keys"] * ("keys" in given)):
         _require(f"{name}: {part}", getattr(got, part), getattr(want, part), None)
 
 
@@ -65,15 +73,24 @@ def compare(name: str, result: Any, given: dict[str, Any]) -> None:
 
     A given `out` holds the values from before the call, and is overwritten.
     """
+    if name.startswith("Groups"):
+        return _compare_groups(name, result, given)
     reduce = given.get("reduce", "sum") if name in ("scatter", "scatter_") else None
-    rounds = reduce in ("sum", "mean", "prod") and given["src"].is_floating_point()
-    slack = _rounding_bound(name, given, result.dtype) if rounds else None
+    slack = None
+    if reduce in ("sum", "mean", "prod") and given["src"].is_floating_point():
+        slack = _rounding_bound(name, given, result.dtype)
     wanted = getattr(reference, name)(**given)
-    if isinstance(result, Tensor):
-        _require(f"{name}: the result", result, wanted, slack)
-    else:
-        for part, got, want in zip(("values", "arg"), result, wanted, strict=True):
-            _require(f"{name}: {part}", got, want, None)
+    if name == "voxelize" and given.get("reduce"):
+        slack = _voxel_rounding_bound(torch.cat([*_items(given["points"])]), wanted)
+    parts = _PARTS.get(name, ("values", "arg") if isinstance(result, tuple) else ("the result",))
+    for part, got, want in zip(parts, _items(result), _items(wanted), strict=True):
+        _require(f"{name}: {part}", got, want, slack if part == parts[0] else None)
+
+
+def _voxel_rounding_bound(points: Tensor, voxels: reference.Voxels) -> Tensor:
+    index = voxels.inverse.where(voxels.slot >= 0, -1)
+    given = {"src": points, "index": index, "dim_size": len(voxels.counts), "reduce": "mean"}
+    return _rounding_bound("scatter", given, points.dtype)
 
 
 def _sums_in_blocks(given: dict[str, Any]) -> bool:

@@ -105,6 +105,78 @@ class GatherWinners(_torch_private.Function):  # type: ignore[misc]
         return _operators.gather_winners(tangent, arg, ctx.dim, *index)
 
 
+class ToPadded(_torch_private.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, run: Any, src: Tensor, *rest: Any) -> Any:
+        ctx.shape = rest[:2]
+        _save(ctx, None, *rest[-4:])
+        ctx.set_materialize_grads(False)
+        return run(src, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return _only(ctx)
+        return _only(ctx, _operators.from_padded(_dense(grad), "", *ctx.saved_tensors[1:]))
+
+    @_nestable
+    def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
+        return _operators.to_padded(tangent, *ctx.shape, 0, "", *ctx.saved_tensors[1:])[0], None
+
+
+class FromPadded(_torch_private.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, run: Any, padded: Tensor, label: str, *index: Any) -> Any:
+        ctx.shape = padded.shape[:2]
+        _save(ctx, None, *index)
+        return run(padded, label, *index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        index = ctx.saved_tensors[1:]
+        return _only(ctx, _operators.to_padded(_dense(grad), *ctx.shape, 0, "", *index)[0])
+
+    @_nestable
+    def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
+        return _operators.from_padded(tangent, "", *ctx.saved_tensors[1:])
+
+
+class FillVoxels(_torch_private.Function):  # type: ignore[misc]
+    """A point's voxel and slot are constants; its row, x, y and z included, is a feature."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, *arguments: Any) -> Any:
+        ctx.size, ctx.mean, inverse, _, ctx.max_points = arguments[:5]
+        results = run(*arguments)
+        _save(ctx, None, inverse, *results[2:])
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return _only(ctx)
+        (inverse, counts, slot), grad = ctx.saved_tensors[1:], _dense(grad)
+        if ctx.mean:
+            rows, places = (_widened(grad) / counts.clamp(1)[:, None]).to(grad.dtype), inverse
+        else:
+            rows = grad.reshape(ctx.size * ctx.max_points, grad.shape[2])
+            places = slot + inverse * ctx.max_points
+        index = (places.masked_fill(slot < 0, -1), None, None, None)
+        return _only(ctx, *[None] * 5, _spread(rows, index, 0))
+
+    @_nestable
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        (inverse, _, slot), tangent = ctx.saved_tensors[1:], tangents[6]
+        index = (inverse.masked_fill(slot < 0, -1), None, None, None)
+        if ctx.mean:
+            options = (0, ctx.size, "mean", False, True, 1, None, "")
+            features = _operators.scatter(tangent, None, *options, *index)
+        else:
+            features = _operators.to_padded(tangent, ctx.size, ctx.max_points, 0, "", *index)[0]
+        return features, None, None, None
+
+
 class Scatter(_torch_private.Function):  # type: ignore[misc]
     """For `scatter_with_arg` under min and max, and for `scatter` otherwise."""
 

@@ -1,6 +1,6 @@
-"""The operators that take only an index: schemas, kernels and fake kernels."""
+"""The operators that make or group an index: schemas, kernels and fake kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from scatterops import _native
 from scatterops._arguments import MAX_SIZE
 from scatterops._native import Index
-from scatterops._routing import INDEX, define
+from scatterops._routing import CLOUD, INDEX, define
 
 
 def _define_grouping(
@@ -58,3 +58,74 @@ def _rank(size: int | None, label: str, *index: Any) -> Tensor:
 
 
 group_rank = define(f"group_rank(SymInt? size, str label, {INDEX}) -> Tensor", _rank, _fake_rank)
+
+
+def _fake_number_keys(keys: Tensor, mask: Tensor | None, size: int, *_: Any) -> tuple[Tensor, ...]:
+    ids = keys.new_empty(keys.shape[0], dtype=torch.int32)
+    return ids, keys.new_empty(size, keys.shape[1]), keys.new_empty((), dtype=torch.int64)
+
+
+def _number_keys(
+    keys: Tensor, mask: Tensor | None, size: int, by_value: bool, skips: bool, label: str
+) -> tuple[Tensor, ...]:
+    results = _fake_number_keys(keys, mask, size)
+    _native.number_keys(label, results, keys, mask, by_value, skips)
+    return results
+
+
+# Gives each row's id, `size` distinct rows, and how many of those there are.
+number_keys = define(
+    "number_keys(Tensor keys, Tensor? mask, SymInt size, bool sorted, bool skips_negative, "
+    "str label) -> (Tensor, Tensor, Tensor)",
+    _number_keys,
+    _fake_number_keys,
+)
+
+
+def _fake_ravel_index(coords: Tensor, shape: Sequence[int]) -> Tensor:
+    return coords.new_empty(coords.shape[0], dtype=torch.int64)
+
+
+def _ravel_index(coords: Tensor, shape: Sequence[int]) -> Tensor:
+    out = _fake_ravel_index(coords, shape)
+    _native.ravel_index(out, coords, shape)
+    return out
+
+
+ravel_index = define(
+    "ravel_index(Tensor coords, SymInt[] shape) -> Tensor", _ravel_index, _fake_ravel_index
+)
+
+
+def _fake_voxel_coords(points: Tensor, grid: Sequence[float], offsets: Tensor | None) -> Tensor:
+    return points.new_empty(points.shape[0], 3 if offsets is None else 4, dtype=torch.int32)
+
+
+def _voxel_coords(*cloud: Any) -> Tensor:
+    coords = _fake_voxel_coords(*cloud)
+    _native.voxel_coords(coords, *cloud)
+    return coords
+
+
+voxel_coords = define(f"voxel_coords({CLOUD}) -> Tensor", _voxel_coords, _fake_voxel_coords)
+
+
+def _fake_number_voxels(
+    max_voxels: int, points: Tensor, grid: Sequence[float], offsets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    inverse = points.new_empty(points.shape[0], dtype=torch.int64)
+    return inverse, inverse.new_empty(2 if offsets is None else offsets.shape[0])
+
+
+def _number_voxels(*arguments: Any) -> tuple[Tensor, Tensor]:
+    results = _fake_number_voxels(*arguments)
+    _native.number_voxels(*results, *arguments)
+    return results
+
+
+# Gives each point's voxel, and the bounds of each frame's voxels.
+number_voxels = define(
+    f"number_voxels(SymInt max_voxels, {CLOUD}) -> (Tensor, Tensor)",
+    _number_voxels,
+    _fake_number_voxels,
+)

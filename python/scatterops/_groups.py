@@ -12,13 +12,41 @@ from scatterops._library import MAX_LENGTH
 from scatterops._native import Index
 
 _FORMAT = 1  # of the pickled state
-_PARTS = ("ids", "offsets", "sorted_ids", "order")
+_SIGN = -(2**63)
+_PARTS = ("ids", "offsets", "sorted_ids", "order", "keys")
 
 
 def _ids_and_size(name: str, index: Tensor, size: int | None) -> tuple[Tensor, int]:
     ids = _arguments.ids(name, "index", index)
     size = _arguments.size_of(name, ids) if size is None else size
     return ids, _arguments.count(name, "size", size, MAX_LENGTH)
+
+
+def _key_rows(name: str, keys: Tensor) -> Tensor:
+    """A matrix of int32 or int64 whose rows compare as the keys do."""
+    if _arguments.tensor(name, "keys", keys).dim() not in (1, 2):
+        raise _arguments.wrong_shape(name, "keys", keys, "one or two dimensions")
+    if keys.dtype == torch.uint64:
+        keys = keys.view(torch.int64) ^ _SIGN
+    return _arguments.integer_rows(name, "keys", keys if keys.dim() == 2 else keys[:, None])
+
+
+def _keys_like(keys: Tensor, rows: Tensor, count: Tensor) -> Tensor:
+    """The inverse of `_key_rows`, for the first `count` rows. The rest keep all bits set."""
+    if keys.dtype != rows.dtype:
+        unsigned = keys.dtype == torch.uint64
+        if unsigned:
+            used = torch.arange(rows.shape[0], device=rows.device) < count
+            rows = rows ^ used[:, None] * _SIGN
+        rows = rows.view(keys.dtype) if unsigned else rows.to(keys.dtype)
+    return rows if keys.dim() == 2 else rows[:, 0]
+
+
+def _check_mask(name: str, mask: Tensor, rows: Tensor) -> None:
+    if _arguments.tensor(name, "mask", mask, rows.device).dtype != torch.bool:
+        raise TypeError(f"{name}: mask is {mask.dtype}, but needs to be torch.bool")
+    if mask.shape != rows.shape[:1]:
+        raise _arguments.wrong_shape(name, "mask", mask, f"[{rows.shape[0]}]")
 
 
 class Groups:
@@ -30,10 +58,12 @@ class Groups:
 
     __module__ = "scatterops"  # the name that pickles store
     _parts: Index
+    _keys: Tensor | None
 
     @checked
     def __init__(self, index: Tensor, size: int | None = None) -> None:
         self._parts = _grouping.group(*_ids_and_size("Groups", index, size))
+        self._keys = None
 
     @classmethod
     @checked
@@ -50,18 +80,48 @@ class Groups:
         Without `length`, the last offset is read back from the device.
         """
         name = "Groups.from_offsets"
-        given = _arguments.ids(name, "offsets", offsets)
-        if given.numel() == 0:
-            raise ValueError(f"{name}: offsets is empty, but needs one value more than the groups")
+        given = _arguments.offsets(name, offsets)
         end = torch.sym_max(given[-1].item(), 0) if length is None else length
         length = _arguments.count(name, "length", end, MAX_LENGTH)
         ids, stored = _grouping.group_offsets(given, length)
         return cls._of((ids, stored, None, None))
 
     @classmethod
-    def _of(cls, parts: Index) -> "Groups":
+    @checked
+    def from_keys(
+        cls,
+        keys: Tensor,
+        size: int | None = None,
+        *,
+        order: str = "sorted",
+        mask: Tensor | None = None,
+    ) -> "Groups":
+        """One group for each distinct row of integer `keys`, [N] or [N, K].
+
+        Groups are numbered in "sorted" order, or in that of "first" appearance. A row is in no
+        group if `mask` is False for it, or if its number is `size` or more. Without `size`, the
+        number of groups is read back from the device.
+        """
+        name = "Groups.from_keys"
+        rows = _key_rows(name, keys)
+        if order not in ("sorted", "first"):
+            raise ValueError(f"{name}: order is {order!r}, but needs to be 'sorted' or 'first'")
+        if mask is not None:
+            _check_mask(name, mask, rows)
+        most = rows.shape[0] if size is None else _arguments.count(name, "size", size, MAX_LENGTH)
+        ids, distinct, count = _grouping.number_keys(
+            rows, mask, most, order == "sorted", False, name
+        )
+        if size is None:
+            most = _arguments.read_count(count)
+            distinct = distinct.narrow_copy(0, 0, most)
+        parts = _grouping.group(ids, most)
+        return cls._of(parts, _keys_like(keys, distinct, count))
+
+    @classmethod
+    def _of(cls, parts: Index, keys: Tensor | None = None) -> "Groups":
         groups = object.__new__(cls)
-        groups._parts = parts
+        groups._parts, groups._keys = parts, keys
         return groups
 
     @property
@@ -108,6 +168,13 @@ class Groups:
         return group_rank(self)
 
     @property
+    def keys(self) -> Tensor:
+        """Each group's key, in the dtype that `from_keys` was given."""
+        if self._keys is None:
+            raise AttributeError("Groups: only Groups.from_keys gives keys")
+        return self._keys.clone()
+
+    @property
     def _starts(self) -> Tensor:
         starts: Tensor = self._parts[1]
         return starts
@@ -118,14 +185,17 @@ class Groups:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Groups":
         """The same groups on `device`."""
         target = torch.device(device)
-        return self._of(_changed(self._parts, lambda part: part.to(target, None, non_blocking)))
+        moved = _changed(
+            (*self._parts, self._keys), lambda part: part.to(target, None, non_blocking)
+        )
+        return self._of(moved[:-1], moved[-1])
 
     def __repr__(self) -> str:
         length = self._parts[0].shape[0]
         return f"Groups(length={length}, size={self.size}, device='{self.device}')"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": _FORMAT, **dict(zip(_PARTS, self._parts, strict=True))}
+        return {"format": _FORMAT, **dict(zip(_PARTS, (*self._parts, self._keys), strict=True))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("format") != _FORMAT:
@@ -134,9 +204,10 @@ class Groups:
                 f"{_FORMAT}; upgrade scatterops"
             )
         parts = tuple(state.get(name) for name in _PARTS)
-        if not _is_whole(parts):
+        if not _is_whole(parts[:-1], parts[-1]):
             raise ValueError("Groups: the stored state is damaged; build the Groups again")
-        self._parts = _changed(parts, lambda part: part.clone() if part.is_inference() else part)
+        parts = _changed(parts, lambda part: part.clone() if part.is_inference() else part)
+        self._parts, self._keys = parts[:-1], parts[-1]
 
 
 def _changed(parts: Index, change: Callable[[Tensor], Tensor]) -> Index:
@@ -146,7 +217,7 @@ def _changed(parts: Index, change: Callable[[Tensor], Tensor]) -> Index:
         return tuple(None if part is None else change(part) for part in parts)
 
 
-def _is_whole(parts: Index) -> bool:
+def _is_whole(parts: Index, keys: object) -> bool:
     """Whether the buffers go together. Kernels check their contents."""
     present = parts[:2] if parts[2] is None and parts[3] is None else parts
     if not all(isinstance(part, Tensor) and part.dtype == torch.int32 for part in present):
@@ -157,6 +228,7 @@ def _is_whole(parts: Index) -> bool:
         and (offsets.dim() == 1 and len(offsets) > 0)
         and all(part.shape == ids.shape for part in sorting)
         and all(part.device == ids.device for part in present)
+        and (keys is None or (isinstance(keys, Tensor) and keys.shape[:1] == (len(offsets) - 1,)))
     )
 
 
@@ -166,6 +238,25 @@ def parts_of(operation: str, groups: Groups, src: Tensor, size: int | None, sour
     if size is not None and size != groups.size:
         raise ValueError(f"{operation}: {source} is {size}, but index has {groups.size} groups")
     return groups._parts
+
+
+def parts_and_size(
+    name: str, src: Tensor, index: Tensor | Groups, dim: int, size: int | None, source: str
+) -> tuple[Index, int]:
+    """For an index with an entry for each slice of `src` along `dim`."""
+    if size is not None:
+        size = _arguments.count(name, source, size)
+    if isinstance(index, Groups):
+        parts, size = parts_of(name, index, src, size, source), index.size
+    else:
+        parts = (_arguments.ids(name, "index", index, src.device), None, None, None)
+        size = _arguments.size_of(name, parts[0]) if size is None else size
+    length = parts[0].shape[0]
+    if length != src.shape[dim]:
+        raise ValueError(
+            f"{name}: index has {length} entries, but needs src.size({dim}), {src.shape[dim]}"
+        )
+    return parts, size
 
 
 @checked
@@ -187,4 +278,4 @@ def group_rank(index: Tensor | Groups, size: int | None = None) -> Tensor:
 
 
 torch.serialization.add_safe_globals([Groups])
-_torch_private.register_container(Groups, "_parts", Groups._of)
+_torch_private.register_container(Groups, ("_parts", "_keys"), Groups._of)

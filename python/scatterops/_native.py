@@ -9,6 +9,7 @@ A struct is passed as a list that holds the tuple of its fields, which CFFI buil
 import functools
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,8 +38,12 @@ UPDATE: int = lib.SCATTEROPS_UPDATE
 _INDEX_BYTES = ffi.sizeof("scatterops_index")
 _CONTEXT_BYTES = ffi.sizeof("scatterops_context")
 _OPTIONS_BYTES = ffi.sizeof("scatterops_scatter_options")
+_KEY_OPTIONS_BYTES = ffi.sizeof("scatterops_key_options")
+_CLOUD_BYTES = ffi.sizeof("scatterops_cloud")
+_VOXELS_BYTES = ffi.sizeof("scatterops_voxels")
 _NULL = ffi.NULL
 _SHORT = 1 << 16  # up to so many entries, asking C for the size of the workspace is a cost
+_SHORT_KEYS = 1 << 19  # likewise, where the call goes on to wait for the device
 _ID_TYPES = {dtype: NUMBER_TYPES[dtype] for dtype in (torch.int32, torch.int64)}
 
 # For `common_call`: by reduction, and then by whether it is deterministic.
@@ -80,6 +85,20 @@ def _fold(tensor: Tensor, outer: int, rows: int, inner: int) -> tuple[Tensor, St
         return tensor, _dense(tensor, outer, rows, inner)
     tensor = tensor.reshape(outer, rows, inner)
     return tensor, [(tensor.data_ptr(), _dtype(tensor), outer, rows, inner, *tensor.stride())]
+
+
+def _matrix(tensor: Tensor) -> tuple[Tensor, Struct]:
+    """Likewise, for a tensor whose rows are along dimension 0."""
+    rows, *rest = tensor.shape
+    return _fold(tensor, 1, rows, math.prod(rest))
+
+
+def _optional(tensor: Tensor | None) -> tuple[Tensor | None, Any]:
+    """Likewise, with a pointer that can be a field of another struct."""
+    if tensor is None:
+        return None, _NULL
+    tensor, struct = _matrix(tensor)
+    return tensor, ffi.new("scatterops_array[]", struct)
 
 
 def _write_back(out: Tensor, folded: Tensor) -> None:
@@ -162,13 +181,13 @@ def _call(function: Any, label: str, beside: Tensor, *arguments: Any, guess: int
         _faults.raise_unless_capturing(device)
     while True:
         if guess:
-            workspace = beside.new_empty(guess, dtype=torch.uint8)
+            workspace: Any = beside.new_empty(guess, dtype=torch.uint8)
             context = ffi.new("scatterops_context *", context[0])
             context.workspace, context.workspace_bytes = workspace.data_ptr(), guess
         status = function(context, *arguments)
         if status != lib.SCATTEROPS_ERROR_WORKSPACE:
             break
-        guess = lib.scatterops_last_workspace()
+        guess, workspace = lib.scatterops_last_workspace(), None
     if status:
         raise_for(status)
 
@@ -214,6 +233,29 @@ def common_call(src: Any, ids: Any, size: int, options: Any) -> Tensor | None:
     return out
 
 
+def _guess(length: int, size: int) -> int:
+    """Bytes that let a call number so many keys, or list so many entries in their groups."""
+    return 21 * length + 12 * size + 8192 if length <= _SHORT_KEYS else 0
+
+
+@functools.lru_cache(maxsize=256)
+def _grid(*values: float) -> Any:
+    return ffi.new("scatterops_grid *", (values[:3], values[3:6], values[6:]))
+
+
+def _cloud(points: Tensor, grid: Sequence[float], offsets: Tensor | None) -> tuple[Any, Struct]:
+    """`grid` is the voxel size and then the range."""
+    (points, (array,)), frames = _fold(points, 1, *points.shape), _optional(offsets)
+    return (points, frames), [(_CLOUD_BYTES, array, _grid(*grid)[0], frames[1])]
+
+
+@_torch_private.constant_in_graphs
+def grid_shape(*values: float) -> tuple[int, int, int]:
+    shape = ffi.new("int32_t[3]")
+    raise_for(lib.scatterops_grid_shape(_grid(*values), shape))
+    return shape[0], shape[1], shape[2]
+
+
 def overlaps(tensor: Tensor, other: Tensor | None = None) -> bool:
     """Whether `tensor` shares memory with `other`, a view of its storage, or else with itself."""
     if other is not None and not _torch_private.share_storage(tensor, other):
@@ -239,7 +281,7 @@ def group(label: str, groups: Index, ids: Tensor, size: int) -> None:
 
 
 def group_offsets(label: str, groups: Index, offsets: Tensor) -> None:
-    _offsets, given = _fold(offsets, 1, offsets.numel(), 1)
+    _offsets, given = _matrix(offsets)
     _call(
         lib.scatterops_group_offsets, label, offsets, _index(groups, offsets.numel() - 1)[1], given
     )
@@ -325,3 +367,67 @@ def scatter(
     if out is not None:
         _write_back(out, result)
     return result
+
+
+def number_keys(
+    label: str, results: Sequence[Tensor], keys: Tensor, mask: Tensor | None, *flags: bool
+) -> None:
+    """`results` are ids, distinct and count; `flags` are sorted and skips_negative."""
+    ids, distinct, count = results
+    (_keys, given), (_mask, masking) = _matrix(keys), _optional(mask)
+    outputs = _matrix(ids)[1], _matrix(distinct)[1], ffi.cast("int64_t *", count.data_ptr())
+    options = [(_KEY_OPTIONS_BYTES, *flags, masking)]
+    guess = _guess(keys.shape[0], 0)
+    _call(lib.scatterops_number_keys, label, keys, *outputs, given, options, guess=guess)
+
+
+def ravel_index(out: Tensor, coords: Tensor, shape: Sequence[int]) -> None:
+    _coords, given = _matrix(coords)
+    _call(lib.scatterops_ravel_index, "ravel_index", out, _matrix(out)[1], given, list(shape))
+
+
+def to_padded(
+    label: str, padded: Tensor, counts: Tensor, src: Tensor, index: Index, fill: complex
+) -> None:
+    size, capacity, *rest = padded.shape
+    (_src, source), (_ids, entries) = _matrix(src), _index(index, size)
+    outputs = _dense(padded, size, capacity, math.prod(rest)), _matrix(counts)[1]
+    zero = type(fill) is int and fill == 0
+    value = None if zero else torch.full((), fill, dtype=src.dtype, device="cpu")
+    element = _NULL if value is None else ffi.cast("void *", value.data_ptr())
+    _call(lib.scatterops_to_padded, label, src, *outputs, source, entries, element)
+
+
+def from_padded(label: str, out: Tensor, padded: Tensor, index: Index) -> None:
+    size, capacity, *rest = padded.shape
+    _padded, source = _fold(padded, size, capacity, math.prod(rest))
+    _ids, entries = _index(index, size)
+    _call(lib.scatterops_from_padded, label, out, _matrix(out)[1], source, entries)
+
+
+# Below, `cloud` is the points, the grid's values, and the frames' offsets or None.
+
+
+def voxel_coords(coords: Tensor, *cloud: Any) -> None:
+    _points, given = _cloud(*cloud)
+    _call(lib.scatterops_voxel_coords, "voxel_coords", coords, _matrix(coords)[1], given)
+
+
+def number_voxels(inverse: Tensor, bounds: Tensor, max_voxels: int, *cloud: Any) -> None:
+    _points, given = _cloud(*cloud)
+    voxels = [(_VOXELS_BYTES, max_voxels, inverse.data_ptr(), bounds.data_ptr())]
+    guess = _guess(inverse.numel(), 0)
+    _call(lib.scatterops_number_voxels, "voxelize", inverse, voxels, given, guess=guess)
+
+
+def fill_voxels(
+    results: Sequence[Tensor], inverse: Tensor, bounds: Tensor, max_points: int, *cloud: Any
+) -> None:
+    """`results` are features, coords, counts and slot."""
+    _points, given = _cloud(*cloud)
+    inverse, bounds = inverse.contiguous(), bounds.contiguous()
+    size, mean = results[2].numel(), results[0].dim() == 2
+    numbers = (_VOXELS_BYTES, 0, inverse.data_ptr(), bounds.data_ptr())
+    voxels = [(*numbers, max_points, size, mean, *map(Tensor.data_ptr, results))]
+    guess = _guess(inverse.numel(), size)
+    _call(lib.scatterops_fill_voxels, "voxelize", inverse, voxels, given, guess=guess)

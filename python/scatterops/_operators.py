@@ -1,4 +1,4 @@
-"""The operators that move and reduce rows: schemas, kernels and fake kernels.
+"""The operators that move, reduce and pad rows: schemas, kernels and fake kernels.
 
 `dim` counts from the front. `factor` is an `alpha` that came as a tensor.
 """
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from scatterops import _batching, _gradients, _native
-from scatterops._routing import INDEX, define
+from scatterops._routing import CLOUD, INDEX, define
 
 _SCATTER = (
     "int dim, SymInt size, str reduce, bool with_old, bool? deterministic, Scalar alpha, "
@@ -113,4 +113,69 @@ scatter_ = define(
     _scatter_in_place,
     lambda *_: None,
     lambda _, *arguments: scatter_by_copy(*arguments),
+)
+
+
+def _fake_to_padded(src: Tensor, size: int, capacity: int, *_: Any) -> tuple[Tensor, Tensor]:
+    return src.new_empty(size, capacity, *src.shape[1:]), src.new_empty(size, dtype=torch.int64)
+
+
+def _to_padded(
+    src: Tensor, size: int, capacity: int, fill: complex, label: str, *index: Any
+) -> tuple[Tensor, Tensor]:
+    results = _fake_to_padded(src, size, capacity)
+    _native.to_padded(label, *results, src, index, fill)
+    return results
+
+
+to_padded = define(
+    f"to_padded(Tensor src, SymInt size, SymInt capacity, Scalar fill, str label, {INDEX}) "
+    "-> (Tensor, Tensor)",
+    _to_padded,
+    _fake_to_padded,
+    lambda *arguments: _gradients.ToPadded.apply(*arguments),
+)
+
+
+def _fake_from_padded(padded: Tensor, label: str, ids: Tensor, *_: Any) -> Tensor:
+    return padded.new_empty(ids.shape[0], *padded.shape[2:])
+
+
+def _from_padded(padded: Tensor, label: str, *index: Any) -> Tensor:
+    out = _fake_from_padded(padded, label, *index)
+    _native.from_padded(label, out, padded, index)
+    return out
+
+
+from_padded = define(
+    f"from_padded(Tensor padded, str label, {INDEX}) -> Tensor",
+    _from_padded,
+    _fake_from_padded,
+    lambda *arguments: _gradients.FromPadded.apply(*arguments),
+)
+
+
+def _fake_fill_voxels(
+    size: int, mean: bool, inverse: Tensor, bounds: Tensor, max_points: int, *cloud: Any
+) -> tuple[Tensor, ...]:
+    points, _, offsets = cloud
+    length, width = points.shape
+    features = points.new_empty(size, width) if mean else points.new_empty(size, max_points, width)
+    coords = points.new_empty(size, 3 if offsets is None else 4, dtype=torch.int32)
+    return features, coords, coords.new_empty(size), inverse.new_empty(length)
+
+
+def _fill_voxels(*arguments: Any) -> tuple[Tensor, ...]:
+    results = _fake_fill_voxels(*arguments)
+    _native.fill_voxels(results, *arguments[2:])
+    return results
+
+
+# Takes the results of `number_voxels`, and gives features, coords, counts and slot.
+fill_voxels = define(
+    "fill_voxels(SymInt size, bool mean, Tensor inverse, Tensor bounds, SymInt max_points, "
+    f"{CLOUD}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _fill_voxels,
+    _fake_fill_voxels,
+    lambda *arguments: _gradients.FillVoxels.apply(*arguments),
 )

@@ -11,6 +11,8 @@ from scatterops import _batching, _torch_private
 
 # The last arguments of an operator that takes a `_native.Index`.
 INDEX = "Tensor ids, Tensor? offsets, Tensor? sorted_ids, Tensor? order"
+# Those of one that takes points. `grid` is the voxel size and then the range.
+CLOUD = "Tensor points, float[] grid, Tensor? offsets"
 
 _LIBRARY = torch.library.Library("scatterops", "DEF")
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)

@@ -5,9 +5,8 @@ from torch import Tensor
 
 from scatterops import _arguments, _native, _operators, _torch_private
 from scatterops._checking import checked
-from scatterops._groups import Groups, parts_of
+from scatterops._groups import Groups, parts_and_size
 from scatterops._library import MAX_LENGTH
-from scatterops._native import Index
 
 
 def _check_reduction(
@@ -19,24 +18,6 @@ def _check_reduction(
     if reduce != "assign":
         _arguments.number_type(name, src, reduce)
     return None if deterministic is None else _arguments.flag(name, "deterministic", deterministic)
-
-
-def _parts_and_size(
-    name: str, src: Tensor, index: Tensor | Groups, dim: int, size: int | None, source: str
-) -> tuple[Index, int]:
-    if size is not None:
-        size = _arguments.count(name, source, size)
-    if isinstance(index, Groups):
-        parts, size = parts_of(name, index, src, size, source), index.size
-    else:
-        parts = (_arguments.ids(name, "index", index, src.device), None, None, None)
-        size = _arguments.size_of(name, parts[0]) if size is None else size
-    length = parts[0].shape[0]
-    if length != src.shape[dim]:
-        raise ValueError(
-            f"{name}: index has {length} entries, but needs src.size(dim), {src.shape[dim]}"
-        )
-    return parts, size
 
 
 @checked
@@ -66,7 +47,7 @@ def scatter(
     _arguments.tensor("scatter", "src", src)
     dim = _arguments.dim("scatter", dim, src)
     exact = _check_reduction("scatter", src, reduce, deterministic)
-    parts, size = _parts_and_size("scatter", src, index, dim, dim_size, "dim_size")
+    parts, size = parts_and_size("scatter", src, index, dim, dim_size, "dim_size")
     out: Tensor = _operators.scatter(
         src, None, dim, size, reduce, False, exact, 1, None, "scatter", *parts
     )
@@ -101,7 +82,7 @@ def scatter_(
             f"scatter_: out has shape {list(out.shape)}, but needs that of src, "
             f"{list(src.shape)}, in every dimension except {dim}"
         )
-    parts, size = _parts_and_size("scatter_", src, index, dim, out.shape[dim], "out.size(dim)")
+    parts, size = parts_and_size("scatter_", src, index, dim, out.shape[dim], "out.size(dim)")
     if out.requires_grad and torch.is_grad_enabled() and out.is_leaf:
         raise RuntimeError(
             "scatter_: out is a leaf that requires a gradient, so it can be changed only under "
@@ -119,7 +100,7 @@ def _choose(
     _arguments.tensor(name, "src", src)
     dim = _arguments.dim(name, dim, src)
     _arguments.number_type(name, src, reduce)
-    parts, size = _parts_and_size(name, src, index, dim, dim_size, "dim_size")
+    parts, size = parts_and_size(name, src, index, dim, dim_size, "dim_size")
     values, arg = _operators.scatter_with_arg(
         src, None, dim, size, reduce, False, True, 1, None, name, *parts
     )

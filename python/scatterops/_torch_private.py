@@ -1,7 +1,7 @@
 """Every use of PyTorch's private API."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import _C, Tensor
@@ -9,6 +9,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
+
+Constant = TypeVar("Constant", bound=Callable[..., Any])
 
 # The library that `torch_parallel_for` can be reached through.
 EXTENSION_PATH: str = _C.__file__
@@ -67,16 +69,31 @@ def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
     return run
 
 
-def register_container(cls: type, field: str, rebuild: Callable[[Any], Any]) -> None:
-    """Lets `torch.export` and `torch.func` see the tensors in one field of a class."""
+def constant_in_graphs(function: Constant) -> Constant:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _stored_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def register_container(cls: type, fields: tuple[str, ...], rebuild: Callable[..., Any]) -> None:
+    """Lets `torch.export` and `torch.func` see the tensors in some fields of a class."""
     _pytree.register_pytree_node(
         cls,
-        lambda value: ([getattr(value, field)], None),
+        lambda value: ([getattr(value, field) for field in fields], None),
         lambda children, _: rebuild(*children),
-        serialized_type_name=f"{cls.__module__}.{cls.__name__}",
+        serialized_type_name=_stored_name(cls),
         flatten_with_keys_fn=lambda value: (
-            [(_pytree.GetAttrKey(field), getattr(value, field))],
+            [(_pytree.GetAttrKey(field), getattr(value, field)) for field in fields],
             None,
         ),
     )
-    register_pytree_flatten_spec(cls, lambda value, _: [getattr(value, field)])
+    register_pytree_flatten_spec(cls, lambda value, _: [getattr(value, field) for field in fields])
+
+
+def register_named_tuple(cls: Any) -> None:
+    """Lets `torch.export` save a program that returns one."""
+    _pytree._register_namedtuple(cls, serialized_type_name=_stored_name(cls))

@@ -31,6 +31,8 @@ def ids_and_size(index: Tensor | Grouped, size: int | None) -> tuple[Tensor, int
 
 
 class Groups:
+    keys: Tensor  # from `from_keys` only
+
     def __init__(self, index: Tensor, size: int | None = None) -> None:
         ids, self.size = ids_and_size(index, size)
         self.index = ids.clone()
@@ -57,6 +59,39 @@ class Groups:
         index = offsets.new_full((length,), -1)
         index[first:last] = torch.repeat_interleave(offsets.diff())
         return cls(index, len(offsets) - 1)
+
+    @classmethod
+    def from_keys(
+        cls,
+        keys: Tensor,
+        size: int | None = None,
+        *,
+        order: str = "sorted",
+        mask: Tensor | None = None,
+    ) -> "Groups":
+        places = torch.arange(len(keys), device=keys.device)
+        places = places if mask is None else places[mask]
+        values = keys.long()
+        rows = (values if keys.dim() == 2 else values[:, None])[places]
+        if keys.dtype == torch.uint64:
+            rows = rows ^ -(2**63)
+        ids = torch.zeros_like(places)
+        for column in rows.unbind(1):
+            ids = (ids * len(ids) + column.unique(return_inverse=True)[1]).unique(
+                return_inverse=True
+            )[1]
+        numbered = cls(ids)
+        firsts = places[numbered.order[numbered.offsets[:-1]]]
+        if order == "first":
+            firsts, ids = firsts.sort().values, firsts.argsort().argsort()[ids]
+        size = len(firsts) if size is None else size
+        index = places.new_full((len(keys),), -1)
+        index[places] = ids.where(ids < size, -1)
+        groups = cls(index, size)
+        distinct = values.new_full((size, *keys.shape[1:]), -1)
+        distinct[: len(firsts)] = values[firsts[:size]]
+        groups.keys = distinct.to(keys.dtype)
+        return groups
 
 
 def group_rank(index: Tensor | Grouped, size: int | None = None) -> Tensor:
