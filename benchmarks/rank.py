@@ -3,18 +3,24 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from benchmarks.rows import Case, Inputs, M, Row, memory_limit
+
+
+def rank_by_sorting(index: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The order that sorts an index, and the id and rank at each sorted place."""
+    ids, order = index.sort(stable=True)
+    starts = torch.searchsorted(ids, torch.arange(size, device=ids.device))
+    return order, ids, torch.arange(len(ids), device=ids.device) - starts[ids]
 
 
 def ranks(inputs: Inputs, length: int, size: int, sized: bool = True) -> Case:
     index, size = inputs.ids(length, size), inputs.count(size)
 
-    def by_sorting() -> torch.Tensor:
-        ids, order = index.sort(stable=True)
-        starts = torch.searchsorted(ids, torch.arange(size, device=ids.device))
-        places = torch.arange(len(ids), device=ids.device)
-        return torch.empty_like(order).scatter_(0, order, places - starts[ids])
+    def by_sorting() -> Tensor:
+        order, _, sorted_ranks = rank_by_sorting(index, size)
+        return torch.empty_like(order).scatter_(0, order, sorted_ranks)
 
     return Case(
         "group_rank",

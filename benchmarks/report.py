@@ -20,9 +20,11 @@ def cells(row: dict[str, Any]) -> list[str]:
     speedup, floors = peer / ours, ours / max(row["floor_us"], 0.1)
     target = memory = ""
     if least := row["target_speedup"]:
-        target = f"{least}x" + ("" if speedup >= least else ", **missed**")
+        target = f"{least:.3g}x" + ("" if speedup >= least else ", **missed**")
     elif most := row["target_floors"]:
         target = f"{most} floors" + ("" if floors <= most else ", **missed**")
+    elif most := row.get("target_us"):
+        target = f"{most} us" + ("" if ours <= most else ", **missed**")
     if row["extra_bytes"] is not None:
         share = row["extra_bytes"] / row["limit_bytes"]
         memory = f"{share:.0%}" + ("" if share <= 1 else ", **missed**")

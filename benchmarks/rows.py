@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ class Inputs:
 
     device: torch.device
     shrink: int = 1
+    data: Path | None = None  # the folder of real data; None: make some up
 
     def count(self, full: int) -> int:
         return max(full // self.shrink, 2)
@@ -55,8 +57,9 @@ class Row:
     build: Callable[[Inputs], Case]
     speedup: float | None = None  # target: at least this many times as fast as the fastest peer
     floors: float | None = None  # target: at most this many times the floor
-    cpu_speedup: float | None = None  # the target on the CPU, at a sixteenth of the size
-    wall: bool = False  # timed by the host, with a warm cache
+    microseconds: float | None = None  # target: at most so long
+    cpu_speedup: float | None = None  # the target on the CPU
+    wall: bool = False  # on CUDA, timed by the host, with a warm cache
 
 
 def memory_limit(length: int, size: int, src: Tensor) -> int:

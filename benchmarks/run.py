@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import operator
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,12 +13,12 @@ import torch
 from tqdm import tqdm
 
 import scatterops
-from benchmarks import gather, rank, report, scatter
+from benchmarks import gather, padding, rank, report, scatter, voxels
 from benchmarks.rows import Case, Inputs, M, Row
 from scatterops._checking import compare
 from scatterops._timing import median_microseconds, wall_microseconds
 
-ROWS = {row.name: row for family in (gather, scatter, rank) for row in family.ROWS}
+ROWS = {row.name: row for family in (gather, scatter, rank, voxels, padding) for row in family.ROWS}
 
 
 def copy_rate(inputs: Inputs) -> float:
@@ -48,10 +50,10 @@ def extra_bytes(ours: Callable[[], Any]) -> int:
 def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
     torch.manual_seed(0)
     case = row.build(inputs)
-    ours = case.ours or partial(getattr(scatterops, case.operation), **case.arguments)
+    ours = case.ours or partial(operator.attrgetter(case.operation)(scatterops), **case.arguments)
     check(case, ours)
-    timer = wall_microseconds if row.wall else median_microseconds
     on_cuda = inputs.device.type == "cuda"
+    timer = wall_microseconds if row.wall and on_cuda else median_microseconds
     return {
         "name": row.name,
         "workload": row.workload,
@@ -62,6 +64,7 @@ def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
         "floor_us": round(case.moved_bytes / rate, 1),
         "target_speedup": row.speedup if on_cuda else row.cpu_speedup,
         "target_floors": row.floors if on_cuda else None,
+        "target_us": row.microseconds if on_cuda else None,
         "extra_bytes": extra_bytes(ours) if on_cuda else None,
         "limit_bytes": case.memory_limit,
     }
@@ -79,12 +82,20 @@ def main(argv: list[str] | None = None) -> None:
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--shrink", type=int, help="divides the sizes (default: 16 on the CPU)")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=os.environ.get("SCATTEROPS_DATA"),
+        help="a folder with lidar/ (default: SCATTEROPS_DATA; without it, frames are synthetic)",
+    )
     options = parser.parse_args(argv)
     if unknown := [name for name in options.rows if name not in ROWS]:
         parser.error(f"no row is called {', '.join(unknown)}")
 
     on_cuda = options.device == "cuda"
-    inputs = Inputs(torch.device(options.device), options.shrink or (1 if on_cuda else 16))
+    inputs = Inputs(
+        torch.device(options.device), options.shrink or (1 if on_cuda else 16), options.data
+    )
     rate = copy_rate(inputs)
     results: dict[str, Any] = {
         "device": torch.cuda.get_device_name()
@@ -93,6 +104,7 @@ def main(argv: list[str] | None = None) -> None:
         "torch": torch.__version__,
         "build": scatterops.build_info(),
         "shrink": inputs.shrink,
+        "real_frames": options.data is not None,
         "copy_gb_per_s": round(rate / 1e3, 1),
         "rows": [],
     }

@@ -11,7 +11,7 @@ import torch
 import scatterops.__main__
 from benchmarks import report, run
 from cases import run_python
-from examples import graphsage
+from examples import graphsage, pillars
 
 
 def test_demo(capsys):
@@ -21,7 +21,9 @@ def test_demo(capsys):
     assert printed.count(" equal ") == 5
 
 
-def test_benchmarks_from_run_to_page(tmp_path, device):
+def test_benchmarks_from_run_to_page(tmp_path, monkeypatch, device):
+    monkeypatch.delenv("SCATTEROPS_DATA", raising=False)
+    monkeypatch.setattr(scatterops._timing, "_WALL_CALLS", 2)
     results, page = tmp_path / "results.json", tmp_path / "results.md"
     run.main([*run.ROWS, "--shrink", "8192", "--device", device.type, "--output", str(results)])
     assert [row["name"] for row in json.loads(results.read_text())["rows"]] == list(run.ROWS)
@@ -94,3 +96,40 @@ def test_graphsage_on_tolokers(data, cuda):
 def test_graphsage_is_reproducible(device):
     printed = run_python(graphsage.__file__, "--steps", 5, "--device", device.type).stdout
     assert "the same weights, bit for bit" in printed
+
+
+def run_pillars(tmp_path, device, *arguments):
+    picture = tmp_path / "view.png"
+    pillars.main([*map(str, arguments), "--device", device.type, "--output", str(picture)])
+    assert picture.stat().st_size > 50_000
+
+
+def test_pillars_on_a_synthetic_frame(tmp_path, capsys, device):
+    run_pillars(tmp_path, device)
+    reached, kept = re.search(r"reached (\S+) of the (\S+) kept", capsys.readouterr().out).groups()
+    assert 0 < int(reached.replace(",", "")) <= int(kept.replace(",", ""))
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "totals"),
+    [
+        ("kitti_000002_full.bin", [], "5,035 pillars keep 34,316"),
+        (
+            "nuscenes_10sweep_f16.bin",
+            ["--sensor=nuscenes", "--half"],
+            "22,286 pillars keep 195,171",
+        ),
+    ],
+)
+def test_pillars_on_real_frames(file, options, totals, data, tmp_path, capsys, device):
+    run_pillars(tmp_path, device, data / "lidar" / file, *options)
+    assert totals in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("content", [None, b"", b"1234567", bytes(20)])
+def test_pillars_refuses_a_file_that_is_no_frame(content, tmp_path, capsys):
+    if content is not None:
+        (tmp_path / "frame.bin").write_bytes(content)
+    with pytest.raises(SystemExit):
+        pillars.main([str(tmp_path / "frame.bin")])
+    assert "frame.bin" in capsys.readouterr().err

@@ -1,0 +1,144 @@
+"""Runs a pillar encoder on one LiDAR frame, forward and backward, and draws it from above.
+
+The frame is a KITTI or nuScenes .bin file: rows of x, y, z and reflectance, to which nuScenes adds
+a fifth column. Without a file, a synthetic street is used.
+"""
+
+import argparse
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+import scatterops
+from scatterops import VoxelGrid, Voxels
+
+
+@dataclass(frozen=True)
+class Sensor:
+    columns: int
+    grid: VoxelGrid
+    max_points: int
+    max_voxels: int = 40_000
+
+
+SENSORS = {
+    "kitti": Sensor(4, VoxelGrid((0.16, 0.16, 4), (0, -39.68, -3, 69.12, 39.68, 1)), 32),
+    "nuscenes": Sensor(5, VoxelGrid((0.25, 0.25, 8), (-50, -50, -5, 50, 50, 3)), 64),
+}
+
+
+def to_canvas(rows: Tensor, coords: Tensor, grid: VoxelGrid) -> Tensor:
+    """[pillars, C] to [y, x, C], with zeros where there is no pillar."""
+    nx, ny, _ = grid.shape
+    places = scatterops.ravel_index(coords[:, 1:], (ny, nx))
+    return scatterops.scatter(rows, places, dim_size=ny * nx, reduce="assign").view(ny, nx, -1)
+
+
+class PillarEncoder(nn.Module):
+    """Encodes each point with its offset from its pillar's mean, and keeps a pillar's maxima."""
+
+    def __init__(self, sensor: Sensor, channels: int = 32) -> None:
+        super().__init__()
+        self.sensor = sensor
+        self.linear = nn.Linear(sensor.columns + 3, channels, bias=False)
+        self.norm = nn.BatchNorm1d(channels)
+
+    def forward(self, points: Tensor) -> tuple[Tensor, Voxels]:
+        sensor = self.sensor
+        pillars = scatterops.voxelize(points, sensor.grid, sensor.max_points, sensor.max_voxels)
+        xyz, counts = pillars.features[..., :3], pillars.counts[:, None]
+        offsets = xyz - (xyz.sum(1) / counts)[:, None]
+        rows = torch.cat([pillars.features, offsets], 2)
+        present = torch.arange(sensor.max_points, device=points.device) < counts
+        encoded = self.norm(self.linear(rows[present])).relu()
+        features = scatterops.scatter_max(encoded, present.nonzero()[:, 0], 0, len(counts))[0]
+        return to_canvas(features, pillars.coords, sensor.grid), pillars
+
+
+def synthetic_frame(length: int, columns: int) -> Tensor:
+    """What a spinning sensor with 64 beams sees of a street between two walls, beam by beam."""
+    generator = torch.Generator().manual_seed(0)
+    turns = torch.arange(length) * (64 / length)
+    slope, angle = (0.03 - turns.floor() * 0.007).tan(), turns * 2 * math.pi
+    to_wall = (9 + 2 * (7 * angle).sin().sign()) / angle.sin().abs()
+    reach = torch.minimum(to_wall, 1.7 / (-slope).clamp(min=0.02))
+    xyz = torch.stack([angle.cos(), angle.sin(), slope], 1) * reach[:, None]
+    noise = torch.rand(length, columns, generator=generator)
+    return torch.cat([xyz + 0.04 * noise[:, :3], noise[:, 3:]], 1)
+
+
+def read_frame(path: Path, columns: int, half: bool = False) -> Tensor:
+    dtype = np.dtype("<f2" if half else "<f4")
+    content, point_bytes = path.read_bytes(), columns * dtype.itemsize
+    if not content or len(content) % point_bytes:
+        raise ValueError(
+            f"{path} has {len(content)} bytes, but needs points of {columns} {dtype} values each"
+        )
+    return torch.from_numpy(np.frombuffer(content, dtype).astype(np.float32)).view(-1, columns)
+
+
+def draw(panels: dict[str, Tensor], grid: VoxelGrid, path: Path) -> None:
+    """Each panel is [y, x], and is blank where it is 0."""
+    x_low, y_low, _, x_high, y_high, _ = grid.point_range
+    figure = Figure(figsize=(6 * len(panels), 5.6), layout="constrained")
+    for axes, (title, values) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        image = axes.imshow(
+            np.ma.masked_less_equal(values.detach().cpu().numpy(), 0),
+            norm=LogNorm(),
+            origin="lower",
+            extent=(x_low, x_high, y_low, y_high),
+            interpolation="nearest",
+        )
+        axes.set(title=title, xlabel="x (m)", ylabel="y (m)")
+        figure.colorbar(image, shrink=0.8)
+    figure.savefig(path, dpi=120)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("frame", nargs="?", type=Path)
+    parser.add_argument("--sensor", choices=SENSORS, default="kitti")
+    parser.add_argument("--half", action="store_true", help="the file holds float16, not float32")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--output", type=Path, default=Path("pillars.png"))
+    options = parser.parse_args(argv)
+    sensor = SENSORS[options.sensor]
+    if options.frame is None:
+        points = synthetic_frame(120_000, sensor.columns)
+    else:
+        try:
+            points = read_frame(options.frame, sensor.columns, options.half)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+    points = points.to(options.device).requires_grad_()
+
+    torch.manual_seed(0)
+    canvas, pillars = PillarEncoder(sensor).to(options.device)(points)
+    kept = int(pillars.counts.sum())
+    print(f"{len(pillars.counts):,} pillars keep {kept:,} of {len(points):,} points")
+    if kept == 0:
+        parser.error(f"no point lies in {sensor.grid}; check --sensor and --half")
+    canvas.square().mean().backward()
+    pull = points.grad.norm(dim=1)
+    print(f"the gradient reached {int(pull.count_nonzero()):,} of the {kept:,} kept points")
+
+    def from_above(values: Tensor) -> Tensor:
+        return to_canvas(values, pillars.coords, sensor.grid)[..., 0]
+
+    panels = {
+        "points kept": from_above(pillars.counts),
+        "norm of the encoded features": canvas.norm(dim=2),
+        "largest gradient of a point": from_above(scatterops.scatter_max(pull, pillars.inverse)[0]),
+    }
+    draw(panels, sensor.grid, options.output)
+    print(f"saved {options.output}")
+
+
+if __name__ == "__main__":
+    main()
