@@ -17,7 +17,8 @@ enum {
     LISTED_ENTRIES = 8 << 20,        /* which this bounds, however uneven the frames are */
 
     /* The CPU. */
-    TABLE_ROW_ELEMENTS = 8, /* tables beat the sort on rows up to so wide */
+    TABLE_ROW_ELEMENTS = 8,  /* tables beat the sort on rows up to so wide */
+    LISTED_GROUPS = 1 << 20, /* so many counters stay in the cache */
 
     BY_GROUP_ROW_BYTES = 128, /* rows that are written out of order must fill cache lines */
 };
@@ -105,6 +106,9 @@ bool so_ranks_by_counting(const so_call *call, const scatterops_index *index) {
 }
 
 bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_t frames) {
-    return !on_cpu(call) && !index->offsets &&
-           index->length <= so_min(frames * LISTED_FRAME, LISTED_ENTRIES);
+    if (index->offsets)
+        return false;
+    if (on_cpu(call))
+        return index->size <= LISTED_GROUPS && index->length <= LISTED_ENTRIES;
+    return index->length <= so_min(frames * LISTED_FRAME, LISTED_ENTRIES);
 }

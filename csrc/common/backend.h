@@ -125,7 +125,7 @@ typedef struct so_backend {
     /* Rank a plain index with a counter for each id, or runs by their places. */
     scatterops_status (*rank_by_counting)(so_call *call, const so_rank_job *job);
     scatterops_status (*rank_runs)(so_call *call, const so_rank_job *job);
-    scatterops_status (*list)(so_call *call, const so_list_job *job); /* CUDA only */
+    scatterops_status (*list)(so_call *call, const so_list_job *job);
 
     scatterops_status (*number)(so_call *call, const so_number_job *job);
     scatterops_status (*ravel)(so_call *call, const so_ravel_job *job);

@@ -100,7 +100,7 @@ SO_INLINE void so_label_entry(const so_numbering *numbering, int64_t entry) {
     }
     const bool kept = so_within(id, job->size);
     so_set(job->ids, entry, kept ? start + id : -1);
-    if (kept && first == entry)
+    if (job->distinct.data && kept && first == entry)
         for (int64_t column = 0; column < job->distinct.inner; ++column)
             so_set(so_row_of(&job->distinct, id), column,
                    so_get(so_row_of(&job->keys, entry), column));
@@ -112,7 +112,7 @@ SO_INLINE void so_label(const so_numbering *numbering, int64_t item) {
     const int64_t count = so_min(numbering->numbers[numbering->length], job->size);
     if (item < numbering->length)
         so_label_entry(numbering, item);
-    if (item >= count && item < job->distinct.rows)
+    if (item < job->distinct.rows && item >= count)
         for (int64_t column = 0; column < job->distinct.inner; ++column)
             so_set(so_row_of(&job->distinct, item), column, -1);
     if (item > 0 || job->frames.offsets.data)

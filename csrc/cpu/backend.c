@@ -27,6 +27,7 @@ const so_backend so_cpu_backend = {
     .expand_offsets = so_cpu_expand_offsets,
     .rank_by_counting = so_cpu_rank_by_counting,
     .rank_runs = so_cpu_rank_runs,
+    .list = so_cpu_list,
     .number = so_cpu_number,
     .ravel = so_cpu_ravel,
     .locate = so_cpu_locate,

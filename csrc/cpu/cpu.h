@@ -12,6 +12,7 @@ scatterops_status so_cpu_find_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cpu_expand_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cpu_rank_by_counting(so_call *call, const so_rank_job *job);
 scatterops_status so_cpu_rank_runs(so_call *call, const so_rank_job *job);
+scatterops_status so_cpu_list(so_call *call, const so_list_job *job);
 scatterops_status so_cpu_number(so_call *call, const so_number_job *job);
 scatterops_status so_cpu_ravel(so_call *call, const so_ravel_job *job);
 scatterops_status so_cpu_locate(so_call *call, const so_locate_job *job);
@@ -48,7 +49,7 @@ scatterops_status so_cpu_for_rows(so_call *call, int64_t count, const scatterops
 /* Defines a task that calls `function(&job, item)`, on a copy of the job that no store can alias.
  */
 #define SO_CPU_TASK(name, Job, function)                                                           \
-    static void name(int64_t first, int64_t last, void *state) {                                   \
+    static __attribute__((flatten)) void name(int64_t first, int64_t last, void *state) {          \
         const Job job = *(const Job *)state;                                                       \
         for (int64_t item = first; item < last; ++item)                                            \
             function(&job, item);                                                                  \

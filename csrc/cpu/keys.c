@@ -33,8 +33,7 @@ static inline int64_t find_owner(const so_numbering *numbering, int64_t entry, i
 }
 
 /* Asks for a batch of slots before it needs the first. */
-static void insert_task(int64_t first, int64_t last, void *state) {
-    const so_numbering numbering = *(const so_numbering *)state;
+static inline void insert(so_numbering numbering, int64_t first, int64_t last) {
     for (; first < last; first += BATCH) {
         const int64_t count = so_min(BATCH, last - first);
         int64_t slots[BATCH];
@@ -50,6 +49,18 @@ static void insert_task(int64_t first, int64_t last, void *state) {
                 if (exchange(&numbering.earlier[owner], &seen, owner - entry))
                     break;
         }
+    }
+}
+
+/* The usual keys get a loop of their own, in which their layout is known. */
+static __attribute__((flatten)) void insert_task(int64_t first, int64_t last, void *state) {
+    so_numbering numbering = *(const so_numbering *)state;
+    scatterops_array *keys = &numbering.job.keys;
+    if (keys->dtype == SCATTEROPS_INT64 && keys->inner == 1 && so_is_dense(keys) && keys->data) {
+        *keys = (scatterops_array){keys->data, SCATTEROPS_INT64, 1, keys->rows, 1, 0, 1, 1};
+        insert(numbering, first, last);
+    } else {
+        insert(numbering, first, last);
     }
 }
 

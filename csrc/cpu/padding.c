@@ -1,13 +1,27 @@
 /* Pads each group's rows to one capacity, or takes their mean. */
 #include "cpu/cpu.h"
 
+enum { CHUNK_BYTES = 16, SHORT_ROW_BYTES = 128, ROWS_AHEAD = 16 };
+
 static void copy_row(const scatterops_array *src, char *to, int64_t row, int64_t bytes) {
     const char *from = (const char *)src->data + row * src->row_stride * bytes;
-    if (src->inner_stride == 1)
-        memcpy(to, from, (size_t)(src->inner * bytes));
-    else
+    const int64_t last = src->inner * bytes - CHUNK_BYTES;
+    if (src->inner_stride != 1) {
         for (int64_t at = 0; at < src->inner; ++at)
             memcpy(to + at * bytes, from + at * src->inner_stride * bytes, (size_t)bytes);
+    } else if (so_within(last, SHORT_ROW_BYTES)) { /* a call would take longer than the copy */
+        for (int64_t at = 0; at < last + CHUNK_BYTES; at += CHUNK_BYTES)
+            memcpy(to + so_min(at, last), from + so_min(at, last), CHUNK_BYTES);
+    } else {
+        memcpy(to, from, (size_t)(src->inner * bytes));
+    }
+}
+
+/* Asks for the row of a later place, which is likely to be kept too. */
+static void look_ahead(const so_pad_job *job, so_span span, int64_t slot, int64_t bytes) {
+    if (span.start + slot + ROWS_AHEAD < job->runs.length)
+        __builtin_prefetch((const char *)job->src.data +
+                           so_member(job, span, slot + ROWS_AHEAD) * job->src.row_stride * bytes);
 }
 
 static void write_padding(const so_pad_job *job, char *to, size_t bytes) {
@@ -24,8 +38,10 @@ static void pad_group(const so_pad_job *job, int64_t group, so_span span) {
     const int64_t bytes = so_element_bytes(job->src.dtype);
     const int64_t row_bytes = job->src.inner * bytes;
     char *to = (char *)job->out.data + group * job->capacity * row_bytes;
-    for (int64_t slot = 0; slot < span.count; ++slot, to += row_bytes)
+    for (int64_t slot = 0; slot < span.count; ++slot, to += row_bytes) {
+        look_ahead(job, span, slot, bytes);
         copy_row(&job->src, to, so_member(job, span, slot), bytes);
+    }
     write_padding(job, to, (size_t)((job->capacity - span.count) * row_bytes));
 }
 
@@ -57,15 +73,30 @@ static inline void finish_group(const so_pad_job *job, int64_t group) {
         pad_group(job, group, so_span_of(job, group));
 }
 
-SO_CPU_TASK(pad_task, so_pad_job, finish_group)
+typedef struct dealing {
+    so_pad_job job;
+    int64_t hands, groups; /* at a time */
+} dealing;
+
+/* Groups are dealt round, as the early ones are the fuller in order of first appearance. */
+static inline void finish_hand(const dealing *deal, int64_t hand) {
+    const int64_t size = deal->job.runs.size;
+    for (int64_t first = hand * deal->groups; first < size; first += deal->hands * deal->groups)
+        for (int64_t group = first; group < so_min(first + deal->groups, size); ++group)
+            finish_group(&deal->job, group);
+}
+
+SO_CPU_TASK(pad_task, dealing, finish_hand)
 
 scatterops_status so_cpu_pad(so_call *call, const so_pad_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
     so_cpu_will_fill(&job->out);
     const int64_t elements = so_max(1, job->out.rows * job->out.inner);
-    return so_cpu_for(call, job->runs.size, so_ceil_div(SO_ELEMENTS_PER_TASK, elements), pad_task,
-                      job);
+    const int64_t groups = so_ceil_div(SO_ELEMENTS_PER_TASK, elements);
+    const int64_t hands = so_min(call->context->threads, job->runs.size / groups);
+    const dealing deal = {*job, so_max(hands, 1), groups};
+    return so_cpu_for(call, deal.hands, 1, pad_task, &deal);
 }
 
 SO_CPU_TASK(place_task, so_place_job, so_place)

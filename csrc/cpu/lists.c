@@ -1,0 +1,36 @@
+/* Finds the first entries of each group with a counter for each, and no sort. */
+#include "cpu/cpu.h"
+
+typedef struct listing {
+    so_list_job job;
+    int32_t *ranks;
+} listing;
+
+static inline void deliver(const listing *list, int64_t entry) {
+    const so_list_job *job = &list->job;
+    const int64_t id = so_get(job->entries.group, entry);
+    const int64_t rank = list->ranks[entry];
+    /* Entries in no group go last, so that no store depends on a branch. */
+    const int64_t start = job->runs.offsets[id < 0 ? job->runs.size : id];
+    ((int32_t *)job->runs.entry.data)[start + rank] = (int32_t)entry;
+    if (job->ranks)
+        job->ranks[entry] = rank | -(int64_t)((id < 0) | (rank >= job->limit));
+}
+
+SO_CPU_TASK(deliver_task, listing, deliver)
+
+scatterops_status so_cpu_list(so_call *call, const so_list_job *job) {
+    const so_entries entries = job->entries;
+    const listing list = {*job, so_take_ids(call, entries.length, false).data};
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    SO_TRY(so_cpu_check_ids(call, &entries));
+    int32_t *counts = job->runs.offsets; /* by id + 1 */
+    memset(counts, 0, (size_t)(entries.size + 1) * sizeof *counts);
+    for (int64_t entry = 0; entry < entries.length; ++entry)
+        list.ranks[entry] = counts[so_get(entries.group, entry) + 1]++;
+    counts[0] = 0;
+    for (int64_t group = 0; group < entries.size; ++group)
+        counts[group + 1] += counts[group];
+    return so_cpu_for(call, entries.length, SO_ELEMENTS_PER_TASK, deliver_task, &list);
+}
