@@ -93,8 +93,8 @@ def test_inductor(device):
 
 def test_reduce_overhead(cuda):
     def model(ops, *arguments):
-        uses = (MODELS[name] for name in ("sum", "max", "sum_in_place", "planned", "ranked"))
-        return torch.cat([use(ops, *arguments) for use in uses])
+        names = ("sum", "max", "sum_in_place", "planned", "ranked", "voxelized")
+        return torch.cat([MODELS[name](ops, *arguments) for name in names])
 
     counters = torch._dynamo.utils.counters
     counters.clear()

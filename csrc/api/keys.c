@@ -6,8 +6,8 @@ so_numbering so_take_numbering(so_call *call, const so_number_job *job) {
     const int64_t length = job->keys.rows;
     so_numbering numbering = {.job = *job, .length = length, .slots = 2 * length};
     numbering.table = so_take(call, so_cleared_bytes(&numbering));
-    numbering.earlier = numbering.table + (call->sizing ? 0 : numbering.slots);
-    numbering.owners = so_take_ids(call, length, false).data;
+    numbering.earlier = numbering.table + (call->sizing ? 0 : numbering.slots + 1);
+    numbering.owners = so_take_ids(call, length + 1, false).data;
     numbering.numbers = so_take_ids(call, length + 1, false).data;
     return numbering;
 }

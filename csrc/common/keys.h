@@ -26,13 +26,13 @@ typedef struct so_numbering {
     so_number_job job;
     int64_t length, slots;
     uint32_t *table;   /* [slots] an owner plus 1, or 0 */
-    uint32_t *earlier; /* [length] by owner. It follows the table, and both start as zeros. */
-    int32_t *owners;   /* [length] -1 for an entry that takes no part */
+    uint32_t *earlier; /* by owner, from -1 on. It follows the table, and both start as zeros. */
+    int32_t *owners;   /* [length + 1] -1 for an entry that takes no part, and last */
     int32_t *numbers;  /* [length + 1] how many first entries are before; by value once sorted */
 } so_numbering;
 
 SO_INLINE int64_t so_cleared_bytes(const so_numbering *numbering) {
-    return (numbering->slots + numbering->length) * (int64_t)sizeof(uint32_t);
+    return (numbering->slots + 1 + numbering->length) * (int64_t)sizeof(uint32_t);
 }
 
 SO_INLINE bool so_is_unmasked(const so_number_job *job, int64_t entry) {
@@ -64,10 +64,10 @@ SO_INLINE int so_compare_keys(const scatterops_array *keys, int64_t a, int64_t b
     return 0;
 }
 
-/* The first entry with the key of this one, or -1. */
+/* The first entry with the key of this one, or -1. With no branch, a scan has many in flight. */
 SO_INLINE int64_t so_first_of(const so_numbering *numbering, int64_t entry) {
-    const int64_t owner = entry < numbering->length ? numbering->owners[entry] : -1;
-    return owner < 0 ? -1 : owner - numbering->earlier[owner];
+    const int64_t owner = numbering->owners[entry];
+    return owner - numbering->earlier[owner];
 }
 
 /* How many keys the frames before this one have, kept or not. */
@@ -112,7 +112,7 @@ SO_INLINE void so_label(const so_numbering *numbering, int64_t item) {
     const int64_t count = so_min(numbering->numbers[numbering->length], job->size);
     if (item < numbering->length)
         so_label_entry(numbering, item);
-    if (item < job->distinct.rows && item >= count)
+    if (job->distinct.data && item < job->distinct.rows && item >= count)
         for (int64_t column = 0; column < job->distinct.inner; ++column)
             so_set(so_row_of(&job->distinct, item), column, -1);
     if (item > 0 || job->frames.offsets.data)

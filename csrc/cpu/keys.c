@@ -103,6 +103,7 @@ scatterops_status so_cpu_number(so_call *call, const so_number_job *job) {
         return SCATTEROPS_OK;
     memset(numbering.table, 0, (size_t)so_cleared_bytes(&numbering));
     SO_TRY(so_cpu_for(call, numbering.length, ENTRIES_PER_TASK, insert_task, &numbering));
+    numbering.owners[numbering.length] = -1;
     int32_t keys = 0;
     for (int64_t entry = 0; entry <= numbering.length; ++entry) {
         numbering.numbers[entry] = keys;

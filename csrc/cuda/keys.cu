@@ -20,14 +20,16 @@ static __device__ int32_t find_owner(const so_numbering &numbering, int32_t entr
 }
 
 /* Of a warp's entries with one key, only the first goes to the table. */
-static __global__ void insert(const __grid_constant__ so_numbering numbering) {
+static __global__ void __launch_bounds__(SO_BLOCK, SO_KEY_BLOCKS_PER_SM)
+    insert(const __grid_constant__ so_numbering numbering) {
     const so_number_job &job = numbering.job;
-    const int32_t entry = (int32_t)so_min(so_thread(), numbering.length - 1);
-    bool takes_part = so_thread() == entry && so_is_unmasked(&job, entry);
+    const int32_t entry = (int32_t)so_thread();
+    const bool exists = so_thread() < numbering.length;
+    bool takes_part = exists && so_is_unmasked(&job, entry);
     uint32_t peers = UINT32_MAX;
     uint64_t hash = 0;
     for (int64_t column = 0; column < job.keys.inner; ++column) {
-        const int64_t value = so_get(so_row_of(&job.keys, entry), column);
+        const int64_t value = exists ? so_get(so_row_of(&job.keys, entry), column) : 0;
         takes_part &= value >= 0 || !job.skips_negative;
         peers &= __match_any_sync(UINT32_MAX, value);
         hash = so_hash(hash, value);
@@ -40,7 +42,7 @@ static __global__ void insert(const __grid_constant__ so_numbering numbering) {
             atomicMax(&numbering.earlier[owner], (uint32_t)(owner - entry));
     }
     owner = __shfl_sync(UINT32_MAX, owner, leader);
-    if (so_thread() == entry)
+    if (so_thread() <= numbering.length)
         numbering.owners[entry] = takes_part ? owner : -1;
 }
 
@@ -104,7 +106,7 @@ static scatterops_status renumber_by_value(so_call *call, const so_numbering &nu
 scatterops_status so_cuda_number(so_call *call, const so_number_job *job) {
     const so_numbering numbering = so_take_numbering(call, job);
     SO_TRY(so_clear(call, numbering.table, so_cleared_bytes(&numbering)));
-    SO_TRY(so_launch(call, insert, so_blocks(numbering.length, SO_BLOCK), SO_BLOCK, numbering));
+    SO_TRY(so_launch(call, insert, so_blocks(numbering.length + 1, SO_BLOCK), SO_BLOCK, numbering));
     SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
         return cub::DeviceScan::ExclusiveSum(scratch, bytes, so_values_of(is_first{numbering}),
                                              numbering.numbers, (uint32_t)numbering.length + 1,

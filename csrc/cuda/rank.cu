@@ -120,10 +120,10 @@ scatterops_status so_cuda_rank_runs(so_call *call, const so_rank_job *job) {
     if (runs.length <= SO_RANK_DIRECT_LENGTH || !runs.entry.data || job->out.stride != 1)
         return so_launch(call, rank_runs, blocks, SO_BLOCK, *job, (int32_t *)nullptr);
     int32_t *by_place = (int32_t *)job->out.data;
-    /* Wide ids are always in workspace, and are done with by then. */
-    int32_t *entries =
-        (int32_t *)(runs.group.wide ? runs.group.data : so_take(call, runs.length * 8));
-    int32_t *ranks = entries + runs.length;
+    /* Ids that have no offsets are in workspace, and are done with by then. Wide ones hold both. */
+    int32_t *entries = (int32_t *)(runs.offsets ? so_take(call, runs.length * 4) : runs.group.data);
+    int32_t *ranks =
+        runs.group.wide ? entries + runs.length : (int32_t *)so_take(call, runs.length * 4);
     const int bits = so_id_bits(runs.length - 1, false);
     SO_TRY(so_launch(call, rank_runs, blocks, SO_BLOCK, *job, by_place));
     SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {

@@ -24,6 +24,8 @@ enum {
 
     SO_RANK_DIRECT_LENGTH = 3 << 20, /* more ranks than stay in the cache are regrouped first */
 
+    SO_KEY_BLOCKS_PER_SM = 8, /* caps the registers */
+
     SO_LIST_SHORT = 64,   /* the most records that one thread reads; a block takes a longer list */
     SO_LIST_BATCH = 8,    /* records that a thread has in flight */
     SO_LIST_WINDOW = 16,  /* counters for each thread of such a block */

@@ -93,8 +93,14 @@ def _matrix(tensor: Tensor) -> tuple[Tensor, Struct]:
     return _fold(tensor, 1, rows, math.prod(rest))
 
 
+def _new(tensor: Tensor) -> Struct:
+    """The struct of such a tensor that has just been allocated."""
+    rows, *rest = tensor.shape
+    return _dense(tensor, 1, rows, math.prod(rest))
+
+
 def _optional(tensor: Tensor | None) -> tuple[Tensor | None, Any]:
-    """Likewise, with a pointer that can be a field of another struct."""
+    """As `_matrix`, with a pointer that can be a field of another struct."""
     if tensor is None:
         return None, _NULL
     tensor, struct = _matrix(tensor)
@@ -234,7 +240,7 @@ def common_call(src: Any, ids: Any, size: int, options: Any) -> Tensor | None:
 
 
 def _guess(length: int, size: int) -> int:
-    """Bytes that let a call number so many keys, or list so many entries in their groups."""
+    """Bytes that let a short call number so many keys, or put so many entries in groups."""
     return 21 * length + 12 * size + 8192 if length <= _SHORT_KEYS else 0
 
 
@@ -275,9 +281,11 @@ def overlaps(tensor: Tensor, other: Tensor | None = None) -> bool:
 
 
 def group(label: str, groups: Index, ids: Tensor, size: int) -> None:
-    function = lib.scatterops_group_sorted if groups[3] is None else lib.scatterops_group
+    sorts = groups[3] is not None
+    function = lib.scatterops_group if sorts else lib.scatterops_group_sorted
     _ids, plain = _index((ids, None, None, None), size)
-    _call(function, label, ids, _index(groups, size)[1], plain)
+    guess = _guess(ids.numel(), 0) if sorts else 0
+    _call(function, label, ids, _index(groups, size)[1], plain, guess=guess)
 
 
 def group_offsets(label: str, groups: Index, offsets: Tensor) -> None:
@@ -289,7 +297,7 @@ def group_offsets(label: str, groups: Index, offsets: Tensor) -> None:
 
 def group_rank(label: str, out: Tensor, index: Index, size: int) -> None:
     _ids, entries = _index(index, size)
-    _call(lib.scatterops_group_rank, label, out, _dense(out, 1, out.numel(), 1), entries)
+    _call(lib.scatterops_group_rank, label, out, _new(out), entries)
 
 
 def gather(
@@ -375,7 +383,7 @@ def number_keys(
     """`results` are ids, distinct and count; `flags` are sorted and skips_negative."""
     ids, distinct, count = results
     (_keys, given), (_mask, masking) = _matrix(keys), _optional(mask)
-    outputs = _matrix(ids)[1], _matrix(distinct)[1], ffi.cast("int64_t *", count.data_ptr())
+    outputs = _new(ids), _new(distinct), ffi.cast("int64_t *", count.data_ptr())
     options = [(_KEY_OPTIONS_BYTES, *flags, masking)]
     guess = _guess(keys.shape[0], 0)
     _call(lib.scatterops_number_keys, label, keys, *outputs, given, options, guess=guess)
@@ -383,7 +391,7 @@ def number_keys(
 
 def ravel_index(out: Tensor, coords: Tensor, shape: Sequence[int]) -> None:
     _coords, given = _matrix(coords)
-    _call(lib.scatterops_ravel_index, "ravel_index", out, _matrix(out)[1], given, list(shape))
+    _call(lib.scatterops_ravel_index, "ravel_index", out, _new(out), given, list(shape))
 
 
 def to_padded(
@@ -391,7 +399,7 @@ def to_padded(
 ) -> None:
     size, capacity, *rest = padded.shape
     (_src, source), (_ids, entries) = _matrix(src), _index(index, size)
-    outputs = _dense(padded, size, capacity, math.prod(rest)), _matrix(counts)[1]
+    outputs = _dense(padded, size, capacity, math.prod(rest)), _new(counts)
     zero = type(fill) is int and fill == 0
     value = None if zero else torch.full((), fill, dtype=src.dtype, device="cpu")
     element = _NULL if value is None else ffi.cast("void *", value.data_ptr())
@@ -402,7 +410,7 @@ def from_padded(label: str, out: Tensor, padded: Tensor, index: Index) -> None:
     size, capacity, *rest = padded.shape
     _padded, source = _fold(padded, size, capacity, math.prod(rest))
     _ids, entries = _index(index, size)
-    _call(lib.scatterops_from_padded, label, out, _matrix(out)[1], source, entries)
+    _call(lib.scatterops_from_padded, label, out, _new(out), source, entries)
 
 
 # Below, `cloud` is the points, the grid's values, and the frames' offsets or None.
@@ -410,7 +418,7 @@ def from_padded(label: str, out: Tensor, padded: Tensor, index: Index) -> None:
 
 def voxel_coords(coords: Tensor, *cloud: Any) -> None:
     _points, given = _cloud(*cloud)
-    _call(lib.scatterops_voxel_coords, "voxel_coords", coords, _matrix(coords)[1], given)
+    _call(lib.scatterops_voxel_coords, "voxel_coords", coords, _new(coords), given)
 
 
 def number_voxels(inverse: Tensor, bounds: Tensor, max_voxels: int, *cloud: Any) -> None:

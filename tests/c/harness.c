@@ -111,6 +111,7 @@ int main(void) {
     begin_tests();
     test_results();
     test_refusals();
+    test_voxels();
     end_tests();
     return 0;
 }

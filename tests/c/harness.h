@@ -36,5 +36,6 @@ int64_t draw(int64_t bound);
 
 void test_results(void);
 void test_refusals(void);
+void test_voxels(void);
 
 #endif
