@@ -23,7 +23,7 @@ def cells(row: dict[str, Any]) -> list[str]:
         target = f"{least:.3g}x" + ("" if speedup >= least else ", **missed**")
     elif most := row["target_floors"]:
         target = f"{most} floors" + ("" if floors <= most else ", **missed**")
-    elif most := row.get("target_us"):
+    elif most := row["target_us"]:
         target = f"{most} us" + ("" if ours <= most else ", **missed**")
     if row["extra_bytes"] is not None:
         share = row["extra_bytes"] / row["limit_bytes"]

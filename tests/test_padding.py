@@ -29,9 +29,8 @@ def test_every_index_form(case, device):
 
 
 @pytest.mark.parametrize("spread", ["uniform", "hot", "masked"])
-@pytest.mark.parametrize("length", [400_000, 600_000])
-def test_long_indices(length, spread, device):
-    """On CUDA the shorter is listed, with lists that span several windows, and the other sorted."""
+def test_long_indices(spread, device):
+    length = 600_000
     ids = Case("", length, 700, spread=spread).ids(device)
     src = torch.arange(length, device=device)
     for capacity in (3, 450):

@@ -62,7 +62,7 @@ static scatterops_status to_padded(const scatterops_context *context,
     so_call call;
     so_arguments arguments;
     scatterops_array counts = {0};
-    so_padding job = {.index = index, .frames = 1};
+    so_padding job = {.index = index};
     so_pad_job *pad = &job.pad;
     SO_TRY(so_begin_checks(&arguments, &call, context, "to_padded"));
     SO_TRY(check_both(&arguments, true, index, padded, &pad->out, rows, &pad->src));

@@ -6,7 +6,7 @@
 typedef struct so_padding {
     so_pad_job pad; /* without its runs */
     const scatterops_index *index;
-    int64_t frames; /* stretches of the index that share no group */
+    int64_t frames; /* as for so_pads_by_lists */
     int64_t *slots; /* null, or for a plain index: gets each entry's rank, or -1 if not kept */
 } so_padding;
 

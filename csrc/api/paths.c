@@ -110,5 +110,6 @@ bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_
         return false;
     if (on_cpu(call))
         return index->size <= LISTED_GROUPS && index->length <= LISTED_ENTRIES;
-    return index->length <= so_min(frames * LISTED_FRAME, LISTED_ENTRIES);
+    /* Lists pay where neighbours share ids and few groups are crowded, as in a scan of points. */
+    return frames > 0 && index->length <= so_min(frames * LISTED_FRAME, LISTED_ENTRIES);
 }

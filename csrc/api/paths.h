@@ -20,8 +20,8 @@ bool so_gathers_by_group(const scatterops_array *src, bool with_arg, const scatt
 /* Whether to keep a counter for each id, and not sort. */
 bool so_ranks_by_counting(const so_call *call, const scatterops_index *index);
 
-/* Whether to find each group's first entries by lists, and not sort. No group of the plain index
- * has entries in two of its `frames`. */
+/* Whether to find each group's first entries by lists, and not sort. `frames` is the number of
+ * point clouds that the ids are the voxels of, or 0 for other ids. */
 bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_t frames);
 
 #endif
