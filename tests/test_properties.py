@@ -1,13 +1,15 @@
 """Random shapes, layouts and real values, on seeded draws."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scatterops
-from cases import NUMBERS, REDUCTIONS, Case, assert_same, index_forms, layouts
+from cases import FLOATS, NUMBERS, REDUCTIONS, Case, assert_same, index_forms, layouts
+from clouds import Cloud
 from scatterops import _native
 from scatterops._checking import compare
 
@@ -83,3 +85,24 @@ def test_aliasing_agrees_with_enumeration(first, second):
     (a, in_a), (b, in_b) = build(*first), build(*second)
     assert _native.overlaps(a) == (len(set(in_a)) < len(in_a))
     assert _native.overlaps(a, b) == bool(set(in_a) & set(in_b))
+
+
+clouds = st.builds(
+    Cloud,
+    name=st.just("drawn"),
+    length=st.integers(0, 70) | st.integers(100, 6000),
+    max_points=st.integers(1, 80),
+    max_voxels=st.integers(0, 12) | st.integers(1, 900),
+    columns=st.integers(3, 9),
+    spread=st.sampled_from(["normal", "crowded", "sweeps", "on borders"]),
+)
+
+
+@settings(max_examples=100)
+@given(clouds, st.sampled_from(FLOATS), st.sampled_from([None, "mean"]), seeds, st.data())
+def test_voxels_agree_with_the_reference(device, cloud, dtype, reduce, seed, data):
+    torch.manual_seed(seed)
+    ends = data.draw(st.lists(st.integers(0, cloud.length), max_size=5))
+    arguments = replace(cloud, frames=tuple(sorted(ends)) or None).options(device)
+    arguments |= {"points": cloud.points(device, dtype), "reduce": reduce, "static": seed % 2 == 0}
+    compare("voxelize", scatterops.voxelize(**arguments), arguments)

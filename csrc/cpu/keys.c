@@ -95,7 +95,18 @@ static void renumber_by_value(const so_numbering *numbering) {
         numbering->numbers[firsts[number]] = (int32_t)number;
 }
 
-SO_CPU_TASK(label_task, so_numbering, so_label)
+/* Voxels get a loop of their own, in which most of the options are known. */
+static __attribute__((flatten)) void label_task(int64_t first, int64_t last, void *state) {
+    const so_numbering numbering = *(const so_numbering *)state;
+    const so_number_job *job = &numbering.job;
+    if (first == 0)
+        so_label(&numbering, first++);
+    if (!job->distinct.data && !job->frames.offsets.data && job->ids.wide)
+        for (; first < so_min(last, numbering.length); ++first)
+            so_label_entry(&numbering, first);
+    for (; first < last; ++first)
+        so_label(&numbering, first);
+}
 
 scatterops_status so_cpu_number(so_call *call, const so_number_job *job) {
     const so_numbering numbering = so_take_numbering(call, job);
