@@ -1,4 +1,4 @@
-/* The crossovers. docs/benchmarks.md has the measurements behind them. */
+/* The crossovers. docs/benchmarks.md has the measurements behind those for CUDA. */
 #include "api/paths.h"
 
 #include "common/reducers.h"
