@@ -75,8 +75,9 @@ def count(operation: str, name: str, value: object, limit: int = MAX_SIZE, least
 
 def read_count(value: Tensor) -> int:
     """On CUDA, this waits for the device."""
-    number: int = value.item()  # type: ignore[assignment]
-    return number if _is_concrete(number) else torch.sym_max(number, 0)
+    number: Any = value.item()
+    bounded: Any = number if _is_concrete(number) else torch.sym_max(number, 0)
+    return bounded  # type: ignore[no-any-return]
 
 
 def dim(operation: str, value: object, src: Tensor) -> int:
