@@ -24,10 +24,6 @@ SO_INLINE so_ids so_ids_at(void *data, bool wide) {
     return ids;
 }
 
-SO_INLINE int64_t so_id_bytes(so_ids ids) {
-    return ids.wide ? 8 : 4;
-}
-
 SO_INLINE int64_t so_get(so_ids ids, int64_t at) {
     if (!ids.data)
         return at;

@@ -73,10 +73,10 @@ def count(operation: str, name: str, value: object, limit: int = MAX_SIZE, least
     return number
 
 
-def read_count(value: Tensor) -> int:
-    """On CUDA, this waits for the device."""
-    number: Any = value.item()
-    bounded: Any = number if _is_concrete(number) else torch.sym_max(number, 0)
+def read_count(value: Tensor, plus: int = 0) -> int:
+    """A value on the device as a size, so not below 0. On CUDA, this waits for the device."""
+    number: Any = value.item() + plus
+    bounded: Any = max(number, 0) if _is_concrete(number) else torch.sym_max(number, 0)
     return bounded  # type: ignore[no-any-return]
 
 
@@ -161,7 +161,7 @@ def _widened(operation: str, name: str, given: Tensor) -> Tensor:
 
 def size_of(operation: str, ids: Tensor) -> int:
     """The size that ids need. On CUDA, this waits for the device."""
-    size = torch.sym_max(ids.max().item() + 1, 0) if ids.numel() else 0
+    size = read_count(ids.max(), 1) if ids.numel() else 0
     return count(operation, "the size that index needs", size)
 
 
@@ -213,16 +213,13 @@ def fill(operation: str, value: object, src: Tensor) -> complex:
         number = float(number)
         fits = not torch.finfo(src.dtype).max < abs(number) < math.inf
     else:
-        low, high = (0, 1) if src.dtype == torch.bool else _range_of(torch.iinfo(src.dtype))
+        info = None if src.dtype == torch.bool else torch.iinfo(src.dtype)
+        low, high = (0, 1) if info is None else (info.min, info.max)
         fits = low <= number <= min(high, MAX_SIZE) and number % 1 == 0
         number = int(number) if fits else number
     if not fits:
         raise ValueError(f"{operation}: fill is {value}, but needs to fit in {src.dtype}")
     return number  # type: ignore[no-any-return]
-
-
-def _range_of(info: torch.iinfo) -> tuple[int, int]:
-    return info.min, info.max
 
 
 def output(operation: str, value: object, src: Tensor, **others: object) -> Tensor:

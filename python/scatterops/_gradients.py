@@ -284,11 +284,7 @@ class _ScatterDerivatives:
         return tensor if self.alpha is None else _widened(tensor) * self.alpha
 
     def counts(self) -> Tensor:
-        ids, offsets = self.index[:2]
-        if offsets is not None:
-            return self.along_dim(offsets.diff())
-        ones = torch.ones((), dtype=torch.int32, device=ids.device).expand(ids.shape)
-        return self.along_dim(self.by_group(ones, "sum", 0))
+        return self.along_dim(_operators.counts(self.index, self.size, ""))
 
     def averaged(self, by_group: Tensor) -> Tensor:
         counts = self.counts()

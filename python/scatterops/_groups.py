@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scatterops import _arguments, _grouping, _torch_private
+from scatterops import _arguments, _grouping, _key_rows, _torch_private
 from scatterops._checking import checked
 from scatterops._library import MAX_LENGTH
 from scatterops._native import Index
 
 _FORMAT = 1  # of the pickled state
-_SIGN = -(2**63)
 _PARTS = ("ids", "offsets", "sorted_ids", "order", "keys")
 
 
@@ -20,33 +19,6 @@ def _ids_and_size(name: str, index: Tensor, size: int | None) -> tuple[Tensor, i
     ids = _arguments.ids(name, "index", index)
     size = _arguments.size_of(name, ids) if size is None else size
     return ids, _arguments.count(name, "size", size, MAX_LENGTH)
-
-
-def _key_rows(name: str, keys: Tensor) -> Tensor:
-    """A matrix of int32 or int64 whose rows compare as the keys do."""
-    if _arguments.tensor(name, "keys", keys).dim() not in (1, 2):
-        raise _arguments.wrong_shape(name, "keys", keys, "one or two dimensions")
-    if keys.dtype == torch.uint64:
-        keys = keys.view(torch.int64) ^ _SIGN
-    return _arguments.integer_rows(name, "keys", keys if keys.dim() == 2 else keys[:, None])
-
-
-def _keys_like(keys: Tensor, rows: Tensor, count: Tensor) -> Tensor:
-    """The inverse of `_key_rows`, for the first `count` rows. The rest keep all bits set."""
-    if keys.dtype != rows.dtype:
-        unsigned = keys.dtype == torch.uint64
-        if unsigned:
-            used = torch.arange(rows.shape[0], device=rows.device) < count
-            rows = rows ^ used[:, None] * _SIGN
-        rows = rows.view(keys.dtype) if unsigned else rows.to(keys.dtype)
-    return rows if keys.dim() == 2 else rows[:, 0]
-
-
-def _check_mask(name: str, mask: Tensor, rows: Tensor) -> None:
-    if _arguments.tensor(name, "mask", mask, rows.device).dtype != torch.bool:
-        raise TypeError(f"{name}: mask is {mask.dtype}, but needs to be torch.bool")
-    if mask.shape != rows.shape[:1]:
-        raise _arguments.wrong_shape(name, "mask", mask, f"[{rows.shape[0]}]")
 
 
 class Groups:
@@ -81,7 +53,7 @@ class Groups:
         """
         name = "Groups.from_offsets"
         given = _arguments.offsets(name, offsets)
-        end = torch.sym_max(given[-1].item(), 0) if length is None else length
+        end = _arguments.read_count(given[-1]) if length is None else length
         length = _arguments.count(name, "length", end, MAX_LENGTH)
         ids, stored = _grouping.group_offsets(given, length)
         return cls._of((ids, stored, None, None))
@@ -103,11 +75,11 @@ class Groups:
         number of groups is read back from the device.
         """
         name = "Groups.from_keys"
-        rows = _key_rows(name, keys)
+        rows = _key_rows.as_rows(name, keys)
         if order not in ("sorted", "first"):
             raise ValueError(f"{name}: order is {order!r}, but needs to be 'sorted' or 'first'")
         if mask is not None:
-            _check_mask(name, mask, rows)
+            _key_rows.check_mask(name, mask, rows)
         most = rows.shape[0] if size is None else _arguments.count(name, "size", size, MAX_LENGTH)
         ids, distinct, count = _grouping.number_keys(
             rows, mask, most, order == "sorted", False, name
@@ -116,7 +88,7 @@ class Groups:
             most = _arguments.read_count(count)
             distinct = distinct.narrow_copy(0, 0, most)
         parts = _grouping.group(ids, most)
-        return cls._of(parts, _keys_like(keys, distinct, count))
+        return cls._of(parts, _key_rows.like(keys, distinct, count))
 
     @classmethod
     def _of(cls, parts: Index, keys: Tensor | None = None) -> "Groups":

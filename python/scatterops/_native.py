@@ -43,7 +43,7 @@ _CLOUD_BYTES = ffi.sizeof("scatterops_cloud")
 _VOXELS_BYTES = ffi.sizeof("scatterops_voxels")
 _NULL = ffi.NULL
 _SHORT = 1 << 16  # up to so many entries, asking C for the size of the workspace is a cost
-_SHORT_KEYS = 1 << 19  # likewise, where the call goes on to wait for the device
+_SHORT_KEYS = 1 << 19  # likewise for keys, points and the sort of a Groups
 _ID_TYPES = {dtype: NUMBER_TYPES[dtype] for dtype in (torch.int32, torch.int64)}
 
 # For `common_call`: by reduction, and then by whether it is deterministic.

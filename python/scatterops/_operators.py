@@ -75,6 +75,16 @@ scatter = define(
 )
 
 
+def counts(index: _native.Index, size: int, label: str) -> Tensor:
+    """The int32 number of entries in each group."""
+    ids, offsets = index[:2]
+    if offsets is not None:
+        return torch.diff(offsets)
+    ones = torch.ones((), dtype=torch.int32, device=ids.device).expand(ids.shape)
+    totals: Tensor = scatter(ones, None, 0, size, "sum", False, True, 1, None, label, *index)
+    return totals
+
+
 def _scatter_with_arg(
     src: Tensor, old: Tensor | None, dim: int, size: int, *rest: Any
 ) -> tuple[Tensor, Tensor]:

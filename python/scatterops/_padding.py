@@ -12,12 +12,7 @@ from scatterops._native import Index
 
 def fullest(name: str, index: Index, size: int) -> int:
     """The most entries in a group. On CUDA, this waits for the device."""
-    ids, offsets = index[:2]
-    if offsets is None:
-        ones = torch.ones((), dtype=torch.int32, device=ids.device).expand(ids.shape)
-        counts = _operators.scatter(ones, None, 0, size, "sum", False, True, 1, None, name, *index)
-    else:
-        counts = offsets.diff()
+    counts = _operators.counts(index, size, name)
     return _arguments.read_count(torch.nn.functional.pad(counts, (0, 1)).max())
 
 
