@@ -5,6 +5,7 @@
 so_numbering so_take_numbering(so_call *call, const so_number_job *job) {
     const int64_t length = job->keys.rows;
     so_numbering numbering = {.job = *job, .length = length, .slots = 2 * length};
+    numbering.owner_mask = UINT32_MAX >> (32 - so_id_bits(length, false));
     numbering.table = so_take(call, so_cleared_bytes(&numbering));
     numbering.earlier = numbering.table + (call->sizing ? 0 : numbering.slots + 1);
     numbering.owners = so_take_ids(call, length + 1, false).data;

@@ -7,25 +7,19 @@
 #include "api/paths.h"
 #include "api/rank.h"
 
-static scatterops_status group_by_lists(so_call *call, const so_padding *job, so_entries *runs) {
-    const so_entries entries = so_entries_of(job->index);
-    *runs = (so_entries){.length = entries.length, .size = entries.size};
-    runs->entry = so_take_ids(call, entries.length, false);
-    runs->offsets = so_take_ids(call, entries.size + 1, false).data;
-    const so_list_job list = {entries, *runs, job->pad.capacity, job->slots};
-    return call->backend->list(call, &list);
-}
-
-static scatterops_status group_by_sorting(so_call *call, const so_padding *job, so_entries *runs) {
-    SO_TRY(so_runs_of(call, job->index, runs, NULL));
-    if (!runs->offsets) {
-        runs->offsets = so_take_ids(call, runs->size + 1, false).data;
-        SO_TRY(call->backend->find_offsets(call, runs));
+static scatterops_status list_by_sorting(so_call *call, const so_list_job *job,
+                                         const scatterops_index *index, so_lists *lists) {
+    so_entries runs;
+    SO_TRY(so_runs_of(call, index, &runs, NULL));
+    if (!runs.offsets) {
+        runs.offsets = so_take_ids(call, runs.size + 1, false).data;
+        SO_TRY(call->backend->find_offsets(call, &runs));
     }
-    if (!job->slots)
+    *lists = so_lists_of(runs);
+    if (!job->ranks)
         return SCATTEROPS_OK;
-    const so_rank_job rank = {so_ids_at(job->slots, true), *runs};
-    const so_place_job cap = {job->slots, so_entries_of(job->index), job->pad.capacity, 0, 1};
+    const so_rank_job rank = {so_ids_at(job->ranks, true), runs};
+    const so_place_job cap = {job->ranks, job->entries, job->limit, 0, 1};
     SO_TRY(call->backend->rank_runs(call, &rank));
     return call->backend->place(call, &cap);
 }
@@ -33,9 +27,10 @@ static scatterops_status group_by_sorting(so_call *call, const so_padding *job, 
 scatterops_status so_padding_steps(so_call *call, const void *state) {
     const so_padding *job = state;
     so_pad_job pad = job->pad;
+    const so_list_job list = {so_entries_of(job->index), pad.capacity, job->slots};
     SO_TRY(so_pads_by_lists(call, job->index, job->frames)
-               ? group_by_lists(call, job, &pad.runs)
-               : group_by_sorting(call, job, &pad.runs));
+               ? call->backend->list(call, &list, &pad.lists)
+               : list_by_sorting(call, &list, job->index, &pad.lists));
     return call->backend->pad(call, &pad);
 }
 

@@ -4,7 +4,7 @@
 #include "common/backend.h"
 
 typedef struct so_padding {
-    so_pad_job pad; /* without its runs */
+    so_pad_job pad; /* without its lists */
     const scatterops_index *index;
     int64_t frames; /* as for so_pads_by_lists */
     int64_t *slots; /* null, or for a plain index: gets each entry's rank, or -1 if not kept */

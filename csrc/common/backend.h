@@ -60,10 +60,10 @@ typedef struct so_rank_job {
     so_entries entries;
 } so_rank_job;
 
-/* Finds the first `limit` entries of each group of a plain index, without a sort. Fills the offsets
- * of `runs`, and its entries at those places; it has no ids. */
+/* Lists the entries of each group of a plain index in workspace, without a sort. Only the first
+ * `limit` of a list are set. */
 typedef struct so_list_job {
-    so_entries entries, runs;
+    so_entries entries;
     int64_t limit;
     int64_t *ranks; /* null, or gets each entry's rank, and -1 from the limit on */
 } so_list_job;
@@ -125,7 +125,7 @@ typedef struct so_backend {
     /* Rank a plain index with a counter for each id, or runs by their places. */
     scatterops_status (*rank_by_counting)(so_call *call, const so_rank_job *job);
     scatterops_status (*rank_runs)(so_call *call, const so_rank_job *job);
-    scatterops_status (*list)(so_call *call, const so_list_job *job);
+    scatterops_status (*list)(so_call *call, const so_list_job *job, so_lists *lists);
 
     scatterops_status (*number)(so_call *call, const so_number_job *job);
     scatterops_status (*ravel)(so_call *call, const so_ravel_job *job);

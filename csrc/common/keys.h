@@ -25,10 +25,11 @@ typedef struct so_number_job {
 typedef struct so_numbering {
     so_number_job job;
     int64_t length, slots;
-    uint32_t *table;   /* [slots] an owner plus 1, or 0 */
-    uint32_t *earlier; /* by owner, from -1 on. It follows the table, and both start as zeros. */
-    int32_t *owners;   /* [length + 1] -1 for an entry that takes no part, and last */
-    int32_t *numbers;  /* [length + 1] how many first entries are before; by value once sorted */
+    uint32_t owner_mask; /* the low bits of a slot; the others come from the hash */
+    uint32_t *table;     /* [slots] an owner plus 1, or 0 */
+    uint32_t *earlier;   /* by owner, from -1 on. It follows the table, and both start as zeros. */
+    int32_t *owners;     /* [length + 1] -1 for an entry that takes no part, and last */
+    int32_t *numbers;    /* [length + 1] how many first entries are before; by value once sorted */
 } so_numbering;
 
 SO_INLINE int64_t so_cleared_bytes(const so_numbering *numbering) {
@@ -62,6 +63,22 @@ SO_INLINE int so_compare_keys(const scatterops_array *keys, int64_t a, int64_t b
             return of_a < of_b ? -1 : 1;
     }
     return 0;
+}
+
+/* What an entry writes to a free slot. */
+SO_INLINE uint32_t so_claim(const so_numbering *numbering, int64_t entry, uint64_t hash) {
+    return ((uint32_t)hash & ~numbering->owner_mask) | (uint32_t)(entry + 1);
+}
+
+/* The owner in a slot, if it has the key of the entry that would make `claim`, or else -1. The bits
+ * of the hash mostly spare a read of another key. */
+SO_INLINE int64_t so_match(const so_numbering *numbering, uint32_t seen, uint32_t claim) {
+    const uint32_t mask = numbering->owner_mask;
+    const int64_t owner = (seen & mask) - 1;
+    return (seen ^ claim) <= mask &&
+                   !so_compare_keys(&numbering->job.keys, owner, (claim & mask) - 1)
+               ? owner
+               : -1;
 }
 
 /* The first entry with the key of this one, or -1. With no branch, a scan has many in flight. */

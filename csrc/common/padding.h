@@ -4,11 +4,26 @@
 
 #include "common/cells.h"
 
+/* Each group's entries, at the places from its start to its end. Unlike runs, lists may lie in any
+ * order. */
+typedef struct so_lists {
+    int64_t length, size;
+    so_ids entry; /* at each place */
+    const int32_t *starts, *ends;
+    int64_t start_stride;
+} so_lists;
+
+/* For runs with offsets. */
+SO_INLINE so_lists so_lists_of(so_entries runs) {
+    const so_lists lists = {runs.length, runs.size, runs.entry, runs.offsets, runs.offsets + 1, 1};
+    return lists;
+}
+
 /* Gives each group the rows of its first `capacity` entries, or their mean. */
 typedef struct so_pad_job {
     scatterops_array out; /* dense: size x capacity x inner, or size x 1 x inner for means */
     scatterops_array src;
-    so_entries runs; /* with offsets; its ids are not read */
+    so_lists lists;
     int64_t capacity;
     bool mean;           /* of floats */
     uint64_t pattern[2]; /* the bytes of the padding, repeated */
@@ -24,15 +39,15 @@ typedef struct so_span {
 } so_span;
 
 SO_INLINE so_span so_span_of(const so_pad_job *job, int64_t group) {
-    const int64_t start = job->runs.offsets[group];
-    const int64_t end = so_min(job->runs.offsets[group + 1], job->runs.length);
+    const int64_t start = job->lists.starts[group * job->lists.start_stride];
+    const int64_t end = so_min(job->lists.ends[group], job->lists.length);
     const int64_t count = start < 0 ? 0 : so_max(0, so_min(end - start, job->capacity));
     const so_span span = {(int32_t)start, (int32_t)count};
     return span;
 }
 
 SO_INLINE int64_t so_member(const so_pad_job *job, so_span span, int64_t slot) {
-    return so_safe_entry(so_get(job->runs.entry, span.start + slot), job->runs.length);
+    return so_safe_entry(so_get(job->lists.entry, span.start + slot), job->lists.length);
 }
 
 /* Writes a group's count and coordinates. */

@@ -12,7 +12,7 @@ scatterops_status so_cpu_find_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cpu_expand_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cpu_rank_by_counting(so_call *call, const so_rank_job *job);
 scatterops_status so_cpu_rank_runs(so_call *call, const so_rank_job *job);
-scatterops_status so_cpu_list(so_call *call, const so_list_job *job);
+scatterops_status so_cpu_list(so_call *call, const so_list_job *job, so_lists *lists);
 scatterops_status so_cpu_number(so_call *call, const so_number_job *job);
 scatterops_status so_cpu_ravel(so_call *call, const so_ravel_job *job);
 scatterops_status so_cpu_locate(so_call *call, const so_locate_job *job);

@@ -3,8 +3,12 @@
 
 enum { ENTRIES_PER_TASK = SO_ELEMENTS_PER_TASK / 4, BATCH = 32 };
 
-/* The slot at which an entry starts to look, or -1 if it takes no part. */
-static inline int64_t slot_of(const so_numbering *numbering, int64_t entry) {
+typedef struct probe {
+    int64_t slot; /* at which to start, or -1 for an entry that takes no part */
+    uint32_t claim;
+} probe;
+
+static inline probe probe_of(const so_numbering *numbering, int64_t entry) {
     const so_number_job *job = &numbering->job;
     bool negative = false;
     uint64_t hash = 0;
@@ -14,7 +18,8 @@ static inline int64_t slot_of(const so_numbering *numbering, int64_t entry) {
         hash = so_hash(hash, value);
     }
     const bool takes_part = so_is_unmasked(job, entry) && !(negative && job->skips_negative);
-    return takes_part ? so_first_slot(numbering, hash) : -1;
+    return (probe){takes_part ? so_first_slot(numbering, hash) : -1,
+                   so_claim(numbering, entry, hash)};
 }
 
 static inline bool exchange(uint32_t *word, uint32_t *seen, int64_t value) {
@@ -22,13 +27,14 @@ static inline bool exchange(uint32_t *word, uint32_t *seen, int64_t value) {
                                        __ATOMIC_RELAXED);
 }
 
-static inline int64_t find_owner(const so_numbering *numbering, int64_t entry, int64_t slot) {
-    for (;; slot = so_next_slot(numbering, slot)) {
+static inline int64_t find_owner(const so_numbering *numbering, int64_t entry, probe start) {
+    for (int64_t slot = start.slot;; slot = so_next_slot(numbering, slot)) {
         uint32_t seen = __atomic_load_n(&numbering->table[slot], __ATOMIC_RELAXED);
-        if (!seen && exchange(&numbering->table[slot], &seen, entry + 1))
+        if (!seen && exchange(&numbering->table[slot], &seen, start.claim))
             return entry;
-        if (so_compare_keys(&numbering->job.keys, seen - 1, entry) == 0)
-            return seen - 1;
+        const int64_t owner = so_match(numbering, seen, start.claim);
+        if (owner >= 0)
+            return owner;
     }
 }
 
@@ -36,14 +42,15 @@ static inline int64_t find_owner(const so_numbering *numbering, int64_t entry, i
 static inline void insert(so_numbering numbering, int64_t first, int64_t last) {
     for (; first < last; first += BATCH) {
         const int64_t count = so_min(BATCH, last - first);
-        int64_t slots[BATCH];
+        probe probes[BATCH];
         for (int64_t at = 0; at < count; ++at) {
-            slots[at] = slot_of(&numbering, first + at);
-            __builtin_prefetch(&numbering.table[so_max(slots[at], 0)]);
+            probes[at] = probe_of(&numbering, first + at);
+            __builtin_prefetch(&numbering.table[so_max(probes[at].slot, 0)]);
         }
         for (int64_t at = 0; at < count; ++at) {
             const int64_t entry = first + at;
-            const int64_t owner = slots[at] < 0 ? -1 : find_owner(&numbering, entry, slots[at]);
+            const int64_t owner =
+                probes[at].slot < 0 ? -1 : find_owner(&numbering, entry, probes[at]);
             numbering.owners[entry] = (int32_t)owner;
             for (uint32_t seen = 0; seen < owner - entry;)
                 if (exchange(&numbering.earlier[owner], &seen, owner - entry))

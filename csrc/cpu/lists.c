@@ -3,6 +3,7 @@
 
 typedef struct listing {
     so_list_job job;
+    so_entries runs;
     int32_t *ranks;
 } listing;
 
@@ -11,21 +12,25 @@ static inline void deliver(const listing *list, int64_t entry) {
     const int64_t id = so_get(job->entries.group, entry);
     const int64_t rank = list->ranks[entry];
     /* Entries in no group go last, so that no store depends on a branch. */
-    const int64_t start = job->runs.offsets[id < 0 ? job->runs.size : id];
-    ((int32_t *)job->runs.entry.data)[start + rank] = (int32_t)entry;
+    const int64_t start = list->runs.offsets[id < 0 ? list->runs.size : id];
+    ((int32_t *)list->runs.entry.data)[start + rank] = (int32_t)entry;
     if (job->ranks)
         job->ranks[entry] = rank | -(int64_t)((id < 0) | (rank >= job->limit));
 }
 
 SO_CPU_TASK(deliver_task, listing, deliver)
 
-scatterops_status so_cpu_list(so_call *call, const so_list_job *job) {
+scatterops_status so_cpu_list(so_call *call, const so_list_job *job, so_lists *lists) {
     const so_entries entries = job->entries;
-    const listing list = {*job, so_take_ids(call, entries.length, false).data};
+    so_entries runs = {.length = entries.length, .size = entries.size};
+    runs.entry = so_take_ids(call, entries.length, false);
+    runs.offsets = so_take_ids(call, entries.size + 1, false).data;
+    const listing list = {*job, runs, so_take_ids(call, entries.length, false).data};
+    *lists = so_lists_of(runs);
     if (call->sizing)
         return SCATTEROPS_OK;
     SO_TRY(so_cpu_check_ids(call, &entries));
-    int32_t *counts = job->runs.offsets; /* by id + 1 */
+    int32_t *counts = runs.offsets; /* by id + 1 */
     memset(counts, 0, (size_t)(entries.size + 1) * sizeof *counts);
     for (int64_t entry = 0; entry < entries.length; ++entry)
         list.ranks[entry] = counts[so_get(entries.group, entry) + 1]++;

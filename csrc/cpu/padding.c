@@ -19,7 +19,7 @@ static void copy_row(const scatterops_array *src, char *to, int64_t row, int64_t
 
 /* Asks for the row of a later place, which is likely to be kept too. */
 static void look_ahead(const so_pad_job *job, so_span span, int64_t slot, int64_t bytes) {
-    if (span.start + slot + ROWS_AHEAD < job->runs.length)
+    if (span.start + slot + ROWS_AHEAD < job->lists.length)
         __builtin_prefetch((const char *)job->src.data +
                            so_member(job, span, slot + ROWS_AHEAD) * job->src.row_stride * bytes);
 }
@@ -80,7 +80,7 @@ typedef struct dealing {
 
 /* Groups are dealt round, as the early ones are the fuller in order of first appearance. */
 static inline void finish_hand(const dealing *deal, int64_t hand) {
-    const int64_t size = deal->job.runs.size;
+    const int64_t size = deal->job.lists.size;
     for (int64_t first = hand * deal->groups; first < size; first += deal->hands * deal->groups)
         for (int64_t group = first; group < so_min(first + deal->groups, size); ++group)
             finish_group(&deal->job, group);
@@ -94,7 +94,7 @@ scatterops_status so_cpu_pad(so_call *call, const so_pad_job *job) {
     so_cpu_will_fill(&job->out);
     const int64_t elements = so_max(1, job->out.rows * job->out.inner);
     const int64_t groups = so_ceil_div(SO_ELEMENTS_PER_TASK, elements);
-    const int64_t hands = so_min(call->context->threads, job->runs.size / groups);
+    const int64_t hands = so_min(call->context->threads, job->lists.size / groups);
     const dealing deal = {*job, so_max(hands, 1), groups};
     return so_cpu_for(call, deal.hands, 1, pad_task, &deal);
 }

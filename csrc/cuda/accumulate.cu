@@ -260,9 +260,7 @@ static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job
     plan.src = so_rows_of(job->src, V);
     plan.packs = job->src.inner / V;
     int processors = 0;
-    SO_TRY(so_cuda_status(call->label,
-                          cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount,
-                                                 call->context->device)));
+    SO_TRY(so_count_processors(call, &processors));
     dim3 grid = choose_blocks<cache<T, V>>(&plan, sums.outer * sums.rows, processors);
     if (job->with_old)
         return so_launch(call, add_rows<Number, V>, grid, SO_SUM_THREADS, plan);

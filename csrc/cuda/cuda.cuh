@@ -14,7 +14,7 @@ scatterops_status so_cuda_find_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cuda_expand_offsets(so_call *call, const so_entries *runs);
 scatterops_status so_cuda_rank_by_counting(so_call *call, const so_rank_job *job);
 scatterops_status so_cuda_rank_runs(so_call *call, const so_rank_job *job);
-scatterops_status so_cuda_list(so_call *call, const so_list_job *job);
+scatterops_status so_cuda_list(so_call *call, const so_list_job *job, so_lists *lists);
 scatterops_status so_cuda_number(so_call *call, const so_number_job *job);
 scatterops_status so_cuda_ravel(so_call *call, const so_ravel_job *job);
 scatterops_status so_cuda_locate(so_call *call, const so_locate_job *job);
@@ -35,6 +35,11 @@ static inline cudaStream_t so_stream(const so_call *call) {
 
 static inline unsigned so_blocks(int64_t items, int64_t per_block) {
     return (unsigned)so_ceil_div(items, per_block);
+}
+
+static inline scatterops_status so_count_processors(so_call *call, int *count) {
+    return so_cuda_status(call->label, cudaDeviceGetAttribute(count, cudaDevAttrMultiProcessorCount,
+                                                              call->context->device));
 }
 
 /* Does nothing while sizing, or for an empty grid. */

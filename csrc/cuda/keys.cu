@@ -3,28 +3,30 @@
 #include <cub/device/device_scan.cuh>
 
 #include "cuda/cub.cuh"
+#include "cuda/together.cuh"
 
 /* ---- Kernels ---- */
 
 static __device__ int32_t find_owner(const so_numbering &numbering, int32_t entry, uint64_t hash) {
+    const uint32_t claim = so_claim(&numbering, entry, hash);
     for (int64_t slot = so_first_slot(&numbering, hash);; slot = so_next_slot(&numbering, slot)) {
         /* Reading first keeps a hot key's entries from queueing at one atomic. */
         uint32_t seen = __ldcg(&numbering.table[slot]);
         if (!seen)
-            seen = atomicCAS(&numbering.table[slot], 0, entry + 1u);
+            seen = atomicCAS(&numbering.table[slot], 0, claim);
         if (!seen)
             return entry;
-        if (so_compare_keys(&numbering.job.keys, seen - 1, entry) == 0)
-            return seen - 1;
+        const int32_t owner = (int32_t)so_match(&numbering, seen, claim);
+        if (owner >= 0)
+            return owner;
     }
 }
 
 /* Of a warp's entries with one key, only the first goes to the table. */
-static __global__ void __launch_bounds__(SO_BLOCK, SO_KEY_BLOCKS_PER_SM)
-    insert(const __grid_constant__ so_numbering numbering) {
+static __device__ __forceinline__ void insert(const so_numbering &numbering, int64_t item) {
     const so_number_job &job = numbering.job;
-    const int32_t entry = (int32_t)so_thread();
-    const bool exists = so_thread() < numbering.length;
+    const int32_t entry = (int32_t)item;
+    const bool exists = item < numbering.length;
     bool takes_part = exists && so_is_unmasked(&job, entry);
     uint32_t peers = UINT32_MAX;
     uint64_t hash = 0;
@@ -42,8 +44,13 @@ static __global__ void __launch_bounds__(SO_BLOCK, SO_KEY_BLOCKS_PER_SM)
             atomicMax(&numbering.earlier[owner], (uint32_t)(owner - entry));
     }
     owner = __shfl_sync(UINT32_MAX, owner, leader);
-    if (so_thread() <= numbering.length)
+    if (item <= numbering.length)
         numbering.owners[entry] = takes_part ? owner : -1;
+}
+
+static __global__ void SO_TOGETHER find_owners(const __grid_constant__ so_numbering numbering) {
+    so_clear_together(numbering.table, so_cleared_bytes(&numbering));
+    so_each_item(numbering.length + 1, [&](int64_t item) { insert(numbering, item); });
 }
 
 /* The table is done with, and takes the first entries, and then -1 up to the length. */
@@ -105,8 +112,7 @@ static scatterops_status renumber_by_value(so_call *call, const so_numbering &nu
 
 scatterops_status so_cuda_number(so_call *call, const so_number_job *job) {
     const so_numbering numbering = so_take_numbering(call, job);
-    SO_TRY(so_clear(call, numbering.table, so_cleared_bytes(&numbering)));
-    SO_TRY(so_launch(call, insert, so_blocks(numbering.length + 1, SO_BLOCK), SO_BLOCK, numbering));
+    SO_TRY(so_launch_together(call, find_owners, numbering.length + 1, numbering));
     SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
         return cub::DeviceScan::ExclusiveSum(scratch, bytes, so_values_of(is_first{numbering}),
                                              numbering.numbers, (uint32_t)numbering.length + 1,

@@ -5,25 +5,30 @@
  * of earlier warps count, plus its rank in the warp. A thread reads a short list whole. A block
  * takes a long one: it spreads the counts over a window of warps, and scans that. */
 #include <cub/block/block_scan.cuh>
-#include <cub/device/device_scan.cuh>
 
-#include "cuda/cub.cuh"
+#include "cuda/together.cuh"
 
 struct alignas(8) record {
     uint32_t warp, lanes;
 };
 
-/* Updated by one atomic, as a 64-bit number. */
+/* Counted by one atomic, as a 64-bit number. */
 struct alignas(8) tally {
-    uint32_t entries, records;
+    union {
+        uint32_t entries;
+        int32_t start; /* of the list, once it has its places */
+    };
+    uint32_t records;
 };
 
 struct list_plan {
     so_list_job job;
-    tally *tallies;      /* [size + 1] the last has no entries, and counts the long lists */
-    uint32_t *arrivals;  /* [length] a record's place in its list, by its first entry */
-    record *records;     /* [length] each list starts where its group's run does */
-    int32_t *long_lists; /* their groups */
+    /* [size + 1] the last counts the places that are given out, and the long lists */
+    tally *tallies;
+    int32_t *ends, *listed; /* of the so_lists */
+    uint32_t *arrivals;     /* [length] a record's place in its list, by its first entry */
+    record *records;        /* [length] from each list's start */
+    int32_t *long_lists;    /* their groups */
     unsigned long_blocks;
     so_recorder recorder;
 };
@@ -48,41 +53,57 @@ struct member {
 
 /* ---- Kernels ---- */
 
-static __global__ void count_records(const __grid_constant__ list_plan plan) {
+static __device__ __forceinline__ void count_record(const list_plan &plan, int64_t entry) {
     const so_entries &entries = plan.job.entries;
-    const member self(entries, so_thread());
-    so_record(plan.recorder, so_judge_id(self.id, so_thread(), entries.size));
+    const member self(entries, entry);
+    so_record(plan.recorder, so_judge_id(self.id, entry, entries.size));
     if (!self.leads())
         return;
     const uint64_t before =
         atomicAdd((unsigned long long *)&plan.tallies[self.group], 1ull << 32 | __popc(self.peers));
-    plan.arrivals[so_thread()] = before >> 32;
+    plan.arrivals[entry] = before >> 32;
     if (before >> 32 == SO_LIST_SHORT)
         plan.long_lists[atomicAdd(&plan.tallies[entries.size].records, 1u)] = self.group;
 }
 
-struct entries_of {
-    const tally *tallies;
-    __host__ __device__ int32_t operator()(int64_t group) const {
-        return (int32_t)tallies[group].entries;
+/* The whole block calls this, and takes places for its lists at once. */
+static __device__ __forceinline__ void take_places(const list_plan &plan, int64_t group) {
+    typedef cub::BlockScan<uint32_t, SO_TOGETHER_THREADS, cub::BLOCK_SCAN_WARP_SCANS> scanner;
+    __shared__ scanner::TempStorage storage;
+    const int64_t size = plan.job.entries.size;
+    const uint32_t entries = group < size ? plan.tallies[group].entries : 0;
+    auto take = [&](uint32_t total) {
+        return threadIdx.x == 0 ? atomicAdd(&plan.tallies[size].entries, total) : 0;
+    };
+    uint32_t start;
+    scanner(storage).ExclusiveSum(entries, start, take);
+    __syncthreads();
+    if (group < size) {
+        plan.tallies[group].start = start;
+        plan.ends[group] = start + entries;
     }
-};
-
-static __global__ void write_records(const __grid_constant__ list_plan plan) {
-    const so_list_job &job = plan.job;
-    const member self(job.entries, so_thread());
-    if (job.ranks && so_thread() < job.entries.length)
-        job.ranks[so_thread()] = -1;
-    if (self.leads())
-        plan.records[job.runs.offsets[self.group] + plan.arrivals[so_thread()]] = {
-            (uint32_t)(so_thread() / SO_WARP), self.peers};
 }
 
-static __device__ __forceinline__ void deliver(const so_list_job &job, int32_t start, int32_t entry,
-                                               uint32_t rank) {
-    ((int32_t *)job.runs.entry.data)[start + rank] = entry;
-    if (job.ranks)
-        job.ranks[entry] = rank;
+/* An entry of a short list sets its own rank later. A long list's block sets only the kept ones. */
+static __device__ __forceinline__ void write_record(const list_plan &plan, int64_t entry) {
+    const member self(plan.job.entries, entry);
+    if (self.group < 0)
+        return;
+    const tally list = plan.tallies[self.group];
+    if (plan.job.ranks && list.records > SO_LIST_SHORT)
+        plan.job.ranks[entry] = -1;
+    if (self.leads() && list.records > 1)
+        plan.records[list.start + plan.arrivals[entry]] = {(uint32_t)(entry / SO_WARP), self.peers};
+}
+
+static __global__ void SO_TOGETHER make_lists(const __grid_constant__ list_plan plan) {
+    const so_entries &entries = plan.job.entries;
+    so_clear_together(plan.tallies, (entries.size + 1) * sizeof(tally));
+    so_each_item(entries.length, [&](int64_t entry) { count_record(plan, entry); });
+    so_wait_for_grid();
+    so_each_item(entries.size, [&](int64_t group) { take_places(plan, group); });
+    so_wait_for_grid();
+    so_each_item(entries.length, [&](int64_t entry) { write_record(plan, entry); });
 }
 
 /* Visits every `step`th record from `first`, with a batch of them in flight. */
@@ -104,18 +125,19 @@ static __device__ __forceinline__ void each_record(const record *list, uint32_t 
 
 static __device__ __forceinline__ void rank_short_list(const list_plan &plan, int64_t entry) {
     const member self(plan.job.entries, entry);
-    if (self.group < 0)
-        return;
-    const uint32_t count = plan.tallies[self.group].records;
-    const int32_t start = plan.job.runs.offsets[self.group];
-    if (count > SO_LIST_SHORT)
+    const tally list = self.group < 0 ? tally() : plan.tallies[self.group];
+    if (entry >= plan.job.entries.length || list.records > SO_LIST_SHORT)
         return;
     const uint32_t warp = (uint32_t)(entry / SO_WARP);
     uint32_t rank = self.rank;
-    each_record(plan.records + start, count, 0, 1,
-                [&](record other) { rank += other.warp < warp ? __popc(other.lanes) : 0; });
-    if (rank < plan.job.limit)
-        deliver(plan.job, start, (int32_t)entry, rank);
+    if (list.records > 1)
+        each_record(plan.records + list.start, list.records, 0, 1,
+                    [&](record other) { rank += other.warp < warp ? __popc(other.lanes) : 0; });
+    const bool kept = self.group >= 0 && rank < plan.job.limit;
+    if (kept)
+        plan.listed[list.start + rank] = (int32_t)entry;
+    if (plan.job.ranks)
+        plan.job.ranks[entry] = kept ? (int64_t)rank : -1;
 }
 
 /* The whole block calls this. Each window starts at the first warp that is still to be ranked. */
@@ -125,12 +147,12 @@ static __device__ __forceinline__ void rank_long_list(const list_plan &plan, int
     __shared__ scanner::TempStorage storage;
     __shared__ uint32_t by_warp[WINDOW];
     __shared__ uint32_t next;
-    const tally whole = plan.tallies[group];
-    const int32_t start = plan.job.runs.offsets[group];
+    const tally list = plan.tallies[group];
+    const int64_t kept = so_min(plan.ends[group] - list.start, plan.job.limit);
     const auto each = [&](auto visit) {
-        each_record(plan.records + start, whole.records, threadIdx.x, SO_BLOCK, visit);
+        each_record(plan.records + list.start, list.records, threadIdx.x, SO_BLOCK, visit);
     };
-    for (uint32_t ranked = 0, end = 0; ranked < so_min(whole.entries, plan.job.limit);) {
+    for (uint32_t ranked = 0, end = 0; ranked < kept;) {
         if (threadIdx.x == 0)
             next = UINT32_MAX;
         for (uint32_t at = threadIdx.x; at < WINDOW; at += SO_BLOCK)
@@ -163,9 +185,13 @@ static __device__ __forceinline__ void rank_long_list(const list_plan &plan, int
         __syncthreads();
         each([&](record one) {
             if (one.warp - low < WINDOW)
-                for (uint32_t rank = counter(one); one.lanes && rank < plan.job.limit;
-                     one.lanes &= one.lanes - 1)
-                    deliver(plan.job, start, one.warp * SO_WARP + __ffs(one.lanes) - 1, rank++);
+                for (uint32_t rank = counter(one); one.lanes && rank < kept;
+                     one.lanes &= one.lanes - 1, ++rank) {
+                    const int32_t entry = one.warp * SO_WARP + __ffs(one.lanes) - 1;
+                    plan.listed[list.start + rank] = entry;
+                    if (plan.job.ranks)
+                        plan.job.ranks[entry] = rank;
+                }
         });
         __syncthreads();
         ranked += total;
@@ -185,24 +211,20 @@ static __global__ void __launch_bounds__(SO_BLOCK)
 
 /* ---- Launchers ---- */
 
-scatterops_status so_cuda_list(so_call *call, const so_list_job *job) {
+scatterops_status so_cuda_list(so_call *call, const so_list_job *job, so_lists *lists) {
     const int64_t length = job->entries.length, size = job->entries.size;
     const int64_t most_long = so_min(length / (SO_LIST_SHORT + 1), size);
     const list_plan plan = {.job = *job,
                             .tallies = (tally *)so_take(call, (size + 1) * sizeof(tally)),
+                            .ends = (int32_t *)so_take(call, size * sizeof(int32_t)),
+                            .listed = (int32_t *)so_take(call, length * sizeof(int32_t)),
                             .arrivals = (uint32_t *)so_take(call, length * sizeof(uint32_t)),
                             .records = (record *)so_take(call, length * sizeof(record)),
                             .long_lists = (int32_t *)so_take(call, most_long * sizeof(int32_t)),
                             .long_blocks = (unsigned)so_min(most_long, SO_LIST_BLOCKS),
                             .recorder = so_recorder_of(call)};
-    const unsigned blocks = so_blocks(length, SO_BLOCK);
-    SO_TRY(so_clear(call, plan.tallies, (size + 1) * sizeof(tally)));
-    SO_TRY(so_launch(call, count_records, blocks, SO_BLOCK, plan));
-    SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
-        return cub::DeviceScan::ExclusiveSum(scratch, bytes, so_values_of(entries_of{plan.tallies}),
-                                             job->runs.offsets, (uint32_t)size + 1,
-                                             so_stream(call));
-    }));
-    SO_TRY(so_launch(call, write_records, blocks, SO_BLOCK, plan));
-    return so_launch(call, rank_lists, plan.long_blocks + blocks, SO_BLOCK, plan);
+    *lists = {length, size, so_ids_at(plan.listed, false), &plan.tallies->start, plan.ends, 2};
+    SO_TRY(so_launch_together(call, make_lists, so_max(length, size + 1), plan));
+    return so_launch(call, rank_lists, plan.long_blocks + so_blocks(length, SO_BLOCK), SO_BLOCK,
+                     plan);
 }

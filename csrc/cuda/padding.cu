@@ -14,52 +14,95 @@ struct pad_plan {
 /* ---- Kernels ---- */
 
 static __device__ __forceinline__ void describe(const pad_plan &plan) {
-    if (so_thread() < plan.job.runs.size)
+    if (so_thread() < plan.job.lists.size)
         so_describe(&plan.job, so_thread());
 }
 
-/* A thread writes V words in a row, whatever rows they are of, so that narrow rows too are stored
- * in whole vectors. Each stage of its loads is in flight together. */
+/* The words of the output that a block writes, as vectors of V. */
+template <int V>
+struct pad_tile {
+    static constexpr int batch =
+        V * SO_PAD_VECTORS < SO_PAD_WORDS ? SO_PAD_VECTORS : SO_PAD_WORDS / V;
+    static constexpr uint32_t words = SO_BLOCK * batch * V;
+};
+
+/* Finds the entry, or -1, of so many rows of the output from `first`. The whole block calls this.
+ */
+static __device__ __forceinline__ void find_entries(int32_t *entries, const so_pad_job &job,
+                                                    uint64_t first, uint32_t rows) {
+    const int32_t *listed = (const int32_t *)job.lists.entry.data;
+    const uint32_t capacity = (uint32_t)job.capacity;
+    const uint32_t group = (uint32_t)(first / capacity),
+                   skipped = (uint32_t)first - group * capacity;
+#pragma unroll 1
+    for (uint32_t start = threadIdx.x; start < rows; start += SO_BLOCK * SO_PAD_BATCH) {
+        int32_t places[SO_PAD_BATCH];
+#pragma unroll
+        for (int at = 0; at < SO_PAD_BATCH; ++at) {
+            const uint32_t row = skipped + min(start + at * SO_BLOCK, rows - 1);
+            const so_span span = so_span_of(&job, group + row / capacity);
+            const int32_t slot = row % capacity;
+            places[at] = slot < span.count ? span.start + slot : -1;
+        }
+#pragma unroll
+        for (int at = 0; at < SO_PAD_BATCH; ++at)
+            if (places[at] >= 0 && listed)
+                places[at] = (int32_t)so_safe_entry(listed[places[at]], job.lists.length);
+#pragma unroll
+        for (int at = 0; at < SO_PAD_BATCH; ++at)
+            if (start + at * SO_BLOCK < rows)
+                entries[start + at * SO_BLOCK] = places[at];
+    }
+    __syncthreads();
+}
+
+/* A vector holds V words in a row, whatever rows they are of, so that narrow rows too are stored in
+ * whole vectors. Within a tile, 32 bits suffice: a row that is wider counts as one tile wide. */
 template <typename Word, int V>
-static __global__ void __launch_bounds__(SO_BLOCK) pad(const __grid_constant__ pad_plan plan) {
+static __global__ void __launch_bounds__(SO_BLOCK, SO_PAD_BLOCKS_PER_SM)
+    pad(const __grid_constant__ pad_plan plan) {
+    typedef pad_tile<V> tile;
+    __shared__ int32_t entries[tile::words];
     if (so_thread() < plan.describers)
         return describe(plan);
-    const so_pad_job &job = plan.job;
-    const int64_t first = (so_thread() - plan.describers) * V;
-    if (first >= plan.total)
-        return;
-    const uint64_t row = (uint64_t)first / plan.packs;
-    int32_t group = (int32_t)(row / job.capacity);
-    int32_t slot = (int32_t)(row - group * job.capacity);
-    int64_t column = first - row * plan.packs;
-    so_span span = so_span_of(&job, group);
-    int32_t entries[V];
-    int64_t columns[V];
+    const uint64_t first = (uint64_t)(blockIdx.x - plan.describers / SO_BLOCK) * tile::words;
+    const uint64_t first_row = first / plan.packs, first_column = first - first_row * plan.packs;
+    const uint32_t words = (uint32_t)so_min(plan.total - first, tile::words);
+    const uint32_t width = (uint32_t)so_min(plan.packs, tile::words);
+    const uint32_t lead = width - (uint32_t)so_min(plan.packs - first_column, width);
+    find_entries(entries, plan.job, first_row, (lead + words - 1) / width + 1);
+
+    so_pack<Word, V> vectors[tile::batch];
+    const char *first_source = so_address(plan.src, 0, 0, first_column - lead);
 #pragma unroll
-    for (int at = 0; at < V; ++at) {
-        entries[at] = slot < span.count ? (int32_t)so_member(&job, span, slot) : -1;
-        columns[at] = column;
-        if (at + 1 < V && ++column == plan.packs) {
-            column = 0;
-            if (++slot == job.capacity) {
-                slot = 0;
-                span = ++group < job.runs.size ? so_span_of(&job, group) : so_span{};
-            }
+    for (int vector = 0; vector < tile::batch; ++vector) {
+        const uint32_t start = (vector * SO_BLOCK + threadIdx.x) * V;
+        uint32_t row = (lead + start) / width, column = (lead + start) % width;
+        memcpy(&vectors[vector], plan.job.pattern, sizeof *vectors);
+#pragma unroll
+        for (int at = 0; at < V; ++at) {
+            const int32_t entry = start + at < words ? entries[row] : -1;
+            if (entry >= 0)
+                vectors[vector].at[at] = so_load<Word>((row ? plan.src.data : first_source) +
+                                                       (uint32_t)entry * plan.src.row_stride +
+                                                       column * plan.src.pack_stride);
+            if (++column == width)
+                column = 0, ++row;
         }
     }
-    so_pack<Word, V> words;
-    memcpy(&words, job.pattern, sizeof words);
 #pragma unroll
-    for (int at = 0; at < V; ++at)
-        if (entries[at] >= 0)
-            words.at[at] = so_load<Word>(so_address(plan.src, 0, entries[at], columns[at]));
-    Word *to = (Word *)job.out.data + first;
-    if (first + V <= plan.total)
-        return so_store((char *)to, words);
+    for (int vector = 0; vector < tile::batch; ++vector) {
+        const uint32_t start = (vector * SO_BLOCK + threadIdx.x) * V;
+        Word *to = (Word *)plan.job.out.data + first + start;
+        if (start + V <= words) {
+            so_store((char *)to, vectors[vector]);
+            continue;
+        }
 #pragma unroll
-    for (int at = 0; at < V; ++at)
-        if (first + at < plan.total)
-            to[at] = words.at[at];
+        for (int at = 0; at < V; ++at)
+            if (start + at < words)
+                to[at] = vectors[vector].at[at];
+    }
 }
 
 template <typename Number>
@@ -71,7 +114,7 @@ static __global__ void __launch_bounds__(SO_BLOCK) average(const __grid_constant
     const uint64_t element = (uint64_t)(so_thread() - plan.describers) / plan.lanes;
     const int64_t group = element / plan.packs, column = element % plan.packs;
     const int lane = threadIdx.x % plan.lanes;
-    const so_span span = group < job.runs.size ? so_span_of(&job, group) : so_span{};
+    const so_span span = group < job.lists.size ? so_span_of(&job, group) : so_span{};
     typename Number::accumulator sum = 0;
 #pragma unroll 4
     for (int64_t slot = lane; slot < span.count; slot += plan.lanes)
@@ -79,7 +122,7 @@ static __global__ void __launch_bounds__(SO_BLOCK) average(const __grid_constant
             Number::widen(so_load<T>(so_address(plan.src, 0, so_member(&job, span, slot), column)));
     for (int distance = plan.lanes / 2; distance > 0; distance /= 2)
         sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
-    if (lane == 0 && group < job.runs.size)
+    if (lane == 0 && group < job.lists.size)
         ((T *)job.out.data)[element] = Number::narrow(Number::mean(sum, max(span.count, 1)));
 }
 
@@ -96,7 +139,7 @@ static pad_plan plan_for(const so_pad_job *job, int64_t elements) {
             .src = so_rows_of(job->src, elements),
             .packs = packs,
             .total = job->out.outer * job->out.rows * packs,
-            .describers = so_ceil_div(job->runs.size, SO_BLOCK) * SO_BLOCK,
+            .describers = so_ceil_div(job->lists.size, SO_BLOCK) * SO_BLOCK,
             .lanes = 1};
 }
 
@@ -105,9 +148,9 @@ static scatterops_status launch_pad(so_call *call, const so_pad_job *job, int64_
     constexpr int V = SO_VECTOR_BYTES / sizeof(Word);
     const pad_plan plan = plan_for(job, elements);
     const bool aligned = (uintptr_t)job->out.data % SO_VECTOR_BYTES == 0;
-    const int64_t threads = plan.describers + so_ceil_div(plan.total, aligned ? V : 1);
-    return so_launch(call, aligned ? pad<Word, V> : pad<Word, 1>, so_blocks(threads, SO_BLOCK),
-                     SO_BLOCK, plan);
+    const unsigned tiles = so_blocks(plan.total, aligned ? pad_tile<V>::words : pad_tile<1>::words);
+    return so_launch(call, aligned ? pad<Word, V> : pad<Word, 1>,
+                     so_blocks(plan.describers, SO_BLOCK) + tiles, SO_BLOCK, plan);
 }
 
 template <typename Number>
