@@ -49,8 +49,8 @@ static scatterops_status number_steps(so_call *call, const void *state) {
     so_locate_job locate = {dense(voxels->inverse, SCATTEROPS_INT64, 1, job->cloud.points.rows, 1),
                             job->cloud};
     SO_TRY(so_copy_frames(call, &locate.cloud));
-    SO_TRY(call->backend->locate(call, &locate));
     const so_number_job number = {.keys = locate.out,
+                                  .locate = locate,
                                   .skips_negative = true,
                                   .frames = locate.cloud.frames,
                                   .size = voxels->max_voxels,

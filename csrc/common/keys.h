@@ -6,10 +6,11 @@
 #ifndef SO_COMMON_KEYS_H
 #define SO_COMMON_KEYS_H
 
-#include "common/types.h"
+#include "common/cells.h"
 
 typedef struct so_number_job {
     scatterops_array keys;
+    so_locate_job locate;  /* optional: makes the keys, which spares a launch of its own */
     scatterops_array mask; /* optional */
     bool skips_negative;
     bool sorted;      /* only for one frame */

@@ -119,6 +119,7 @@ scatterops_status so_cpu_number(so_call *call, const so_number_job *job) {
     const so_numbering numbering = so_take_numbering(call, job);
     if (call->sizing)
         return SCATTEROPS_OK;
+    SO_TRY(so_cpu_locate(call, &job->locate));
     memset(numbering.table, 0, (size_t)so_cleared_bytes(&numbering));
     SO_TRY(so_cpu_for(call, numbering.length, ENTRIES_PER_TASK, insert_task, &numbering));
     numbering.owners[numbering.length] = -1;

@@ -49,6 +49,11 @@ static __device__ __forceinline__ void insert(const so_numbering &numbering, int
 }
 
 static __global__ void SO_TOGETHER find_owners(const __grid_constant__ so_numbering numbering) {
+    const so_locate_job &locate = numbering.job.locate;
+    so_each_item(locate.out.rows, [&](int64_t point) {
+        if (point < locate.out.rows)
+            so_locate(&locate, point);
+    });
     so_clear_together(numbering.table, so_cleared_bytes(&numbering));
     so_each_item(numbering.length + 1, [&](int64_t item) { insert(numbering, item); });
 }

@@ -19,11 +19,13 @@ def _define_grouping(
 
     def buffers(given: Tensor, number: int) -> tuple[Tensor, ...]:
         lengths = shapes(given.shape[0], number)
-        return tuple(given.new_empty(length, dtype=torch.int32) for length in lengths)
+        return tuple([given.new_empty(length, dtype=torch.int32) for length in lengths])
 
     def kernel(given: Tensor, number: int) -> tuple[Tensor, ...]:
-        with torch.inference_mode(False):  # or a later training step could not save them
-            parts = buffers(given, number)
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # or a later training step could not save them
+                return kernel(given, number)
+        parts = buffers(given, number)
         fill((*parts, None, None)[:4], given, number)
         return parts
 
@@ -62,7 +64,7 @@ group_rank = define(f"group_rank(SymInt? size, str label, {INDEX}) -> Tensor", _
 
 def _fake_number_keys(keys: Tensor, mask: Tensor | None, size: int, *_: Any) -> tuple[Tensor, ...]:
     ids = keys.new_empty(keys.shape[0], dtype=torch.int32)
-    return ids, keys.new_empty(size, keys.shape[1]), keys.new_empty((), dtype=torch.int64)
+    return ids, keys.new_empty(size, keys.shape[1]), keys.new_empty(1, dtype=torch.int64)
 
 
 def _number_keys(

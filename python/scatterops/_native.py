@@ -44,7 +44,9 @@ _VOXELS_BYTES = ffi.sizeof("scatterops_voxels")
 _NULL = ffi.NULL
 _SHORT = 1 << 16  # up to so many entries, asking C for the size of the workspace is a cost
 _SHORT_KEYS = 1 << 19  # likewise for keys, points and the sort of a Groups
+_SHORT_BYTES = 1 << 25  # and for rows by a Groups
 _ID_TYPES = {dtype: NUMBER_TYPES[dtype] for dtype in (torch.int32, torch.int64)}
+_OPAQUE_TYPES = {size: getattr(lib, f"SCATTEROPS_BYTES{size}") for size in (1, 2, 4, 8, 16)}
 
 # For `common_call`: by reduction, and then by whether it is deterministic.
 FILL_OPTIONS = {
@@ -71,7 +73,7 @@ def _addressable(tensor: Tensor) -> Tensor:
 
 def _dtype(tensor: Tensor) -> int:
     number: int | None = NUMBER_TYPES.get(tensor.dtype)
-    return getattr(lib, f"SCATTEROPS_BYTES{tensor.itemsize}") if number is None else number
+    return _OPAQUE_TYPES[tensor.itemsize] if number is None else number
 
 
 def _dense(tensor: Tensor, outer: int, rows: int, inner: int) -> Struct:
@@ -96,7 +98,8 @@ def _matrix(tensor: Tensor) -> tuple[Tensor, Struct]:
 def _new(tensor: Tensor) -> Struct:
     """The struct of such a tensor that has just been allocated."""
     rows, *rest = tensor.shape
-    return _dense(tensor, 1, rows, math.prod(rest))
+    inner = math.prod(rest)
+    return [(tensor.data_ptr(), _dtype(tensor), 1, rows, inner, 0, inner, 1)]
 
 
 def _optional(tensor: Tensor | None) -> tuple[Tensor | None, Any]:
@@ -134,7 +137,7 @@ def _index(index: Index, size: int) -> tuple[Any, Struct]:
 
 def _buffer(tensor: Tensor, length: int) -> int:
     """A part of a `Groups` may have been through a `tree_map`. Kernels check its contents."""
-    if tensor.dtype != torch.int32 or tensor.shape != (length,) or not tensor.is_contiguous():
+    if tensor.dtype is not torch.int32 or tensor.numel() != length or not tensor.is_contiguous():
         raise ValueError("Groups: a buffer is damaged; build the Groups again")
     return tensor.data_ptr()
 
@@ -178,16 +181,24 @@ def _context(label: str, device: int, stream_or_threads: int) -> tuple[Any, Any]
     return context, context.fault
 
 
-def _call(function: Any, label: str, beside: Tensor, *arguments: Any, guess: int = 0) -> None:
-    """Tries with a `guess` at the bytes of workspace, and then with what C says that it needs."""
-    device = beside.get_device()
-    where = torch.get_num_threads() if device < 0 else _torch_private.current_stream(device)
-    context, fault = _context(label, device, where)
-    if fault is not None and lib.scatterops_fault_pending(fault):
-        _faults.raise_unless_capturing(device)
+def _call(
+    function: Any, label: str, beside: Tensor, *arguments: Any, guess: int = 0, lent: Any = None
+) -> Any:
+    """Tries with a `guess` at the bytes of workspace, and then with what C says that it needs.
+
+    Returns the context and its workspace, which the operation's next call may be `lent`.
+    """
+    if lent is None:
+        device = beside.get_device()
+        where = torch.get_num_threads() if device < 0 else _torch_private.current_stream(device)
+        (context, fault), workspace = _context(label, device, where), None
+        if fault is not None and lib.scatterops_fault_pending(fault):
+            _faults.raise_unless_capturing(device)
+    else:
+        context, workspace = lent
     while True:
         if guess:
-            workspace: Any = beside.new_empty(guess, dtype=torch.uint8)
+            workspace = beside.new_empty(guess, dtype=torch.uint8)
             context = ffi.new("scatterops_context *", context[0])
             context.workspace, context.workspace_bytes = workspace.data_ptr(), guess
         status = function(context, *arguments)
@@ -196,13 +207,21 @@ def _call(function: Any, label: str, beside: Tensor, *arguments: Any, guess: int
         guess, workspace = lib.scatterops_last_workspace(), None
     if status:
         raise_for(status)
+    return context, workspace
 
 
-def common_call(src: Any, ids: Any, size: int, options: Any) -> Tensor | None:
+def _tile_guess(src: Tensor) -> int:
+    """Bytes that let a short call reduce runs."""
+    return src.nbytes // 10 + 4096 if src.is_cuda and src.nbytes <= _SHORT_BYTES else 0
+
+
+def common_call(
+    src: Any, ids: Any, size: int, options: Any, groups: Index | None = None
+) -> Tensor | None:
     """A scatter with `options`, or else a gather, along dimension 0 of ordinary dense tensors.
 
     Gives None for any other arguments, valid or not. The general way gives the same result, but
-    its checks and layers take longer than a small kernel does.
+    its checks and layers take longer than a small kernel does. `groups` is the rest of the index.
     """
     if type(src) is not Tensor or type(ids) is not Tensor:
         return None
@@ -232,9 +251,12 @@ def common_call(src: Any, ids: Any, size: int, options: Any) -> Tensor | None:
     out, inner = src.new_empty(out_rows, *rest), math.prod(rest)
     target = [(out.data_ptr(), dtype, 1, out_rows, inner, 0, inner, 1)]
     source = [(src_at, dtype, 1, rows, inner, 0, inner, 1)]
-    entries = [(_INDEX_BYTES, length, size, ids_at, id_type, 1)]
-    sorts = options and options.deterministic and length <= _SHORT
-    guess = 16 * length + src.nbytes // 10 + 4096 if sorts else 0
+    if groups is None:
+        entries = [(_INDEX_BYTES, length, size, ids_at, id_type, 1)]
+        sorts = options and options.deterministic and length <= _SHORT
+        guess = 16 * length + src.nbytes // 10 + 4096 if sorts else 0
+    else:
+        entries, guess = _index(groups, size)[1], _tile_guess(src)
     _call(function, label, src, target, source, entries, options or _NULL, guess=guess)
     return out
 
@@ -371,7 +393,8 @@ def scatter(
     options = [
         (_OPTIONS_BYTES, REDUCTIONS[reduce], mode, deterministic, _scalar(alpha, factor), args)
     ]
-    _call(lib.scatterops_scatter, label, src, target, source, entries, options)
+    guess = 0 if index[1] is None else _tile_guess(src)
+    _call(lib.scatterops_scatter, label, src, target, source, entries, options, guess=guess)
     if out is not None:
         _write_back(out, result)
     return result
@@ -439,3 +462,30 @@ def fill_voxels(
     voxels = [(*numbers, max_points, size, mean, *map(Tensor.data_ptr, results))]
     guess = _guess(inverse.numel(), size)
     _call(lib.scatterops_fill_voxels, "voxelize", inverse, voxels, given, guess=guess)
+
+
+def common_voxelize(
+    points: Tensor, grid: Sequence[float], max_points: int, max_voxels: int, mean: bool
+) -> tuple[Tensor, ...] | None:
+    """The parts of `Voxels` for one short frame, or else None.
+
+    As `common_call` does, this spares the general way's layers. Its two calls share a workspace.
+    """
+    length, width = points.shape
+    if length > _SHORT_KEYS:
+        return None
+    _points, (given,) = _cloud(points, grid, None)
+    cloud = ffi.new("scatterops_cloud *", given)
+    inverse = points.new_empty(length, dtype=torch.int64)
+    bounds = inverse.new_empty(2)
+    numbers = (_VOXELS_BYTES, max_voxels, inverse.data_ptr(), bounds.data_ptr())
+    guess = _guess(length, min(length, max_voxels))
+    lent = _call(lib.scatterops_number_voxels, "voxelize", points, [numbers], cloud, guess=guess)
+    slot, last = inverse.new_empty(length), bounds[1]  # while the device works
+    size = int(last.item())
+    features = points.new_empty(size, width) if mean else points.new_empty(size, max_points, width)
+    coords = points.new_empty(size, 3, dtype=torch.int32)
+    results = features, coords, coords.new_empty(size), slot
+    voxels = [(*numbers, max_points, size, mean, *map(Tensor.data_ptr, results))]
+    _call(lib.scatterops_fill_voxels, "voxelize", points, voxels, cloud, lent=lent)
+    return *results[:3], inverse, slot, bounds

@@ -35,13 +35,16 @@ def scatter(
     `reduce` is "sum", "mean", "prod", "min", "max" or "assign". An empty group gives 0, or 1 under
     "prod". Without `dim_size` or a `Groups`, the largest id is read back from the device.
     """
-    if not _torch_private.is_watched() and type(dim) is type(dim_size) is int and dim == 0:
-        exact = deterministic
+    if not _torch_private.is_watched() and type(dim) is int and dim == 0:
+        ids, size, exact = index, dim_size, deterministic
+        parts: _native.Index | None = None
+        if type(index) is Groups and dim_size is None:
+            ids, size, parts = index._parts[0], index.size, index._parts
         if exact is None:
-            exact = torch.are_deterministic_algorithms_enabled()
+            exact = parts is not None or torch.are_deterministic_algorithms_enabled()
         options = _native.FILL_OPTIONS.get(reduce) if type(reduce) is str else None
-        if options and type(exact) is bool and 0 < dim_size <= MAX_LENGTH:
-            common = _native.common_call(src, index, dim_size, options[exact])
+        if options and type(exact) is bool and type(size) is int and 0 < size <= MAX_LENGTH:
+            common = _native.common_call(src, ids, size, options[exact], parts)
             if common is not None:
                 return common
     _arguments.tensor("scatter", "src", src)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from scatterops import _arguments, _grouping, _operators, _torch_private
+from scatterops import _arguments, _grouping, _native, _operators, _routing, _torch_private
 from scatterops._checking import checked
 from scatterops._grid import Points, VoxelGrid, cloud_of
 from scatterops._library import MAX_LENGTH
@@ -49,6 +49,10 @@ def voxelize(
     if _arguments.flag(name, "static", static):
         frames = 1 if cloud[2] is None else cloud[2].shape[0] - 1
         size = _arguments.count(name, "frames x max_voxels", frames * max_voxels, MAX_LENGTH)
+    elif cloud[2] is None and _routing.is_unobserved(cloud[0]):
+        common = _native.common_voxelize(*cloud[:2], max_points, max_voxels, reduce is not None)
+        if common is not None:
+            return Voxels(*common)
     inverse, bounds = _grouping.number_voxels(max_voxels, *cloud)
     if not static:
         size = _arguments.read_count(bounds[-1])
