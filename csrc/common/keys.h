@@ -109,10 +109,10 @@ SO_INLINE int64_t so_label_count(const so_numbering *numbering) {
 SO_INLINE void so_label_entry(const so_numbering *numbering, int64_t entry) {
     const so_number_job *job = &numbering->job;
     const int64_t first = so_first_of(numbering, entry);
+    const int64_t frame = so_frame_of(job->frames, entry);
     int64_t id = first < 0 ? -1 : numbering->numbers[first];
     int64_t start = 0;
-    if (first >= 0 && job->frames.offsets.data) {
-        const int64_t frame = so_frame_of(job->frames, entry);
+    if (frame >= 0 && job->frames.offsets.data) {
         id -= so_keys_before(numbering, frame);
         start = job->offsets[frame];
     }

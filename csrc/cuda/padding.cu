@@ -1,21 +1,25 @@
-/* Pads each group's rows to one capacity, or takes their mean. The first blocks of either kernel
- * write the groups' counts and coordinates, which saves a launch. */
+/* Pads each group's rows to one capacity, or takes their mean. Either kernel also
+ * writes the groups' counts and coordinates, which saves a launch. */
 #include "cuda/rows.cuh"
 
 struct pad_plan {
     so_pad_job job;
     so_rows src;
-    int64_t packs;      /* in a row */
-    int64_t total;      /* packs in the output */
-    int64_t describers; /* threads */
-    int lanes;          /* threads that share one element of a mean: a power of two */
+    int64_t packs;  /* in a row */
+    int64_t total;  /* packs in the output */
+    uint64_t share; /* groups that a block describes, in units of 2^-32 */
+    int lanes;      /* threads that share one element of a mean: a power of two */
 };
 
 /* ---- Kernels ---- */
 
+/* A block's share is about the groups that it has written, whose points are in the cache. */
 static __device__ __forceinline__ void describe(const pad_plan &plan) {
-    if (so_thread() < plan.job.lists.size)
-        so_describe(&plan.job, so_thread());
+    const auto border = [&](uint64_t block) { return (uint32_t)(block * plan.share >> 32); };
+    const uint32_t end = min(border(blockIdx.x + 1), (uint32_t)plan.job.lists.size);
+#pragma unroll 1
+    for (uint32_t group = border(blockIdx.x) + threadIdx.x; group < end; group += SO_BLOCK)
+        so_describe(&plan.job, group);
 }
 
 /* The words of the output that a block writes, as vectors of V. */
@@ -59,13 +63,10 @@ static __device__ __forceinline__ void find_entries(int32_t *entries, const so_p
 /* A vector holds V words in a row, whatever rows they are of, so that narrow rows too are stored in
  * whole vectors. Within a tile, 32 bits suffice: a row that is wider counts as one tile wide. */
 template <typename Word, int V>
-static __global__ void __launch_bounds__(SO_BLOCK, SO_PAD_BLOCKS_PER_SM)
-    pad(const __grid_constant__ pad_plan plan) {
+static __device__ __forceinline__ void write_tile(const pad_plan &plan) {
     typedef pad_tile<V> tile;
     __shared__ int32_t entries[tile::words];
-    if (so_thread() < plan.describers)
-        return describe(plan);
-    const uint64_t first = (uint64_t)(blockIdx.x - plan.describers / SO_BLOCK) * tile::words;
+    const uint64_t first = (uint64_t)blockIdx.x * tile::words;
     const uint64_t first_row = first / plan.packs, first_column = first - first_row * plan.packs;
     const uint32_t words = (uint32_t)so_min(plan.total - first, tile::words);
     const uint32_t width = (uint32_t)so_min(plan.packs, tile::words);
@@ -105,13 +106,20 @@ static __global__ void __launch_bounds__(SO_BLOCK, SO_PAD_BLOCKS_PER_SM)
     }
 }
 
+/* Without tiles, the blocks only describe. */
+template <typename Word, int V>
+static __global__ void __launch_bounds__(SO_BLOCK, SO_PAD_BLOCKS_PER_SM)
+    pad(const __grid_constant__ pad_plan plan) {
+    if (plan.total > 0)
+        write_tile<Word, V>(plan);
+    describe(plan);
+}
+
 template <typename Number>
 static __global__ void __launch_bounds__(SO_BLOCK) average(const __grid_constant__ pad_plan plan) {
     typedef typename Number::stored T;
-    if (so_thread() < plan.describers)
-        return describe(plan);
     const so_pad_job &job = plan.job;
-    const uint64_t element = (uint64_t)(so_thread() - plan.describers) / plan.lanes;
+    const uint64_t element = (uint64_t)so_thread() / plan.lanes;
     const int64_t group = element / plan.packs, column = element % plan.packs;
     const int lane = threadIdx.x % plan.lanes;
     const so_span span = group < job.lists.size ? so_span_of(&job, group) : so_span{};
@@ -124,6 +132,7 @@ static __global__ void __launch_bounds__(SO_BLOCK) average(const __grid_constant
         sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
     if (lane == 0 && group < job.lists.size)
         ((T *)job.out.data)[element] = Number::narrow(Number::mean(sum, max(span.count, 1)));
+    describe(plan);
 }
 
 static __global__ void place(const __grid_constant__ so_place_job job) {
@@ -139,8 +148,13 @@ static pad_plan plan_for(const so_pad_job *job, int64_t elements) {
             .src = so_rows_of(job->src, elements),
             .packs = packs,
             .total = job->out.outer * job->out.rows * packs,
-            .describers = so_ceil_div(job->lists.size, SO_BLOCK) * SO_BLOCK,
             .lanes = 1};
+}
+
+static scatterops_status launch(so_call *call, void (*kernel)(pad_plan), unsigned blocks,
+                                pad_plan plan) {
+    plan.share = so_ceil_div(plan.job.lists.size << 32, so_max(blocks, 1));
+    return so_launch(call, kernel, blocks, SO_BLOCK, plan);
 }
 
 template <typename Word>
@@ -149,8 +163,8 @@ static scatterops_status launch_pad(so_call *call, const so_pad_job *job, int64_
     const pad_plan plan = plan_for(job, elements);
     const bool aligned = (uintptr_t)job->out.data % SO_VECTOR_BYTES == 0;
     const unsigned tiles = so_blocks(plan.total, aligned ? pad_tile<V>::words : pad_tile<1>::words);
-    return so_launch(call, aligned ? pad<Word, V> : pad<Word, 1>,
-                     so_blocks(plan.describers, SO_BLOCK) + tiles, SO_BLOCK, plan);
+    return launch(call, aligned ? pad<Word, V> : pad<Word, 1>,
+                  tiles ? tiles : so_blocks(job->lists.size, SO_BLOCK), plan);
 }
 
 template <typename Number>
@@ -158,9 +172,7 @@ static scatterops_status launch_average(so_call *call, const so_pad_job *job) {
     pad_plan plan = plan_for(job, 1);
     while (plan.lanes < SO_WARP && plan.lanes * SO_MEAN_ROWS < job->capacity)
         plan.lanes *= 2;
-    return so_launch(call, average<Number>,
-                     so_blocks(plan.describers + plan.total * plan.lanes, SO_BLOCK), SO_BLOCK,
-                     plan);
+    return launch(call, average<Number>, so_blocks(plan.total * plan.lanes, SO_BLOCK), plan);
 }
 
 scatterops_status so_cuda_pad(so_call *call, const so_pad_job *job) {

@@ -24,13 +24,15 @@ enum {
 
     SO_RANK_DIRECT_LENGTH = 3 << 20, /* more ranks than stay in the cache are regrouped first */
 
-    SO_TOGETHER_THREADS = 1024,    /* fewer blocks wait for each other sooner */
-    SO_TOGETHER_BLOCKS_PER_SM = 2, /* caps the registers */
+    SO_TOGETHER_THREADS = 512,     /* fewer blocks wait for each other sooner */
+    SO_TOGETHER_BLOCKS_PER_SM = 4, /* caps the registers */
 
+    SO_LIST_MEMBERS = 2,  /* entries that a thread has in flight */
     SO_LIST_SHORT = 64,   /* the most records that one thread reads; a block takes a longer list */
     SO_LIST_BATCH = 8,    /* records that a thread has in flight */
     SO_LIST_WINDOW = 16,  /* counters for each thread of such a block */
     SO_LIST_BLOCKS = 264, /* the most blocks that take long lists, each in turn */
+    SO_LIST_BLOCKS_PER_SM = 5, /* caps the registers */
 
     SO_PAD_VECTORS = 4,       /* that a thread has in flight */
     SO_PAD_WORDS = 16,        /* the most words in them */

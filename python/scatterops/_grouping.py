@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scatterops import _native
-from scatterops._arguments import MAX_SIZE
+from scatterops._arguments import MAX_SIZE, read_count
 from scatterops._native import Index
 from scatterops._routing import CLOUD, INDEX, define
 
@@ -82,6 +82,21 @@ number_keys = define(
     _number_keys,
     _fake_number_keys,
 )
+
+
+def group_keys(
+    label: str, keys: Tensor, mask: Tensor | None, size: int | None, *flags: bool
+) -> tuple[Index, Tensor, Tensor]:
+    """The groups of equal rows, the distinct rows, and their count, which is read without `size`.
+
+    `flags` are the last ones of `number_keys`.
+    """
+    most = keys.shape[0] if size is None else size
+    ids, distinct, count = number_keys(keys, mask, most, *flags, label)
+    if size is None:
+        most = read_count(count)
+        distinct = distinct.narrow_copy(0, 0, most)
+    return group(ids, most), distinct, count
 
 
 def _fake_ravel_index(coords: Tensor, shape: Sequence[int]) -> Tensor:

@@ -80,14 +80,11 @@ class Groups:
             raise ValueError(f"{name}: order is {order!r}, but needs to be 'sorted' or 'first'")
         if mask is not None:
             _key_rows.check_mask(name, mask, rows)
-        most = rows.shape[0] if size is None else _arguments.count(name, "size", size, MAX_LENGTH)
-        ids, distinct, count = _grouping.number_keys(
-            rows, mask, most, order == "sorted", False, name
+        if size is not None:
+            size = _arguments.count(name, "size", size, MAX_LENGTH)
+        parts, distinct, count = _grouping.group_keys(
+            name, rows, mask, size, order == "sorted", False
         )
-        if size is None:
-            most = _arguments.read_count(count)
-            distinct = distinct.narrow_copy(0, 0, most)
-        parts = _grouping.group(ids, most)
         return cls._of(parts, _key_rows.like(keys, distinct, count))
 
     @classmethod

@@ -196,6 +196,7 @@ def _call(
             _faults.raise_unless_capturing(device)
     else:
         context, workspace = lent
+        lent.clear()  # so that a workspace that is too small is freed
     while True:
         if guess:
             workspace = beside.new_empty(guess, dtype=torch.uint8)
@@ -207,7 +208,7 @@ def _call(
         guess, workspace = lib.scatterops_last_workspace(), None
     if status:
         raise_for(status)
-    return context, workspace
+    return [context, workspace]
 
 
 def _tile_guess(src: Tensor) -> int:
@@ -465,27 +466,26 @@ def fill_voxels(
 
 
 def common_voxelize(
-    points: Tensor, grid: Sequence[float], max_points: int, max_voxels: int, mean: bool
-) -> tuple[Tensor, ...] | None:
-    """The parts of `Voxels` for one short frame, or else None.
+    max_points: int, max_voxels: int, mean: bool, *cloud: Any
+) -> tuple[Tensor, ...]:
+    """`number_voxels` and then `fill_voxels`, which give the parts of `Voxels`.
 
     As `common_call` does, this spares the general way's layers. Its two calls share a workspace.
     """
-    length, width = points.shape
-    if length > _SHORT_KEYS:
-        return None
-    _points, (given,) = _cloud(points, grid, None)
-    cloud = ffi.new("scatterops_cloud *", given)
+    points, _, offsets = cloud
+    (length, width), frames = points.shape, 1 if offsets is None else offsets.numel() - 1
+    _points, (fields,) = _cloud(*cloud)
+    given = ffi.new("scatterops_cloud *", fields)
     inverse = points.new_empty(length, dtype=torch.int64)
-    bounds = inverse.new_empty(2)
+    bounds = inverse.new_empty(frames + 1)
     numbers = (_VOXELS_BYTES, max_voxels, inverse.data_ptr(), bounds.data_ptr())
-    guess = _guess(length, min(length, max_voxels))
-    lent = _call(lib.scatterops_number_voxels, "voxelize", points, [numbers], cloud, guess=guess)
-    slot, last = inverse.new_empty(length), bounds[1]  # while the device works
+    guess = _guess(length, min(length, frames * max_voxels))
+    lent = _call(lib.scatterops_number_voxels, "voxelize", points, [numbers], given, guess=guess)
+    slot, last = inverse.new_empty(length), bounds[frames]  # while the device works
     size = int(last.item())
     features = points.new_empty(size, width) if mean else points.new_empty(size, max_points, width)
-    coords = points.new_empty(size, 3, dtype=torch.int32)
+    coords = points.new_empty(size, 3 if offsets is None else 4, dtype=torch.int32)
     results = features, coords, coords.new_empty(size), slot
     voxels = [(*numbers, max_points, size, mean, *map(Tensor.data_ptr, results))]
-    _call(lib.scatterops_fill_voxels, "voxelize", points, voxels, cloud, lent=lent)
+    _call(lib.scatterops_fill_voxels, "voxelize", points, voxels, given, lent=lent)
     return *results[:3], inverse, slot, bounds

@@ -28,9 +28,11 @@ def is_plain(tensor: Tensor) -> bool:
         return False
 
 
-def is_unobserved(tensor: Tensor) -> bool:
-    """Whether a call on it may skip the operators: nothing traces it or wants a derivative."""
-    return not _torch_private.is_watched() and is_plain(tensor) and not has_derivative(tensor)
+def is_unobserved(tensor: Tensor, other: Tensor | None) -> bool:
+    """Whether a call on them may skip the operators: nothing traces it or wants a derivative."""
+    if _torch_private.is_watched() or not (other is None or is_plain(other)):
+        return False
+    return is_plain(tensor) and not has_derivative(tensor)
 
 
 def define(

@@ -49,10 +49,8 @@ def voxelize(
     if _arguments.flag(name, "static", static):
         frames = 1 if cloud[2] is None else cloud[2].shape[0] - 1
         size = _arguments.count(name, "frames x max_voxels", frames * max_voxels, MAX_LENGTH)
-    elif cloud[2] is None and _routing.is_unobserved(cloud[0]):
-        common = _native.common_voxelize(*cloud[:2], max_points, max_voxels, reduce is not None)
-        if common is not None:
-            return Voxels(*common)
+    elif _routing.is_unobserved(cloud[0], cloud[2]):
+        return Voxels(*_native.common_voxelize(max_points, max_voxels, reduce is not None, *cloud))
     inverse, bounds = _grouping.number_voxels(max_voxels, *cloud)
     if not static:
         size = _arguments.read_count(bounds[-1])
@@ -74,12 +72,10 @@ def points_to_voxels(points: Tensor, coords: Tensor) -> tuple[Tensor, Tensor, Te
     keys = _arguments.integer_rows(name, "coords", coords, points.device)
     if keys.shape[0] != length:
         raise _arguments.wrong_shape(name, "coords", keys, f"a row for each of {length} points")
-    ids, distinct, count = _grouping.number_keys(keys, None, length, False, True, name)
-    size = _arguments.read_count(count)
-    distinct = distinct.narrow_copy(0, 0, size).to(coords.dtype)
-    parts = _grouping.group(ids, size)
+    parts, distinct, _ = _grouping.group_keys(name, keys, None, None, False, True)
+    size = distinct.shape[0]
     voxels, counts = _operators.to_padded(points, size, fullest(name, parts, size), 0, name, *parts)
-    return voxels, distinct, counts.int()
+    return voxels, distinct.to(coords.dtype), counts.int()
 
 
 Voxels.__module__ = "scatterops"  # the name that pickles store
