@@ -73,7 +73,7 @@ def test_right_voxels_pass_and_wrong_ones_raise(monkeypatch, device):
     _checking.run(scatterops.from_padded, padded, groups)
     means = partial(_checking.run, scatterops.voxelize, [points] * 2, GRID, 500, 99, reduce="mean")
     means()
-    spoil(monkeypatch, "fill_voxels", lambda _, arguments: arguments[0][0])
+    spoil(monkeypatch, "common_voxelize", lambda result, _: result[0])
     with pytest.raises(RuntimeError, match="voxelize: features differs"):
         means()
 
