@@ -48,6 +48,7 @@ class Case:
     moved_bytes: int  # that must be read or written, which gives the floor
     memory_limit: int  # bytes beyond inputs and outputs
     ours: Callable[[], Any] | None = None  # where more than that call is timed
+    check: Callable[[], object] | None = None  # where its result is not all there is to compare
 
 
 @dataclass(frozen=True)

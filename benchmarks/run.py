@@ -13,12 +13,13 @@ import torch
 from tqdm import tqdm
 
 import scatterops
-from benchmarks import gather, padding, rank, report, scatter, voxels
+from benchmarks import gather, histogram, indexing, padding, pairs, rank, report, scatter, voxels
 from benchmarks.rows import Case, Inputs, M, Row
-from scatterops._checking import compare
+from scatterops._checking import before_call, compare
 from scatterops._timing import median_microseconds, wall_microseconds
 
-ROWS = {row.name: row for family in (gather, scatter, rank, voxels, padding) for row in family.ROWS}
+FAMILIES = gather, scatter, rank, voxels, padding, indexing, histogram, pairs
+ROWS = {row.name: row for family in FAMILIES for row in family.ROWS}
 
 
 def copy_rate(inputs: Inputs) -> float:
@@ -29,9 +30,10 @@ def copy_rate(inputs: Inputs) -> float:
 
 
 def check(case: Case, ours: Callable[[], Any]) -> None:
-    before = dict(case.arguments)
-    if "out" in before:
-        before["out"] = before["out"].clone()
+    if case.check:
+        case.check()
+        return
+    before = dict(before_call(case.operation, case.arguments))
     if "deterministic" in before:
         before["deterministic"] = True  # holds atomics too to the tighter bound
     compare(case.operation, ours(), before)

@@ -1,4 +1,4 @@
-/* scatterops: gather, scatter and voxelization on raw pointers, for the CPU and CUDA.
+/* scatterops: gather, scatter, histograms and voxels on raw pointers, for the CPU and CUDA.
  *
  * An operation never allocates, synchronises, prints or exits. It uses only the given stream,
  * leaves the current device as it found it, and may be called from many threads at once. One that
@@ -44,6 +44,10 @@ typedef enum scatterops_dtype {
     SCATTEROPS_BFLOAT16 = 3,
     SCATTEROPS_INT32 = 4,
     SCATTEROPS_INT64 = 5,
+    /* Integers that can be copied, and be the samples of a histogram. */
+    SCATTEROPS_INT8 = 16,
+    SCATTEROPS_UINT8 = 17,
+    SCATTEROPS_INT16 = 18,
     /* Elements of so many bytes, which can be copied but not scaled or reduced. */
     SCATTEROPS_BYTES1 = 32,
     SCATTEROPS_BYTES2 = 33,
@@ -255,6 +259,139 @@ scatterops_status
 scatterops_scatter_workspace(const scatterops_context *context, const scatterops_array *out,
                              const scatterops_array *src, const scatterops_index *index,
                              const scatterops_scatter_options *options, int64_t *bytes);
+
+/* ---- ONNX indexing ---- */
+
+/* Tuples of k coordinates, each of which names a row of an array whose rows fill the shape `sizes`.
+ * A negative coordinate counts from the end. One that is out of range is treated as a bad id is.
+ *
+ * ScatterND, and GatherND without batches, have no grid. Otherwise the tuples themselves fill the
+ * shape `grid`, and a tuple takes the place of its own coordinate along `axis`:
+ * - GatherND with batches: `grid` is the batch sizes and then the tuples in each; `axis` is last.
+ * - ScatterElements and GatherElements: `grid` is the shape of the indices, and k is 1. */
+typedef struct scatterops_tuples {
+    size_t struct_size;      /* sizeof(scatterops_tuples) */
+    scatterops_array values; /* 1 x length x k of int32 or int64 */
+    int32_t grid_dims, axis; /* 0 and 0 without a grid */
+    /* On the host: [k], or with a grid [grid_dims - 1 + k]; and [grid_dims]. */
+    const int64_t *sizes, *grid;
+} scatterops_tuples;
+
+/* ids[0, i, 0] = the row that tuple i names. `ids` is int32, if that holds every row, or int64. */
+scatterops_status scatterops_tuple_ids(const scatterops_context *context,
+                                       const scatterops_array *ids,
+                                       const scatterops_tuples *tuples);
+scatterops_status scatterops_tuple_ids_workspace(const scatterops_context *context,
+                                                 const scatterops_array *ids,
+                                                 const scatterops_tuples *tuples, int64_t *bytes);
+
+/* scatterops_gather, by tuples. */
+scatterops_status scatterops_gather_nd(const scatterops_context *context,
+                                       const scatterops_array *out, const scatterops_array *src,
+                                       const scatterops_tuples *tuples);
+scatterops_status scatterops_gather_nd_workspace(const scatterops_context *context,
+                                                 const scatterops_array *out,
+                                                 const scatterops_array *src,
+                                                 const scatterops_tuples *tuples, int64_t *bytes);
+
+/* scatterops_scatter, by tuples; ONNX's mode is UPDATE. Where `data` is not null, it is first
+ * copied to `out`. Both are then dense, of one shape and dtype, and the same array or else apart.
+ */
+scatterops_status scatterops_scatter_nd(const scatterops_context *context,
+                                        const scatterops_array *out, const scatterops_array *data,
+                                        const scatterops_array *src,
+                                        const scatterops_tuples *tuples,
+                                        const scatterops_scatter_options *options);
+scatterops_status
+scatterops_scatter_nd_workspace(const scatterops_context *context, const scatterops_array *out,
+                                const scatterops_array *data, const scatterops_array *src,
+                                const scatterops_tuples *tuples,
+                                const scatterops_scatter_options *options, int64_t *bytes);
+
+/* ---- Histograms ----
+ * `samples` is 1 x length x 1, of any length. `counts` is [count] on the device. */
+
+typedef enum scatterops_spacing {
+    SCATTEROPS_GIVEN_EDGES = 0, /* the edges are read; a NaN or a fall is treated as a bad id is */
+    SCATTEROPS_GIVEN_RANGE = 1, /* they are written, evenly from `low` to `high` */
+    SCATTEROPS_FOUND_RANGE = 2  /* likewise over the finite samples, or from 0 to 1 without any */
+} scatterops_spacing;
+
+/* A finite sample x is in bin i if edges[i] <= x < edges[i + 1], compared in the edges' dtype. That
+ * is float64, float32 for floats no wider, or int64 for given edges of int64 samples. Even edges
+ * are NumPy's, and an empty range is first widened by 0.5 to each side. */
+typedef struct scatterops_bins {
+    size_t struct_size; /* sizeof(scatterops_bins) */
+    int64_t count;
+    void *edges;     /* [count + 1] on the device */
+    int32_t dtype;   /* of edges */
+    int32_t spacing; /* a scatterops_spacing */
+    int32_t closed;  /* 1: the last bin includes its upper edge */
+    double low, high;
+} scatterops_bins;
+
+/* counts[i] = the number of samples in bin i. */
+scatterops_status scatterops_histogram(const scatterops_context *context, int64_t *counts,
+                                       const scatterops_array *samples,
+                                       const scatterops_bins *bins);
+scatterops_status scatterops_histogram_workspace(const scatterops_context *context, int64_t *counts,
+                                                 const scatterops_array *samples,
+                                                 const scatterops_bins *bins, int64_t *bytes);
+
+/* ids[i] = the bin of sample i, or -1. A scatter of weights by these is a weighted histogram. */
+scatterops_status scatterops_find_bins(const scatterops_context *context, int32_t *ids,
+                                       const scatterops_array *samples,
+                                       const scatterops_bins *bins);
+scatterops_status scatterops_find_bins_workspace(const scatterops_context *context, int32_t *ids,
+                                                 const scatterops_array *samples,
+                                                 const scatterops_bins *bins, int64_t *bytes);
+
+/* counts[i] = the number of samples that are i. They are integers, under the rules for ids. */
+scatterops_status scatterops_bincount(const scatterops_context *context, int64_t *counts,
+                                      int64_t count, const scatterops_array *samples);
+scatterops_status scatterops_bincount_workspace(const scatterops_context *context, int64_t *counts,
+                                                int64_t count, const scatterops_array *samples,
+                                                int64_t *bytes);
+
+/* ---- Many tensors ---- */
+
+/* A target and its source, of one shape. The target has the source's dtype, or float32 where that
+ * is a half type. */
+typedef struct scatterops_pair {
+    void *dst;
+    const void *src;
+    int32_t dst_dtype, src_dtype;
+    int64_t length; /* the elements of each, where `dims` is 0 and both are dense */
+    int32_t dims;
+    const int64_t *sizes, *dst_strides, *src_strides; /* [dims], in elements */
+} scatterops_pair;
+
+/* Pairs that have been checked. It refers to their memory, but not to their structs. */
+typedef struct scatterops_plan scatterops_plan;
+
+/* Refuses a source that shares memory with a target. The context is the CPU's, wherever the pairs
+ * are. The plan lies in its workspace, and is good for as long as that is kept. */
+scatterops_status scatterops_plan_pairs(const scatterops_context *context,
+                                        const scatterops_plan **plan, const scatterops_pair *pairs,
+                                        int64_t count);
+scatterops_status scatterops_plan_pairs_workspace(const scatterops_context *context,
+                                                  const scatterops_plan **plan,
+                                                  const scatterops_pair *pairs, int64_t count,
+                                                  int64_t *bytes);
+
+/* dst = src, for each pair. Refuses targets that share memory. */
+scatterops_status scatterops_copy_many(const scatterops_context *context,
+                                       const scatterops_plan *plan);
+scatterops_status scatterops_copy_many_workspace(const scatterops_context *context,
+                                                 const scatterops_plan *plan, int64_t *bytes);
+
+/* dst += alpha * src, for each pair; targets that share memory get their sources in order. Here the
+ * `data` of alpha is a double, whatever the dtypes. */
+scatterops_status scatterops_add_many(const scatterops_context *context,
+                                      const scatterops_plan *plan, const scatterops_scalar *alpha);
+scatterops_status scatterops_add_many_workspace(const scatterops_context *context,
+                                                const scatterops_plan *plan,
+                                                const scatterops_scalar *alpha, int64_t *bytes);
 
 /* ---- Keys ---- */
 

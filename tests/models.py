@@ -84,6 +84,35 @@ def _voxel_means(ops, src, ids, size):
     return voxels.features * voxels.counts[:, None] ** 2 + voxels.offsets
 
 
+def _by_tuples(ops, src, ids, size):
+    tuples = torch.stack([ids, ids % 3], 1)
+    table = ops.scatter_nd(src[:size].cos(), ids[:, None], src, "add")
+    ops.scatter_nd_(table, tuples, src[:, 0], "max")
+    return ops.gather_nd(table, ids[:, None]) * ops.gather_nd(src, tuples[:, 1:], 1)[:, None]
+
+
+def _by_elements(ops, src, ids, size):
+    indices = torch.stack([ids, ids // 2, -ids], 1)
+    table = ops.scatter_elements(src[:size].cos(), indices, src)
+    table = table + ops.scatter_elements(src[:size], indices, src.sin(), 0, "mul")
+    return ops.gather_elements(table, ids[:, None].expand(-1, 3)) * ops.gather_elements(
+        src, indices % 3, 1
+    )
+
+
+def _binned(ops, src, ids, size):
+    even, edges = ops.histogram(src, size, (-2, 2), weight=src.cos(), density=True)
+    uneven = ops.histogram(ids, edges**3, closed=False)[0] + ops.histogram(src, size)[0]
+    return even * uneven + ops.bincount(ids, size) * ops.bincount(ids, size, weight=src[:, 0])
+
+
+def _paired(ops, src, ids, size):
+    first, second = src.detach().cos(), torch.zeros_like(src[:, 0])
+    ops.copy_many_([second], [src[:, 1]])
+    ops.add_many_([first, second, first], [src, src[:, 2], src.sin()], alpha=0.5)
+    return src * first * second[:, None]
+
+
 MODELS = {
     **{reduce: _fresh(reduce) for reduce in REDUCTIONS},
     **{f"{reduce}_in_place": _in_place(reduce, True) for reduce in ("sum", "prod", "max")},
@@ -98,6 +127,10 @@ MODELS = {
     "keyed": _keyed,
     "voxelized": _voxelized,
     "voxel_means": _voxel_means,
+    "by_tuples": _by_tuples,
+    "by_elements": _by_elements,
+    "binned": _binned,
+    "paired": _paired,
 }
 each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 

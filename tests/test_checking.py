@@ -78,6 +78,43 @@ def test_right_voxels_pass_and_wrong_ones_raise(monkeypatch, device):
         means()
 
 
+@pytest.mark.parametrize("reduction", ["none", "add", "mul"])
+def test_right_updates_pass_and_wrong_ones_raise(reduction, monkeypatch, device):
+    data, updates = torch.randn(9, 4, device=device), torch.randn(200, 4, device=device)
+    indices = torch.randint(-9, 9, (200, 4), device=device)
+    _checking.run(scatterops.scatter_elements, data, indices, updates, 0, reduction)
+    _checking.run(scatterops.gather_elements, data, indices)
+    update = partial(
+        _checking.run, scatterops.scatter_nd_, data, indices[:, :1], updates, reduction
+    )
+    update()
+    spoil(monkeypatch, "scatter_nd", lambda _, arguments: arguments[0])
+    with pytest.raises(RuntimeError, match="scatter_nd_: the result differs"):
+        update()
+
+
+def test_right_histograms_pass_and_wrong_ones_raise(monkeypatch, device):
+    x = torch.randn(9000, device=device)
+    for weight in (None, x, x.half()):
+        _checking.run(scatterops.bincount, x.abs().long(), weight=weight)
+        for density in (False, True):
+            _checking.run(scatterops.histogram, x, 30, weight=weight, density=density)
+    spoil(monkeypatch, "bin_samples", lambda _, arguments: arguments[0])
+    with pytest.raises(RuntimeError, match="histogram: counts differs"):
+        _checking.run(scatterops.histogram, x)
+
+
+def test_right_pairs_pass_and_wrong_ones_raise(monkeypatch, device):
+    monkeypatch.setattr(_checking, "ENABLED", True)
+    dst, src = torch.zeros(3, device=device), torch.ones(3, device=device)
+    pairs = scatterops.TensorPairs([dst, dst[1:]], [src, src[1:]])
+    pairs.add_(2)
+    assert dst.tolist() == [2, 4, 4]
+    monkeypatch.setattr(_native.Plan, "run", lambda *_: None)
+    with pytest.raises(RuntimeError, match="add_: pair 0 differs"):
+        pairs.add_()
+
+
 def test_a_bad_index_raises_at_once(device):
     with pytest.raises(IndexError, match="gather: index holds 5"):
         gather(torch.ones(2, device=device), torch.tensor([5], device=device))

@@ -8,7 +8,18 @@ import torch
 from benchmarks.rows import memory_limit
 from benchmarks.run import extra_bytes
 from clouds import HUGE, Cloud
-from scatterops import Groups, from_padded, group_rank, scatter, scatter_, to_padded, voxelize
+from scatterops import (
+    Groups,
+    from_padded,
+    gather_nd,
+    group_rank,
+    histogram,
+    scatter,
+    scatter_,
+    scatter_nd,
+    to_padded,
+    voxelize,
+)
 
 LENGTH = 1 << 22  # long enough that the allocator's rounding does not count
 
@@ -57,3 +68,18 @@ def test_padding(length, cuda):
     limit = memory_limit(length, 5000, src)
     assert extra_bytes(partial(to_padded, src, ids, 5000, 8)) <= limit
     assert extra_bytes(partial(from_padded, torch.ones(5000, 8, device=cuda), ids)) <= limit
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_tuples_and_histograms(width, cuda):
+    data, updates = (
+        torch.zeros(4096, 4096, width, device=cuda),
+        torch.rand(LENGTH, width, device=cuda),
+    )
+    tuples, limit = torch.randint(4096, (LENGTH, 2), device=cuda), memory_limit(LENGTH, 0, updates)
+    assert extra_bytes(partial(gather_nd, data, tuples)) <= limit
+    for reduction in ("none", "add", "max"):
+        assert extra_bytes(partial(scatter_nd, data, tuples, updates, reduction)) <= limit
+    assert extra_bytes(partial(histogram, updates.t(), 1000)) <= 4096
+    weighted = partial(histogram, updates, 1000, weight=updates, deterministic=True)
+    assert extra_bytes(weighted) <= memory_limit(updates.numel(), 1000, updates)

@@ -18,7 +18,7 @@ const char *so_dtype_name(int32_t dtype) {
 #define NUMBER(NAME, name, ...)                                                                    \
     if (dtype == SCATTEROPS_##NAME)                                                                \
         return #name;
-    SO_NUMBERS(NUMBER)
+    SO_SAMPLES(NUMBER)
 #undef NUMBER
     return so_element_bytes(dtype) ? "opaque bytes" : "unknown";
 }
@@ -164,7 +164,7 @@ scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scala
                                  int32_t dtype, scatterops_scalar *clean) {
     *clean = given ? *given : (scatterops_scalar){.real = 1, .integer = 1};
     SO_REQUIRE(arguments->call, !given || so_accumulator(dtype) >= 0, TYPE,
-               "src is opaque bytes, but alpha needs a number type");
+               "src is %s, but alpha needs a number type", so_dtype_name(dtype));
     if (!clean->data)
         return SCATTEROPS_OK;
     return so_check_vector(arguments, "alpha", SO_READ, (void *)clean->data, so_accumulator(dtype),
@@ -174,9 +174,7 @@ scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scala
 scatterops_status so_check_pair(so_call *call, const scatterops_array *out,
                                 const scatterops_array *src, const scatterops_index *index,
                                 bool scatters) {
-    const bool widens =
-        out->dtype == SCATTEROPS_FLOAT32 && so_accumulator(src->dtype) == SCATTEROPS_FLOAT32;
-    SO_REQUIRE(call, out->dtype == src->dtype || widens, TYPE,
+    SO_REQUIRE(call, so_takes(out->dtype, src->dtype), TYPE,
                "out is %s, but needs the dtype of src, %s", so_dtype_name(out->dtype),
                so_dtype_name(src->dtype));
     const int64_t src_rows = scatters ? index->length : index->size;

@@ -12,7 +12,13 @@ scatterops_status so_fail_finding(const char *label, so_finding finding) {
         [SO_OFFSET_OUT_OF_RANGE] = {"offsets", "out of range for length", "from 0 to length"},
         [SO_OFFSET_FALLS] = {"offsets", "after", "sorted"},
         [SO_COORD_OUT_OF_RANGE] = {"coords", "out of range for size", "below their size in shape"},
+        [SO_TUPLE_OUT_OF_RANGE] = {"indices", "out of range for size", "from -size to size - 1"},
     };
+    if (finding.kind == SO_EDGE_FALLS)
+        return so_fail(label, SCATTEROPS_ERROR_INDEX,
+                       "edges falls, or holds NaN, after position %" PRId64
+                       ", but needs to be sorted",
+                       finding.position);
     return so_fail(label, SCATTEROPS_ERROR_INDEX,
                    "%s holds %" PRId64 " at position %" PRId64 ", %s %" PRId64
                    "; values must be %s",

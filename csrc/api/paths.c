@@ -15,6 +15,8 @@ enum {
     COUNTED_SHORT_WORK = 1800 << 20, /* and on more, up to this product of ids and entries */
     LISTED_FRAME = 512 << 10,        /* a crowded group's list costs by the span of its entries */
     LISTED_ENTRIES = 8 << 20,        /* which this bounds, however uneven the frames are */
+    LINE_ENTRIES = 32 << 10, /* one block takes so many in about the time of a sort's launches */
+    LINE_BLOCKS = 64,        /* with more, it takes so many blocks to fill the device */
 
     /* The CPU. */
     TABLE_ROW_ELEMENTS = 8,  /* tables beat the sort on rows up to so wide */
@@ -37,11 +39,15 @@ static bool suits_tables(const scatterops_array *out, const scatterops_array *sr
     return elements <= TABLE_ROW_ELEMENTS && out->rows <= 2 * src->rows / elements;
 }
 
+static bool may_reorder(int32_t dtype, const scatterops_scatter_options *options) {
+    const bool exact = so_accumulator(dtype) == SCATTEROPS_INT64;
+    return exact ? options->reduce != SCATTEROPS_MEAN : !options->deterministic;
+}
+
 static bool suits_atomics(const scatterops_array *out, const scatterops_array *src,
                           const scatterops_scatter_options *options) {
     const bool mean = options->reduce == SCATTEROPS_MEAN;
-    const bool exact = so_accumulator(src->dtype) == SCATTEROPS_INT64;
-    if (exact ? mean : options->deterministic)
+    if (!may_reorder(src->dtype, options))
         return false;
     if (out->outer * out->rows > INT32_MAX / 2 ||
         (options->mode == SCATTEROPS_FILL && !so_is_dense(out)))
@@ -68,11 +74,16 @@ static bool accumulates(const so_call *call, const scatterops_array *out,
     return on_cpu(call) ? suits_tables(out, src) : suits_atomics(out, src, options);
 }
 
+static bool is_one_word(const scatterops_array *rows) {
+    const int64_t bytes = so_row_bytes(rows);
+    return rows->data && bytes <= 16 && !(bytes & (bytes - 1)) && rows->outer == 1 &&
+           rows->inner_stride == 1 && rows->row_stride % rows->inner == 0 &&
+           (uintptr_t)rows->data % (uintptr_t)bytes == 0;
+}
+
 /* A random read of a row this narrow costs more than moving it in every pass of the sort. */
-static bool is_one_word(const scatterops_array *src) {
-    const int64_t bytes = so_row_bytes(src);
-    return (bytes == 2 || bytes == 4 || bytes == 8) && src->outer == 1 && so_is_dense(src) &&
-           (uintptr_t)src->data % (uintptr_t)bytes == 0;
+static bool suits_carrying(const scatterops_array *src) {
+    return is_one_word(src) && so_is_dense(src) && so_row_bytes(src) >= 2 && so_row_bytes(src) <= 8;
 }
 
 so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *out,
@@ -82,8 +93,7 @@ so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *
         return SO_SORT_ENTRIES;
     if (accumulates(call, out, src, options))
         return SO_ACCUMULATE;
-    const bool needs_entries = options->arg || options->reduce == SCATTEROPS_ASSIGN;
-    return !on_cpu(call) && !needs_entries && is_one_word(src) ? SO_SORT_ROWS : SO_SORT_ENTRIES;
+    return !on_cpu(call) && !options->arg && suits_carrying(src) ? SO_SORT_ROWS : SO_SORT_ENTRIES;
 }
 
 bool so_gathers_by_group(const scatterops_array *src, bool with_arg,
@@ -93,6 +103,27 @@ bool so_gathers_by_group(const scatterops_array *src, bool with_arg,
     const int64_t row_bytes = so_row_bytes(src);
     const int64_t arg_bytes = with_arg ? src->inner * (int64_t)sizeof(int64_t) : 0;
     return row_bytes >= BY_GROUP_ROW_BYTES && src->rows * (row_bytes + arg_bytes) >= CACHE_BYTES;
+}
+
+bool so_looks_up(const so_call *call, const scatterops_array *out, const scatterops_array *src) {
+    return !on_cpu(call) && out->dtype == src->dtype && is_one_word(out) && is_one_word(src);
+}
+
+bool so_scatters_by_lines(const so_call *call, const so_line_job *job,
+                          const scatterops_scatter_options *options) {
+    const scatterops_array *out = &job->out;
+    if (on_cpu(call) || job->size == 0 || options->alpha || out->dtype != job->src.dtype ||
+        out->outer * out->inner > 1 || !so_is_dense(out))
+        return false;
+    /* It writes all of `out`, so it is not for an update in place. */
+    const bool fills = options->mode == SCATTEROPS_FILL;
+    const bool may_add = may_reorder(out->dtype, options) && options->mode != SCATTEROPS_REPLACE;
+    if (!(fills || job->data) || !(job->adds ? may_add : options->reduce == SCATTEROPS_ASSIGN))
+        return false;
+    const int64_t cell_bytes = job->adds ? so_max(so_element_bytes(out->dtype), 4) : 4;
+    const int64_t width = so_min(job->inner, SO_LINES_MIN_WIDTH);
+    return job->size <= SO_LINES_BYTES / cell_bytes / width &&
+           job->length * width <= so_max(LINE_ENTRIES, job->src.rows / LINE_BLOCKS);
 }
 
 bool so_ranks_by_counting(const so_call *call, const scatterops_index *index) {

@@ -17,6 +17,13 @@ so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *
 /* Whether to visit the entries by group, which reads each source row once. */
 bool so_gathers_by_group(const scatterops_array *src, bool with_arg, const scatterops_index *index);
 
+/* Whether a gather by tuples reads its rows as it finds them, and makes no ids. */
+bool so_looks_up(const so_call *call, const scatterops_array *out, const scatterops_array *src);
+
+/* Whether a scatter by tuples takes whole lines at a time, and makes no ids. */
+bool so_scatters_by_lines(const so_call *call, const so_line_job *job,
+                          const scatterops_scatter_options *options);
+
 /* Whether to keep a counter for each id, and not sort. */
 bool so_ranks_by_counting(const so_call *call, const scatterops_index *index);
 

@@ -1,17 +1,11 @@
+#include "api/scatter.h"
+
 #include <string.h>
 
-#include "api/arguments.h"
 #include "api/groups.h"
 #include "api/paths.h"
 #include "common/reducers.h"
 #include "common/types.h"
-
-typedef struct scatter_job {
-    scatterops_array out, src, arg;
-    scatterops_scalar alpha;
-    const scatterops_index *index;
-    const scatterops_scatter_options *options;
-} scatter_job;
 
 /* Eight bytes of `value` as `dtype`, repeated. Opaque types are only ever filled with zeros. */
 static uint64_t pattern_of(int32_t dtype, int value) {
@@ -33,7 +27,7 @@ static scatterops_status fill_empty(so_call *call, const so_entries *runs,
     return out->data ? call->backend->fill(call, &fill) : SCATTEROPS_OK;
 }
 
-static scatterops_status assign_runs(so_call *call, const scatter_job *job, so_entries runs) {
+static scatterops_status assign_runs(so_call *call, const so_scatter_job *job, so_entries runs) {
     SO_TRY(so_need_ids(call, &runs));
     const so_move_job move = {.out = job->out,
                               .src = job->src,
@@ -44,7 +38,7 @@ static scatterops_status assign_runs(so_call *call, const scatter_job *job, so_e
     return call->backend->move(call, &move);
 }
 
-static scatterops_status reduce_runs(so_call *call, const scatter_job *job, so_entries runs) {
+static scatterops_status reduce_runs(so_call *call, const so_scatter_job *job, so_entries runs) {
     const bool mean = job->options->reduce == SCATTEROPS_MEAN;
     const so_reduce_job reduce = {.out = job->out,
                                   .src = job->src,
@@ -57,7 +51,7 @@ static scatterops_status reduce_runs(so_call *call, const scatter_job *job, so_e
     return call->backend->reduce(call, &reduce);
 }
 
-static scatterops_status accumulate(so_call *call, const scatter_job *job) {
+static scatterops_status accumulate(so_call *call, const so_scatter_job *job) {
     const bool mean = job->options->reduce == SCATTEROPS_MEAN;
     const so_accumulate_job direct = {.out = job->out,
                                       .src = job->src,
@@ -70,9 +64,9 @@ static scatterops_status accumulate(so_call *call, const scatter_job *job) {
     return call->backend->accumulate(call, &direct);
 }
 
-static scatterops_status scatter_steps(so_call *call, const void *state) {
-    scatter_job copy = *(const scatter_job *)state; /* the sort may move src */
-    scatter_job *job = &copy;
+scatterops_status so_scatter_steps(so_call *call, const void *state) {
+    so_scatter_job copy = *(const so_scatter_job *)state; /* the sort may move src */
+    so_scatter_job *job = &copy;
     const int32_t reduce = job->options->reduce;
     const so_scatter_path path =
         so_scatter_path_of(call, &job->out, &job->src, job->index, job->options);
@@ -90,7 +84,7 @@ static scatterops_status scatter_steps(so_call *call, const void *state) {
                                        : reduce_runs(call, job, runs);
 }
 
-static scatterops_status check_options(so_arguments *arguments, scatter_job *job) {
+static scatterops_status check_options(so_arguments *arguments, so_scatter_job *job) {
     so_call *call = arguments->call;
     const scatterops_scatter_options *options = job->options;
     SO_REQUIRE_STRUCT(call, "options", options);
@@ -99,7 +93,8 @@ static scatterops_status check_options(so_arguments *arguments, scatter_job *job
     SO_REQUIRE(call, options->mode >= SCATTEROPS_FILL && options->mode <= SCATTEROPS_UPDATE, VALUE,
                "mode is %d, but needs to be a scatterops_mode", options->mode);
     SO_REQUIRE(call, options->reduce == SCATTEROPS_ASSIGN || so_accumulator(job->src.dtype) >= 0,
-               TYPE, "src is opaque bytes, but a reduction needs a number type");
+               TYPE, "src is %s, but a reduction needs a number type",
+               so_dtype_name(job->src.dtype));
     SO_TRY(so_check_alpha(arguments, options->alpha, job->src.dtype, &job->alpha));
     if (!options->arg)
         return SCATTEROPS_OK;
@@ -107,19 +102,24 @@ static scatterops_status check_options(so_arguments *arguments, scatter_job *job
     return so_check_arg(arguments, SO_WRITE, options->arg, &job->out, &job->arg);
 }
 
+scatterops_status so_check_scatter(so_arguments *arguments, so_scatter_job *job,
+                                   const scatterops_array *out, const scatterops_array *src) {
+    SO_TRY(so_check_array(arguments, "out", SO_WRITE, out, &job->out));
+    SO_TRY(so_check_array(arguments, "src", SO_READ, src, &job->src));
+    SO_TRY(so_check_pair(arguments->call, out, src, job->index, true));
+    return check_options(arguments, job);
+}
+
 static scatterops_status scatter(const scatterops_context *context, const scatterops_array *out,
                                  const scatterops_array *src, const scatterops_index *index,
                                  const scatterops_scatter_options *options, so_request request) {
     so_call call;
     so_arguments arguments;
-    scatter_job job = {.index = index, .options = options};
+    so_scatter_job job = {.index = index, .options = options};
     SO_TRY(so_begin_checks(&arguments, &call, context, "scatter"));
-    SO_TRY(so_check_array(&arguments, "out", SO_WRITE, out, &job.out));
-    SO_TRY(so_check_array(&arguments, "src", SO_READ, src, &job.src));
     SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
-    SO_TRY(so_check_pair(&call, out, src, index, true));
-    SO_TRY(check_options(&arguments, &job));
-    return so_finish(&call, request, scatter_steps, &job);
+    SO_TRY(so_check_scatter(&arguments, &job, out, src));
+    return so_finish(&call, request, so_scatter_steps, &job);
 }
 
 scatterops_status scatterops_scatter(const scatterops_context *context, const scatterops_array *out,

@@ -5,9 +5,12 @@
 #ifndef SO_COMMON_BACKEND_H
 #define SO_COMMON_BACKEND_H
 
+#include "common/bins.h"
 #include "common/fault.h"
 #include "common/keys.h"
 #include "common/padding.h"
+#include "common/pairs.h"
+#include "common/tuples.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -137,6 +140,14 @@ typedef struct so_backend {
     scatterops_status (*fill)(so_call *call, const so_fill_job *job);
     scatterops_status (*reduce)(so_call *call, const so_reduce_job *job);
     scatterops_status (*accumulate)(so_call *call, const so_accumulate_job *job);
+
+    scatterops_status (*copy)(so_call *call, void *to, const void *from, int64_t bytes);
+    scatterops_status (*bin)(so_call *call, const so_bin_job *job);
+    scatterops_status (*transfer)(so_call *call, const so_pair_table *table);
+
+    /* These spare CUDA a pass over ids, and are null on the CPU. */
+    scatterops_status (*look_up)(so_call *call, const so_look_up_job *job);
+    scatterops_status (*scatter_lines)(so_call *call, const so_line_job *job);
 } so_backend;
 
 /* Gives runs that have only offsets their ids too, in workspace. */

@@ -1,8 +1,7 @@
-/* The cell of a point, and the place of a cell in a dense array. */
+/* The cell of a point. */
 #ifndef SO_COMMON_CELLS_H
 #define SO_COMMON_CELLS_H
 
-#include "common/fault.h"
 #include "common/types.h"
 
 /* A checked scatterops_cloud. */
@@ -73,32 +72,6 @@ SO_INLINE void so_locate(const so_locate_job *job, int64_t point) {
         ((int64_t)cell.frame * cloud->shape[2] + cell.z) * cloud->shape[1] + cell.y;
     so_set(so_first_column(&job->out), point,
            cell.frame < 0 ? -1 : line * cloud->shape[0] + cell.x);
-}
-
-typedef struct so_ravel_job {
-    so_ids out;
-    scatterops_array coords;
-    int64_t shape[SCATTEROPS_MAX_DIMS];
-} so_ravel_job;
-
-/* The place of a row, as the value of a finding that is no fault. */
-SO_INLINE so_finding so_ravel(const so_ravel_job *job, int64_t row) {
-    const so_ids coords = so_row_of(&job->coords, row);
-    so_finding finding = {SO_NO_FAULT, row, 0, 0};
-    for (int64_t dim = 0; dim < job->coords.inner; ++dim) {
-        const int64_t value = so_get(coords, dim);
-        if (value < 0) {
-            const so_finding outside = {SO_NO_FAULT, row, -1, 0};
-            return outside;
-        }
-        if (finding.kind)
-            continue;
-        const bool bad = value >= job->shape[dim];
-        finding.kind = bad ? SO_COORD_OUT_OF_RANGE : SO_NO_FAULT;
-        finding.value = bad ? value : finding.value * job->shape[dim] + value;
-        finding.bound = job->shape[dim];
-    }
-    return finding;
 }
 
 #endif

@@ -10,7 +10,9 @@ typedef enum so_fault_kind {
     SO_ID_UNSORTED,
     SO_OFFSET_OUT_OF_RANGE,
     SO_OFFSET_FALLS,
-    SO_COORD_OUT_OF_RANGE
+    SO_COORD_OUT_OF_RANGE,
+    SO_TUPLE_OUT_OF_RANGE,
+    SO_EDGE_FALLS
 } so_fault_kind;
 
 typedef struct so_finding {

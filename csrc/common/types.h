@@ -16,6 +16,13 @@
     X(INT32, int32, int32_t, int64_t, SO_SAME, SO_SAME)                                            \
     X(INT64, int64, int64_t, int64_t, SO_SAME, SO_SAME)
 
+/* Likewise, those and the types that are only ever samples. */
+#define SO_SAMPLES(X)                                                                              \
+    SO_NUMBERS(X)                                                                                  \
+    X(INT8, int8, int8_t, int64_t, SO_SAME, SO_SAME)                                               \
+    X(UINT8, uint8, uint8_t, int64_t, SO_SAME, SO_SAME)                                            \
+    X(INT16, int16, int16_t, int64_t, SO_SAME, SO_SAME)
+
 /* X(bytes), widest first: the opaque types, and the units in which rows are copied. */
 #define SO_WIDTHS(X) X(16) X(8) X(4) X(2) X(1)
 
@@ -38,7 +45,7 @@ SO_INLINE int so_element_bytes(int32_t dtype) {
 #define SO_OPAQUE(bytes)                                                                           \
     if (dtype == SCATTEROPS_BYTES##bytes)                                                          \
         return bytes;
-    SO_NUMBERS(SO_NUMBER)
+    SO_SAMPLES(SO_NUMBER)
     SO_WIDTHS(SO_OPAQUE)
 #undef SO_NUMBER
 #undef SO_OPAQUE
@@ -68,7 +75,7 @@ SO_INLINE bool so_is_dense(const scatterops_array *array) {
            (array->outer == 1 || array->outer_stride == array->rows * array->inner);
 }
 
-/* The dtype in which `dtype` is scaled and reduced, or -1 for an opaque one. */
+/* The dtype in which `dtype` is scaled and reduced, or -1 for one that is not. */
 SO_INLINE int32_t so_accumulator(int32_t dtype) {
 #define SO_NUMBER(NAME, name, T, A, ...)                                                           \
     if (dtype == SCATTEROPS_##NAME)                                                                \
@@ -76,6 +83,11 @@ SO_INLINE int32_t so_accumulator(int32_t dtype) {
     SO_NUMBERS(SO_NUMBER)
 #undef SO_NUMBER
     return -1;
+}
+
+/* Whether an output of one dtype may take a source of the other. */
+SO_INLINE bool so_takes(int32_t out, int32_t src) {
+    return out == src || (out == SCATTEROPS_FLOAT32 && so_accumulator(src) == SCATTEROPS_FLOAT32);
 }
 
 #endif

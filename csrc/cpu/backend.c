@@ -37,4 +37,7 @@ const so_backend so_cpu_backend = {
     .fill = so_cpu_fill,
     .reduce = so_cpu_reduce,
     .accumulate = so_cpu_accumulate,
+    .copy = so_cpu_copy,
+    .bin = so_cpu_bin,
+    .transfer = so_cpu_transfer,
 };

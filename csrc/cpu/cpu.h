@@ -22,6 +22,9 @@ scatterops_status so_cpu_move(so_call *call, const so_move_job *job);
 scatterops_status so_cpu_fill(so_call *call, const so_fill_job *job);
 scatterops_status so_cpu_reduce(so_call *call, const so_reduce_job *job);
 scatterops_status so_cpu_accumulate(so_call *call, const so_accumulate_job *job);
+scatterops_status so_cpu_copy(so_call *call, void *to, const void *from, int64_t bytes);
+scatterops_status so_cpu_bin(so_call *call, const so_bin_job *job);
+scatterops_status so_cpu_transfer(so_call *call, const so_pair_table *table);
 
 /* Compiles a function for each instruction set, and lets the loader pick one. */
 #ifdef __x86_64__

@@ -142,3 +142,21 @@ scatterops_status so_cpu_move(so_call *call, const so_move_job *job) {
     return so_cpu_for_rows(call, entries->length, &job->out,
                            is_look_up(job) ? look_up_task : move_task, job);
 }
+
+typedef struct stretch {
+    char *to;
+    const char *from;
+} stretch;
+
+static void copy_task(int64_t first, int64_t last, void *state) {
+    const stretch *job = state;
+    memcpy(job->to + first, job->from + first, (size_t)(last - first));
+}
+
+scatterops_status so_cpu_copy(so_call *call, void *to, const void *from, int64_t bytes) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    so_cpu_will_fill(&(scatterops_array){to, SCATTEROPS_BYTES1, 1, 1, bytes, 0, 0, 1});
+    return so_cpu_for(call, bytes, SO_ELEMENTS_PER_TASK * sizeof(float), copy_task,
+                      &(stretch){to, from});
+}

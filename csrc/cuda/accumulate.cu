@@ -31,12 +31,6 @@ struct sum_plan {
 /* A key numbers a row of the output, across its outer dimension too. */
 enum : uint32_t { NO_KEY = UINT32_MAX };
 
-/* Integers are added in their own width, which wraps to the same result. */
-template <typename Number>
-using sum_type = std::conditional_t<
-    std::is_floating_point_v<typename Number::accumulator>, typename Number::accumulator,
-    std::conditional_t<sizeof(typename Number::stored) == 4, unsigned, unsigned long long>>;
-
 template <typename T, int V>
 struct term {
     so_pack<T, V> value;
@@ -163,7 +157,7 @@ static __device__ __forceinline__ void finish(const sum_plan &plan, int64_t firs
 template <typename Number, int V>
 static __global__ void __launch_bounds__(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
     add_rows(const __grid_constant__ sum_plan plan) {
-    typedef sum_type<Number> T;
+    typedef so_sum_type<Number> T;
     __shared__ uint4 memory[SO_SUM_CACHE_BYTES / sizeof(uint4)];
     cache<T, V> hot(plan, memory);
     const so_entries &entries = plan.entries;
@@ -255,12 +249,12 @@ static dim3 choose_blocks(sum_plan *plan, int64_t keys, int processors) {
 template <typename Number, int V>
 static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job,
                                      const scatterops_array &sums, sum_plan plan) {
-    typedef sum_type<Number> T;
+    typedef so_sum_type<Number> T;
     plan.sums = so_rows_of(sums, V);
     plan.src = so_rows_of(job->src, V);
     plan.packs = job->src.inner / V;
     int processors = 0;
-    SO_TRY(so_count_processors(call, &processors));
+    SO_TRY(so_ask_device(call, cudaDevAttrMultiProcessorCount, &processors));
     dim3 grid = choose_blocks<cache<T, V>>(&plan, sums.outer * sums.rows, processors);
     if (job->with_old)
         return so_launch(call, add_rows<Number, V>, grid, SO_SUM_THREADS, plan);
@@ -283,7 +277,7 @@ static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job
 
 template <typename Number>
 static scatterops_status accumulate(so_call *call, const so_accumulate_job *job) {
-    typedef sum_type<Number> T;
+    typedef so_sum_type<Number> T;
     scatterops_array sums = job->out;
     const bool rounds = so_element_bytes(sums.dtype) < (int)sizeof(T);
     sum_plan plan = {.entries = job->entries,

@@ -5,6 +5,12 @@
 
 #include "cuda/rows.cuh"
 
+/* Integers are added in their own width, which wraps to the same result. */
+template <typename Number>
+using so_sum_type = std::conditional_t<
+    std::is_floating_point_v<typename Number::accumulator>, typename Number::accumulator,
+    std::conditional_t<sizeof(typename Number::stored) == 4, unsigned, unsigned long long>>;
+
 #define SO_ADD(T, suffix, constraint)                                                              \
     static __device__ __forceinline__ void so_add(T *to, T value) {                                \
         asm volatile("red.global.add." suffix " [%0], %1;" ::"l"(to), constraint(value));          \

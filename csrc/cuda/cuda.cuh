@@ -24,6 +24,11 @@ scatterops_status so_cuda_move(so_call *call, const so_move_job *job);
 scatterops_status so_cuda_fill(so_call *call, const so_fill_job *job);
 scatterops_status so_cuda_reduce(so_call *call, const so_reduce_job *job);
 scatterops_status so_cuda_accumulate(so_call *call, const so_accumulate_job *job);
+scatterops_status so_cuda_copy(so_call *call, void *to, const void *from, int64_t bytes);
+scatterops_status so_cuda_bin(so_call *call, const so_bin_job *job);
+scatterops_status so_cuda_transfer(so_call *call, const so_pair_table *table);
+scatterops_status so_cuda_look_up(so_call *call, const so_look_up_job *job);
+scatterops_status so_cuda_scatter_lines(so_call *call, const so_line_job *job);
 
 scatterops_status so_cuda_status(const char *label, cudaError_t error);
 
@@ -37,20 +42,28 @@ static inline unsigned so_blocks(int64_t items, int64_t per_block) {
     return (unsigned)so_ceil_div(items, per_block);
 }
 
-static inline scatterops_status so_count_processors(so_call *call, int *count) {
-    return so_cuda_status(call->label, cudaDeviceGetAttribute(count, cudaDevAttrMultiProcessorCount,
-                                                              call->context->device));
+static inline scatterops_status so_ask_device(so_call *call, cudaDeviceAttr question, int *answer) {
+    return so_cuda_status(call->label,
+                          cudaDeviceGetAttribute(answer, question, call->context->device));
 }
+
+struct so_block {
+    dim3 threads;
+    size_t shared_bytes; /* that the kernel does not declare itself */
+    so_block(dim3 threads, size_t shared_bytes = 0)
+        : threads(threads), shared_bytes(shared_bytes) {}
+    so_block(unsigned threads) : so_block(dim3(threads)) {}
+};
 
 /* Does nothing while sizing, or for an empty grid. */
 template <typename... Parameters>
 static scatterops_status so_launch(so_call *call, void (*kernel)(Parameters...), dim3 grid,
-                                   dim3 block, Parameters... parameters) {
+                                   so_block block, Parameters... parameters) {
     if (call->sizing || grid.x == 0)
         return SCATTEROPS_OK;
     void *pointers[] = {&parameters...};
-    return so_cuda_status(call->label,
-                          cudaLaunchKernel(kernel, grid, block, pointers, 0, so_stream(call)));
+    return so_cuda_status(call->label, cudaLaunchKernel(kernel, grid, block.threads, pointers,
+                                                        block.shared_bytes, so_stream(call)));
 }
 
 /* Likewise while sizing, or for no memory. */

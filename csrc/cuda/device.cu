@@ -49,6 +49,13 @@ scatterops_status so_cuda_unpin(const char *label, void *memory) {
     return so_cuda_status(label, cudaFreeHost(memory));
 }
 
+scatterops_status so_cuda_copy(so_call *call, void *to, const void *from, int64_t bytes) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    return so_cuda_status(call->label,
+                          cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, so_stream(call)));
+}
+
 const so_backend so_cuda_backend = {
     .enter = enter,
     .leave = leave,
@@ -69,4 +76,9 @@ const so_backend so_cuda_backend = {
     .fill = so_cuda_fill,
     .reduce = so_cuda_reduce,
     .accumulate = so_cuda_accumulate,
+    .copy = so_cuda_copy,
+    .bin = so_cuda_bin,
+    .transfer = so_cuda_transfer,
+    .look_up = so_cuda_look_up,
+    .scatter_lines = so_cuda_scatter_lines,
 };

@@ -39,7 +39,7 @@ static scatterops_status so_launch_together(so_call *call, void (*kernel)(Plan),
     if (call->sizing)
         return SCATTEROPS_OK;
     int processors = 0, each = 0;
-    SO_TRY(so_count_processors(call, &processors));
+    SO_TRY(so_ask_device(call, cudaDevAttrMultiProcessorCount, &processors));
     SO_TRY(so_cuda_status(call->label, cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                                            &each, kernel, SO_TOGETHER_THREADS, 0)));
     const unsigned blocks = min(so_blocks(items, SO_TOGETHER_THREADS), processors * each);

@@ -40,6 +40,23 @@ enum {
     SO_PAD_BLOCKS_PER_SM = 6, /* caps the registers */
     SO_MEAN_ROWS = 16,        /* of a group's capacity for each thread that shares its mean */
 
+    SO_TUPLE_BATCH = 4,         /* tuples that a thread has in flight */
+    SO_TUPLE_BLOCKS_PER_SM = 6, /* caps the registers */
+
+    SO_LINE_THREADS = 512,
+    SO_LINE_BATCH = 4,         /* elements that a thread has in flight */
+    SO_LINE_ITEMS = 4096,      /* a block takes lines until it has so many cells or entries */
+    SO_LINE_BLOCKS_PER_SM = 3, /* caps the registers */
+
+    SO_BIN_THREADS = 1024, /* of the one block on each processor */
+    SO_BIN_BATCH = 4,      /* vectors that a thread has in flight */
+    SO_BIN_FEW = 8192,     /* so many bins are private however few the samples */
+    SO_BIN_SAMPLES = 64,   /* and more, where there are so many samples for each */
+
+    SO_PAIR_BATCH = 4, /* vectors that a thread has in flight; twice as many narrower words */
+    SO_PAIR_BLOCKS_PER_SM = 4, /* caps the registers */
+    SO_PAIR_FEW_SLOTS = 96,    /* a shorter table is quicker to launch */
+
     SO_SUM_THREADS = 512,
     SO_SUM_BLOCKS_PER_SM = 2,   /* all that there are; each goes on until the rows run out */
     SO_SUM_BATCH = 4,           /* rows that a thread has in flight */

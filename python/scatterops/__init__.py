@@ -1,31 +1,50 @@
-"""Fast, reproducible gather, scatter and voxelization for PyTorch."""
+"""Fast, reproducible gather, scatter, histograms and voxelization for PyTorch."""
 
 from scatterops import reference
 from scatterops._faults import check
 from scatterops._gather import gather
 from scatterops._grid import VoxelGrid, ravel_index, voxel_coords
 from scatterops._groups import Groups, group_rank
+from scatterops._histogram import bincount, histogram
+from scatterops._indexing import (
+    gather_elements,
+    gather_nd,
+    scatter_elements,
+    scatter_nd,
+    scatter_nd_,
+)
 from scatterops._library import build_info
 from scatterops._padding import from_padded, to_padded
+from scatterops._pairs import TensorPairs, add_many_, copy_many_
 from scatterops._scatter import scatter, scatter_, scatter_max, scatter_min
 from scatterops._voxels import Voxels, points_to_voxels, voxelize
 
 __all__ = [
     "Groups",
+    "TensorPairs",
     "VoxelGrid",
     "Voxels",
+    "add_many_",
+    "bincount",
     "build_info",
     "check",
+    "copy_many_",
     "from_padded",
     "gather",
+    "gather_elements",
+    "gather_nd",
     "group_rank",
+    "histogram",
     "points_to_voxels",
     "ravel_index",
     "reference",
     "scatter",
     "scatter_",
+    "scatter_elements",
     "scatter_max",
     "scatter_min",
+    "scatter_nd",
+    "scatter_nd_",
     "to_padded",
     "voxel_coords",
     "voxelize",

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -44,10 +45,10 @@ def same_device(operation: str, name: str, device: torch.device, wanted: torch.d
         )
 
 
-def number_type(operation: str, src: Tensor, purpose: str) -> None:
+def number_type(operation: str, src: Tensor, purpose: str, name: str = "src") -> None:
     if src.dtype not in _native.NUMBER_TYPES:
         types = ", ".join(map(str, _native.NUMBER_TYPES))
-        raise TypeError(f"{operation}: src is {src.dtype}, but {purpose} needs one of {types}")
+        raise TypeError(f"{operation}: {name} is {src.dtype}, but {purpose} needs one of {types}")
 
 
 def _integer(operation: str, name: str, value: Any) -> int:
@@ -80,11 +81,11 @@ def read_count(value: Tensor, plus: int = 0) -> int:
     return bounded  # type: ignore[no-any-return]
 
 
-def dim(operation: str, value: object, src: Tensor) -> int:
+def dim(operation: str, value: object, src: Tensor, name: str = "dim", of: str = "src") -> int:
     """Returns the dimension counted from the front."""
-    number, dims = _integer(operation, "dim", value), src.dim()
+    number, dims = _integer(operation, name, value), src.dim()
     if not -dims <= number < dims:
-        raise ValueError(f"{operation}: dim is {number}, but src has {dims} dimensions")
+        raise ValueError(f"{operation}: {name} is {number}, but {of} has {dims} dimensions")
     return number % dims
 
 
@@ -92,6 +93,29 @@ def flag(operation: str, name: str, value: object) -> bool:
     if value not in (True, False):
         raise TypeError(f"{operation}: {name} is {value!r}, but needs to be True or False")
     return bool(value)
+
+
+def exactness(operation: str, value: object) -> bool | None:
+    return None if value is None else flag(operation, "deterministic", value)
+
+
+def choice(operation: str, name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{operation}: {name} is {value!r}, but needs to be one of {listed}")
+
+
+def reals(operation: str, name: str, value: Any, length: int) -> tuple[float, ...]:
+    need = f"{operation}: {name} is {{!r}}, but needs to be {length} numbers"
+    try:
+        given = None if isinstance(value, str) else tuple([float(one) for one in value])
+    except (TypeError, ValueError):
+        given = None
+    if given is None:
+        raise TypeError(need.format(value))
+    if len(given) != length:
+        raise ValueError(need.format(value))
+    return given
 
 
 def ids(
@@ -104,7 +128,7 @@ def ids(
 ) -> Tensor:
     """Returns a vector of int32 or int64."""
     given = tensor(operation, name, value, device)
-    _check_length(operation, name, given.numel())
+    check_length(operation, name, given.numel())
     if given.dim() != 1:
         if not any_shape:
             raise wrong_shape(operation, name, given, "one dimension")
@@ -119,7 +143,12 @@ def integer_rows(
     given = tensor(operation, name, value, device)
     if given.dim() != 2:
         raise wrong_shape(operation, name, given, "two dimensions")
-    _check_length(operation, name, given.shape[0])
+    return integers(operation, name, given, given.shape[0])
+
+
+def integers(operation: str, name: str, given: Tensor, entries: int) -> Tensor:
+    """Returns int32 or int64."""
+    check_length(operation, name, entries)
     return _widened(operation, name, given)
 
 
@@ -131,7 +160,7 @@ def points(operation: str, value: object, name: str = "points") -> Tensor:
     if given.dtype not in _POINT_TYPES:
         types = ", ".join(map(str, _POINT_TYPES))
         raise TypeError(f"{operation}: {name} is {given.dtype}, but needs one of {types}")
-    _check_length(operation, name, shape[0])
+    check_length(operation, name, shape[0])
     return given
 
 
@@ -146,7 +175,7 @@ def wrong_shape(operation: str, name: str, given: Tensor, need: str) -> ValueErr
     return ValueError(f"{operation}: {name} has shape {list(given.shape)}, but needs {need}")
 
 
-def _check_length(operation: str, name: str, length: int) -> None:
+def check_length(operation: str, name: str, length: int) -> None:
     if _is_concrete(length) and length > MAX_LENGTH:
         raise ValueError(f"{operation}: {name} has {length} entries, but the limit is {MAX_LENGTH}")
 
@@ -222,24 +251,39 @@ def fill(operation: str, value: object, src: Tensor) -> complex:
     return number  # type: ignore[no-any-return]
 
 
-def output(operation: str, value: object, src: Tensor, **others: object) -> Tensor:
-    """Checks the dtype of a given `out`, and that it shares no memory.
+def takes(out: torch.dtype, src: torch.dtype) -> bool:
+    """Whether an output of one dtype may take a source of the other."""
+    return out == src or (out == torch.float32 and src in _HALF_TYPES)
 
-    C refuses aliasing too, but it does not see the originals of arguments that were copied.
-    """
+
+def output(operation: str, value: object, src: Tensor, **others: object) -> Tensor:
+    """Checks the dtype of a given `out`, and that it shares no memory."""
     out = tensor(operation, "out", value, src.device)
-    if out.dtype != src.dtype and not (out.dtype == torch.float32 and src.dtype in _HALF_TYPES):
+    if not takes(out.dtype, src.dtype):
         raise TypeError(f"{operation}: out is {out.dtype}, but needs the dtype of src, {src.dtype}")
+    unshared(operation, "out", out, src=src, **others)
+    return out
+
+
+def unshared(operation: str, name: str, out: Tensor, /, **inputs: object) -> None:
+    """C refuses aliasing too, but it does not see the originals of arguments that were copied."""
     if _torch_private.is_watched() or not _routing.is_plain(out):
-        return out  # there may be no memory to look at
+        return  # there may be no memory to look at
     if not out.is_contiguous() and _native.overlaps(out):
         raise ValueError(
-            f"{operation}: out has elements that share memory with each other, "
+            f"{operation}: {name} has elements that share memory with each other, "
             "but needs its own for each"
         )
-    for name, other in {"src": src, **others}.items():
+    for other_name, other in inputs.items():
         if isinstance(other, Tensor) and _routing.is_plain(other) and _native.overlaps(out, other):
             raise ValueError(
-                f"{operation}: out shares memory with {name}, but an output needs its own"
+                f"{operation}: {name} shares memory with {other_name}, but an output needs its own"
             )
-    return out
+
+
+def changeable(operation: str, name: str, out: Tensor) -> None:
+    if out.requires_grad and torch.is_grad_enabled() and out.is_leaf:
+        raise RuntimeError(
+            f"{operation}: {name} is a leaf that requires a gradient, so it can be changed only "
+            "under torch.no_grad()"
+        )

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from scatterops import _faults, _routing, _torch_private, reference
+from scatterops import _faults, _rounding, _routing, _torch_private, reference
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,6 +17,7 @@ R = TypeVar("R")
 ENABLED = os.environ.get("SCATTEROPS_CHECK", "0") not in ("", "0")
 
 _PARTS = {
+    "histogram": ("counts", "edges"),
     "to_padded": ("padded", "counts"),
     "points_to_voxels": ("voxels", "coords", "counts"),
     "voxelize": reference.Voxels._fields,
@@ -49,13 +49,45 @@ def _items(value: object) -> Sequence[Any]:
     return value if isinstance(value, (list, tuple)) else (value,)
 
 
+def before_call(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, with a copy of the one that the call will change."""
+    target = "data" if name == "scatter_nd_" else "out"
+    if not isinstance(given.get(target), Tensor):
+        return given
+    return {**given, target: given[target].detach().clone()}
+
+
+def run_many(
+    name: str,
+    function: Callable[[], object],
+    by_reference: Callable[..., object],
+    dsts: Sequence[Tensor],
+    srcs: Sequence[Tensor],
+) -> None:
+    """Runs the reference on the targets themselves, as copies would not overlap as they do."""
+    if not _has_values():
+        function()
+        return
+    dsts = [dst.detach() for dst in dsts]
+
+    def results_of(run: Callable[[], object]) -> list[Tensor]:
+        run()
+        return [dst.clone() for dst in dsts]
+
+    before = results_of(lambda: None)
+    got = results_of(function)
+    reference.copy_many_(dsts, before)
+    wanted = results_of(functools.partial(by_reference, dsts, srcs))
+    for at, (ours, want) in enumerate(zip(got, wanted, strict=True)):
+        _require(f"{name}: pair {at}", ours, want, None)
+
+
 def run(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     given = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
-    if isinstance(given.get("out"), Tensor):
-        given["out"] = given["out"].detach().clone()
+    name = function.__qualname__.removesuffix(".__init__")
+    given = before_call(name, given)
     result = function(*args, **kwargs)
     _faults.check()
-    name = function.__qualname__.removesuffix(".__init__")
     with torch.no_grad():
         given.pop("cls", None)
         compare(name, given.pop("self", result), given)
@@ -71,63 +103,15 @@ def _compare_groups(name: str, got: Any, given: dict[str, Any]) -> None:
 def compare(name: str, result: Any, given: dict[str, Any]) -> None:
     """Raises unless `result` is what the reference makes of the arguments `given`.
 
-    A given `out` holds the values from before the call, and is overwritten.
+    A given target holds the values from before the call, and is overwritten.
     """
     if name.startswith("Groups"):
         return _compare_groups(name, result, given)
-    reduce = given.get("reduce", "sum") if name in ("scatter", "scatter_") else None
-    slack = None
-    if reduce in ("sum", "mean", "prod") and given["src"].is_floating_point():
-        slack = _rounding_bound(name, given, result.dtype)
+    slack = _rounding.bound(name, given, result)
     wanted = getattr(reference, name)(**given)
-    if name == "voxelize" and given.get("reduce"):
-        slack = _voxel_rounding_bound(torch.cat([*_items(given["points"])]), wanted)
     parts = _PARTS.get(name, ("values", "arg") if isinstance(result, tuple) else ("the result",))
     for part, got, want in zip(parts, _items(result), _items(wanted), strict=True):
         _require(f"{name}: {part}", got, want, slack if part == parts[0] else None)
-
-
-def _voxel_rounding_bound(points: Tensor, voxels: reference.Voxels) -> Tensor:
-    index = voxels.inverse.where(voxels.slot >= 0, -1)
-    given = {"src": points, "index": index, "dim_size": len(voxels.counts), "reduce": "mean"}
-    return _rounding_bound("scatter", given, points.dtype)
-
-
-def _sums_in_blocks(given: dict[str, Any]) -> bool:
-    """Whether a sum is sure to be more exact than one running total."""
-    if not isinstance(given["index"], Tensor):
-        return True
-    src = given["src"]
-    return bool(given.get("deterministic")) if src.is_cuda else src.dtype != torch.float64
-
-
-def _rounding_bound(name: str, given: dict[str, Any], dtype: torch.dtype) -> Tensor:
-    """How far rounding can move each element; infinite where the accumulator may overflow."""
-
-    def reduce_sizes(change: Callable[[Tensor], Tensor], **overrides: Any) -> Tensor:
-        sizes = {"src": change((given["src"].double() * given.get("alpha", 1)).abs())}
-        if "out" in given:
-            sizes["out"] = change(given["out"].double().abs())
-            overrides["alpha"] = 1
-        result: Tensor = getattr(reference, name)(**{**given, **sizes, **overrides})
-        return result
-
-    stored = torch.finfo(dtype)
-    accumulator = torch.finfo(torch.promote_types(dtype, torch.float32))
-    magnitude = reduce_sizes(torch.clone)
-    roundings = reduce_sizes(torch.ones_like, reduce="sum")
-    if given.get("reduce") == "prod":
-        in_range = reduce_sizes(lambda sizes: sizes.clamp(min=1)) <= accumulator.max
-        smallest = reduce_sizes(lambda sizes: sizes.masked_fill(sizes == 0, 1).clamp(max=1))
-        in_range &= smallest >= accumulator.tiny
-    else:
-        if _sums_in_blocks(given):
-            roundings = roundings.minimum(512 + 2 * roundings.sqrt())
-        in_range = reduce_sizes(torch.clone, reduce="sum") <= accumulator.max
-    bound = (roundings + 2) * accumulator.eps * magnitude + stored.eps * stored.tiny
-    if not _sums_in_blocks(given):
-        bound += 2 * roundings * accumulator.tiny  # atomics flush subnormal numbers
-    return bound.masked_fill(~in_range, math.inf)
 
 
 def _require(what: str, got: Tensor, want: Tensor, slack: Tensor | None) -> None:

@@ -18,19 +18,19 @@ from scatterops._native import Index
 CHOICES = ("min", "max")
 
 
-def _save(ctx: Any, factor: Tensor | None, *tensors: Tensor | None) -> None:
+def save(ctx: Any, factor: Tensor | None, *tensors: Tensor | None) -> None:
     """The caller may go on to change `factor`, as a learning rate is changed."""
     tensors = (None if factor is None else factor.clone(), *tensors)
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
 
 
-def _only(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+def only(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     """Gradients for the first arguments after `run`, and none for the rest."""
     return (None, *grads, *[None] * (len(ctx.needs_input_grad) - len(grads) - 1))
 
 
-def _nestable(jvp: Callable[..., Any]) -> Any:
+def nestable(jvp: Callable[..., Any]) -> Any:
     """PyTorch runs `jvp` with forward mode off, which would lose the tangents of outer levels."""
 
     @functools.wraps(jvp)
@@ -52,7 +52,7 @@ def _pick(by_entry: Tensor, dim: int, arg: Tensor) -> Tensor:
     return torch.cat([zeros, by_entry], dim).gather(dim, arg + 1)
 
 
-def _dense(grad: Tensor) -> Tensor:
+def dense(grad: Tensor) -> Tensor:
     """`to_dense` fails under `vmap`, even on a dense tensor."""
     return grad if grad.layout is torch.strided else grad.to_dense()
 
@@ -66,12 +66,12 @@ class Gather(_torch_private.Function):  # type: ignore[misc]
     def forward(ctx: Any, run: Any, src: Tensor, *rest: Any) -> Any:
         ctx.dim, ctx.alpha, factor, _, *index = rest
         ctx.size = src.shape[ctx.dim]
-        _save(ctx, factor, *index)
+        save(ctx, factor, *index)
         return run(src, *rest)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (factor, *index), grad = ctx.saved_tensors, _dense(grad)
+        (factor, *index), grad = ctx.saved_tensors, dense(grad)
         rest = (None, ctx.dim, ctx.size, "sum", False, None, ctx.alpha, factor, "", *index)
         if grad.is_complex():
             pairs = torch.view_as_real(grad.resolve_conj())
@@ -80,9 +80,9 @@ class Gather(_torch_private.Function):  # type: ignore[misc]
             total = _operators.scatter(grad.float(), *rest).to(grad.dtype)
         else:
             total = _operators.scatter(grad, *rest)
-        return _only(ctx, total)
+        return only(ctx, total)
 
-    @_nestable
+    @nestable
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
         factor, *index = ctx.saved_tensors
         return _operators.gather(tangent, ctx.dim, ctx.alpha, factor, "", *index)
@@ -92,14 +92,14 @@ class GatherWinners(_torch_private.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, run: Any, src: Tensor, arg: Tensor, dim: int, *index: Any) -> Any:
         ctx.dim = dim
-        _save(ctx, None, arg, *index)
+        save(ctx, None, arg, *index)
         return run(src, arg, dim, *index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _only(ctx, _pick(grad, ctx.dim, ctx.saved_tensors[1]))
+        return only(ctx, _pick(grad, ctx.dim, ctx.saved_tensors[1]))
 
-    @_nestable
+    @nestable
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
         arg, *index = ctx.saved_tensors[1:]
         return _operators.gather_winners(tangent, arg, ctx.dim, *index)
@@ -109,17 +109,17 @@ class ToPadded(_torch_private.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, run: Any, src: Tensor, *rest: Any) -> Any:
         ctx.shape = rest[:2]
-        _save(ctx, None, *rest[-4:])
+        save(ctx, None, *rest[-4:])
         ctx.set_materialize_grads(False)
         return run(src, *rest)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return _only(ctx)
-        return _only(ctx, _operators.from_padded(_dense(grad), "", *ctx.saved_tensors[1:]))
+            return only(ctx)
+        return only(ctx, _operators.from_padded(dense(grad), "", *ctx.saved_tensors[1:]))
 
-    @_nestable
+    @nestable
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
         return _operators.to_padded(tangent, *ctx.shape, 0, "", *ctx.saved_tensors[1:])[0], None
 
@@ -128,15 +128,15 @@ class FromPadded(_torch_private.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, run: Any, padded: Tensor, label: str, *index: Any) -> Any:
         ctx.shape = padded.shape[:2]
-        _save(ctx, None, *index)
+        save(ctx, None, *index)
         return run(padded, label, *index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         index = ctx.saved_tensors[1:]
-        return _only(ctx, _operators.to_padded(_dense(grad), *ctx.shape, 0, "", *index)[0])
+        return only(ctx, _operators.to_padded(dense(grad), *ctx.shape, 0, "", *index)[0])
 
-    @_nestable
+    @nestable
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
         return _operators.from_padded(tangent, "", *ctx.saved_tensors[1:])
 
@@ -148,24 +148,24 @@ class FillVoxels(_torch_private.Function):  # type: ignore[misc]
     def forward(ctx: Any, run: Any, *arguments: Any) -> Any:
         ctx.size, ctx.mean, inverse, _, ctx.max_points = arguments[:5]
         results = run(*arguments)
-        _save(ctx, None, inverse, *results[2:])
+        save(ctx, None, inverse, *results[2:])
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return _only(ctx)
-        (inverse, counts, slot), grad = ctx.saved_tensors[1:], _dense(grad)
+            return only(ctx)
+        (inverse, counts, slot), grad = ctx.saved_tensors[1:], dense(grad)
         if ctx.mean:
             rows, places = (_widened(grad) / counts.clamp(1)[:, None]).to(grad.dtype), inverse
         else:
             rows = grad.reshape(ctx.size * ctx.max_points, grad.shape[2])
             places = slot + inverse * ctx.max_points
         index = (places.masked_fill(slot < 0, -1), None, None, None)
-        return _only(ctx, *[None] * 5, _spread(rows, index, 0))
+        return only(ctx, *[None] * 5, _spread(rows, index, 0))
 
-    @_nestable
+    @nestable
     def jvp(ctx: Any, *tangents: Any) -> Any:
         (inverse, _, slot), tangent = ctx.saved_tensors[1:], tangents[6]
         index = (inverse.masked_fill(slot < 0, -1), None, None, None)
@@ -187,20 +187,20 @@ class Scatter(_torch_private.Function):  # type: ignore[misc]
         *ctx.options, factor, _ = rest[:-4]
         ctx.dtypes = (src.dtype, out.dtype)
         factors = (src, old) if rest[2] == "prod" else (None, None)
-        _save(ctx, factor, arg, *factors, *rest[-4:])
+        save(ctx, factor, arg, *factors, *rest[-4:])
         ctx.set_materialize_grads(False)  # or each backward pass would fill zeros for arg
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if grads[0] is None:
-            return _only(ctx)
-        grad = _dense(grads[0])
+            return only(ctx)
+        grad = dense(grads[0])
         scatter = _ScatterDerivatives(ctx, grad.dim())
         to_src = scatter.to_src(grad) if ctx.needs_input_grad[1] else None
-        return _only(ctx, to_src, scatter.through_old(grad) if ctx.needs_input_grad[2] else None)
+        return only(ctx, to_src, scatter.through_old(grad) if ctx.needs_input_grad[2] else None)
 
-    @_nestable
+    @nestable
     def jvp(ctx: Any, _: None, of_src: Tensor | None, of_old: Tensor | None, *__: Any) -> Any:
         given = of_src if of_old is None else of_old
         assert given is not None

@@ -16,28 +16,14 @@ Points = Tensor | Sequence[Tensor]
 Cloud = tuple[Tensor, tuple[float, ...], Tensor | None]
 
 
-def _numbers(name: str, value: Any, count: int) -> tuple[float, ...]:
-    need = f"VoxelGrid: {name} is {{!r}}, but needs to be {count} numbers"
-    try:
-        numbers = None if isinstance(value, str) else tuple([float(one) for one in value])
-    except (TypeError, ValueError):
-        numbers = None
-    if numbers is None:
-        raise TypeError(need.format(value))
-    if len(numbers) != count:
-        raise ValueError(need.format(value))
-    return numbers
-
-
 class VoxelGrid:
     """Cells of `voxel_size`, (x, y, z), over `point_range`, (x, y, z from, and then x, y, z to)."""
 
     __module__ = "scatterops"  # the name that pickles store
 
     def __init__(self, voxel_size: Iterable[float], point_range: Iterable[float]) -> None:
-        self._values = _numbers("voxel_size", voxel_size, 3) + _numbers(
-            "point_range", point_range, 6
-        )
+        sizes = _arguments.reals("VoxelGrid", "voxel_size", voxel_size, 3)
+        self._values = sizes + _arguments.reals("VoxelGrid", "point_range", point_range, 6)
         self._shape = _native.grid_shape(*self._values)
 
     @property

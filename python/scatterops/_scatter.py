@@ -12,12 +12,10 @@ from scatterops._library import MAX_LENGTH
 def _check_reduction(
     name: str, src: Tensor, reduce: str, deterministic: bool | None
 ) -> bool | None:
-    if not isinstance(reduce, str) or reduce not in _native.REDUCTIONS:
-        choices = ", ".join(map(repr, _native.REDUCTIONS))
-        raise ValueError(f"{name}: reduce is {reduce!r}, but needs to be one of {choices}")
+    _arguments.choice(name, "reduce", reduce, _native.REDUCTIONS)
     if reduce != "assign":
         _arguments.number_type(name, src, reduce)
-    return None if deterministic is None else _arguments.flag(name, "deterministic", deterministic)
+    return _arguments.exactness(name, deterministic)
 
 
 @checked
@@ -86,11 +84,7 @@ def scatter_(
             f"{list(src.shape)}, in every dimension except {dim}"
         )
     parts, size = parts_and_size("scatter_", src, index, dim, out.shape[dim], "out.size(dim)")
-    if out.requires_grad and torch.is_grad_enabled() and out.is_leaf:
-        raise RuntimeError(
-            "scatter_: out is a leaf that requires a gradient, so it can be changed only under "
-            "torch.no_grad()"
-        )
+    _arguments.changeable("scatter_", "out", out)
     update = _operators.scatter_by_copy if _torch_private.in_transform() else _operators.scatter_
     update(src, out, dim, size, reduce, with_old, exact, *scale, "scatter_", *parts)
     return out

@@ -44,8 +44,12 @@ def is_watched() -> bool:
     )
 
 
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def has_tangent(tensor: Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def tensor_positions(operator: Any) -> tuple[int, ...]:

@@ -7,6 +7,9 @@ A local name that starts with an underscore keeps memory alive until the call ha
 """
 
 from scatterops._native.groups import group, group_offsets, group_rank, number_keys, ravel_index
+from scatterops._native.histogram import SAMPLE_TYPES, bin_samples, bincount
+from scatterops._native.indexing import gather_nd, named_dims, scatter_nd, tuple_ids
+from scatterops._native.pairs import Plan
 from scatterops._native.rows import (
     FILL_OPTIONS,
     common_call,
@@ -29,22 +32,30 @@ __all__ = [
     "FILL_OPTIONS",
     "NUMBER_TYPES",
     "REDUCTIONS",
+    "SAMPLE_TYPES",
     "Index",
+    "Plan",
+    "bin_samples",
+    "bincount",
     "common_call",
     "common_voxelize",
     "fill_voxels",
     "from_padded",
     "gather",
+    "gather_nd",
     "gather_winners",
     "grid_shape",
     "group",
     "group_offsets",
     "group_rank",
+    "named_dims",
     "number_keys",
     "number_voxels",
     "overlaps",
     "ravel_index",
     "scatter",
+    "scatter_nd",
     "to_padded",
+    "tuple_ids",
     "voxel_coords",
 ]

@@ -37,11 +37,13 @@ Index = tuple[Any, ...]
 Struct = list[tuple[Any, ...]]
 
 
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether its memory is aligned, and holds its values as they are."""
+    return not (tensor.is_neg() or tensor.is_conj() or tensor.data_ptr() % tensor.itemsize)
+
+
 def addressable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its memory is misaligned or does not hold its values."""
-    if tensor.is_neg() or tensor.is_conj() or tensor.data_ptr() % tensor.itemsize:
-        return tensor.clone()
-    return tensor
+    return tensor if is_addressable(tensor) else tensor.clone()
 
 
 def dtype_of(tensor: Tensor) -> int:

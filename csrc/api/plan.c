@@ -1,0 +1,290 @@
+/* Checks pairs, and finds which targets must wait for others. */
+#include "api/plan.h"
+
+#include <inttypes.h>
+
+#include "api/arguments.h"
+#include "api/groups.h"
+#include "api/overlap.h"
+
+/* A side is the target of pair n, as 2 n, or its source, as 2 n + 1. */
+typedef struct planner {
+    const scatterops_plan **result;
+    const scatterops_pair *given;
+    int64_t count, dims; /* in all */
+
+    scatterops_plan *plan;
+    so_planned *pairs;
+    int64_t *starts, *ends; /* by side; an empty one starts at -1 */
+    int32_t *open[2];       /* targets, and sources, whose extent the sweep is in */
+} planner;
+
+static scatterops_layout layout_of(const scatterops_pair *pairs, int64_t side) {
+    static const int64_t one = 1;
+    const scatterops_pair *pair = &pairs[side / 2];
+    const int64_t *strides = side % 2 ? pair->src_strides : pair->dst_strides;
+    return (scatterops_layout){
+        side % 2 ? pair->src : pair->dst,
+        so_element_bytes(side % 2 ? pair->src_dtype : pair->dst_dtype), pair->dims ? pair->dims : 1,
+        pair->dims ? pair->sizes : &pair->length, pair->dims ? strides : &one};
+}
+
+static bool share(const planner *state, int64_t a, int64_t b) {
+    const scatterops_layout layouts[] = {layout_of(state->given, a), layout_of(state->given, b)};
+    return so_overlap(&layouts[0], &layouts[1]);
+}
+
+/* ---- One pair ---- */
+
+#define PAIR "pair %" PRId64
+
+static scatterops_status check_pair(so_call *call, const scatterops_pair *pairs, int64_t number) {
+    const scatterops_pair *pair = &pairs[number];
+    SO_REQUIRE(call,
+               so_element_bytes(pair->src_dtype) && so_takes(pair->dst_dtype, pair->src_dtype),
+               TYPE, PAIR " has a target of %s and a source of %s, but needs one dtype", number,
+               so_dtype_name(pair->dst_dtype), so_dtype_name(pair->src_dtype));
+    SO_REQUIRE(call,
+               so_within(pair->dims, SCATTEROPS_MAX_DIMS + 1) &&
+                   (!pair->dims || (pair->sizes && pair->dst_strides && pair->src_strides)),
+               VALUE, PAIR " needs at most %d dimensions, with sizes and strides", number,
+               SCATTEROPS_MAX_DIMS);
+    for (int side = 0; side < 2; ++side) {
+        const scatterops_layout layout = layout_of(pair, side);
+        const int64_t extent = so_extent(&layout);
+        SO_REQUIRE(call, extent >= 0, VALUE,
+                   PAIR " needs sizes and strides that are not negative and fit memory", number);
+        SO_REQUIRE(call,
+                   !extent || ((intptr_t)layout.data > 0 &&
+                               (uintptr_t)layout.data % (unsigned)layout.element_bytes == 0),
+                   VALUE, PAIR " is at %p, but needs an address aligned to %d bytes", number,
+                   layout.data, layout.element_bytes);
+        SO_REQUIRE(
+            call, side || !pair->dims || !so_overlaps_itself(&layout), VALUE,
+            PAIR
+            " has a target whose elements share memory with each other, but needs its own for each",
+            number);
+    }
+    return SCATTEROPS_OK;
+}
+
+/* Orders the dimensions as the target's memory has them, and joins those that step as one. */
+static so_planned simplify(const scatterops_pair *given, so_dim *dims) {
+    so_pair pair = {given->dst,
+                    given->src,
+                    given->dims ? 1 : given->length,
+                    .dtype = (uint8_t)given->src_dtype,
+                    .dst_bytes = (uint8_t)so_element_bytes(given->dst_dtype),
+                    .src_bytes = (uint8_t)so_element_bytes(given->src_dtype)};
+    int count = 0;
+    for (int from = 0; from < given->dims; ++from) {
+        const so_dim dim = {given->sizes[from], given->dst_strides[from] * pair.dst_bytes,
+                            given->src_strides[from] * pair.src_bytes};
+        pair.length *= dim.size;
+        if (dim.size == 1)
+            continue;
+        int at = count++;
+        for (; at > 0 && dims[at - 1].dst_stride > dim.dst_stride; --at)
+            dims[at] = dims[at - 1];
+        dims[at] = dim;
+    }
+    for (int at = 0; at < count; ++at) {
+        so_dim *last = &dims[pair.dims ? pair.dims - 1 : 0];
+        if (pair.dims && dims[at].dst_stride == last->size * last->dst_stride &&
+            dims[at].src_stride == last->size * last->src_stride)
+            last->size *= dims[at].size;
+        else
+            dims[pair.dims++] = dims[at];
+    }
+    if (pair.dims == 1 && dims->dst_stride == pair.dst_bytes && dims->src_stride == pair.src_bytes)
+        pair.dims = 0;
+    return (so_planned){.pair = pair, .dims = dims};
+}
+
+static void take_pairs(const planner *state, so_dim *dims) {
+    for (int64_t number = 0; number < state->count; ++number) {
+        const so_planned *planned = &state->pairs[number];
+        state->pairs[number] = simplify(&state->given[number], dims);
+        dims += planned->pair.dims;
+        state->plan->count += planned->pair.length > 0;
+        if (state->plan->opaque < 0 && so_accumulator(planned->pair.dtype) < 0)
+            state->plan->opaque = number;
+        for (int64_t side = 2 * number; side < 2 * number + 2; ++side) {
+            const scatterops_layout layout = layout_of(state->given, side);
+            state->starts[side] = planned->pair.length ? (intptr_t)layout.data : -1;
+            state->ends[side] = state->starts[side] + so_extent(&layout);
+        }
+    }
+}
+
+/* ---- All of them, by address ---- */
+
+/* A side is tested against those of the other kind whose extent it starts in. */
+static scatterops_status check_sources(so_call *call, const planner *state, so_ids sides) {
+    int64_t counts[2] = {0, 0};
+    for (int64_t place = 0; place < 2 * state->plan->count; ++place) {
+        const int64_t side = so_get(sides, place);
+        const int64_t kind = side % 2;
+        int32_t *others = state->open[!kind];
+        int64_t kept = 0;
+        for (int64_t at = 0; at < counts[!kind]; ++at) {
+            const int32_t other = others[at];
+            if (state->ends[other] <= state->starts[side])
+                continue;
+            others[kept++] = other;
+            SO_REQUIRE(call, !share(state, side, other), VALUE,
+                       "the target of " PAIR " shares memory with the source of " PAIR
+                       ", but needs its own",
+                       (kind ? other : side) / 2, (kind ? side : other) / 2);
+        }
+        counts[!kind] = kept;
+        state->open[kind][counts[kind]++] = (int32_t)side;
+    }
+    return SCATTEROPS_OK;
+}
+
+static void note_sharing(scatterops_plan *plan, int64_t a, int64_t b) {
+    if (plan->sharing[0] < 0) {
+        plan->sharing[0] = so_min(a, b);
+        plan->sharing[1] = so_max(a, b);
+    }
+}
+
+/* Gives each pair a cluster, in `bundle`: targets whose extents are linked by overlaps. Marks the
+ * head of a cluster in `gapped` if a target in it has gaps. */
+static void find_clusters(const planner *state, so_ids sides, int32_t *gapped) {
+    int64_t head = -1;
+    int64_t end = 0;
+    for (int64_t place = 0; place < 2 * state->plan->count; ++place) {
+        const int64_t side = so_get(sides, place);
+        if (side % 2)
+            continue;
+        so_planned *planned = &state->pairs[side / 2];
+        if (state->starts[side] >= end) {
+            head = side / 2;
+            gapped[head] = false;
+        }
+        end = so_max(end, state->ends[side]);
+        planned->bundle = head;
+        gapped[head] |= state->ends[side] - state->starts[side] !=
+                        planned->pair.length * planned->pair.dst_bytes;
+    }
+}
+
+/* A cluster of dense targets is a bundle. Otherwise each pair is on its own, and waits for the
+ * earlier ones that it shares memory with. `members` are in the caller's order. */
+static void order_cluster(const planner *state, const int32_t *members, int64_t count,
+                          bool gapped) {
+    const int64_t head = state->pairs[members[0]].bundle;
+    for (int64_t at = 0; at < count; ++at) {
+        so_planned *planned = &state->pairs[members[at]];
+        if (!gapped) {
+            if (members[at] != head &&
+                state->starts[2 * (int64_t)members[at]] < state->ends[2 * head])
+                note_sharing(state->plan, head, members[at]);
+            continue;
+        }
+        planned->bundle = members[at];
+        for (int64_t before = at - 1; before >= 0; --before) {
+            const int64_t wave = state->pairs[members[before]].wave;
+            if (wave >= planned->wave &&
+                share(state, 2 * (int64_t)members[at], 2 * (int64_t)members[before])) {
+                planned->wave = wave + 1;
+                note_sharing(state->plan, members[before], members[at]);
+            }
+        }
+    }
+}
+
+/* Sorts stably, with -1 last. */
+static scatterops_status order_by(so_call *call, int64_t *keys, int64_t length, int64_t bound,
+                                  so_ids *order) {
+    const scatterops_index index = {
+        .length = length, .size = bound, .ids = keys, .dtype = SCATTEROPS_INT64, .stride = 1};
+    so_entries runs;
+    SO_TRY(so_runs_of(call, &index, &runs, NULL));
+    *order = runs.entry;
+    return SCATTEROPS_OK;
+}
+
+/* Sorts the pairs that are not empty by wave and bundle. */
+static scatterops_status order_pairs(so_call *call, const planner *state, so_ids *order) {
+    int64_t *keys = so_take_ids(call, state->count, true).data;
+    for (int64_t at = 0; !call->sizing && at < state->count; ++at) {
+        const so_planned *planned = &state->pairs[at];
+        keys[at] = planned->pair.length ? planned->wave * state->count + planned->bundle : -1;
+    }
+    return order_by(call, keys, state->count, state->count * state->count, order);
+}
+
+static void order_clusters(const planner *state, const int32_t *pairs, const int32_t *gapped) {
+    for (int64_t first = 0, end = 0; first < state->plan->count; first = end) {
+        const int64_t head = state->pairs[pairs[first]].bundle;
+        while (end < state->plan->count && state->pairs[pairs[end]].bundle == head)
+            ++end;
+        order_cluster(state, pairs + first, end - first, gapped[head]);
+    }
+}
+
+static scatterops_status plan_steps(so_call *call, const void *job) {
+    planner state = *(const planner *)job;
+    state.plan = so_take(call, sizeof *state.plan);
+    state.pairs = so_take(call, state.count * (int64_t)sizeof *state.pairs);
+    state.starts = so_take_ids(call, 2 * state.count, true).data;
+    state.ends = so_take_ids(call, 2 * state.count, true).data;
+    for (int kind = 0; kind < 2; ++kind)
+        state.open[kind] = so_take_ids(call, state.count, false).data;
+    int32_t *gapped = so_take_ids(call, state.count, false).data;
+    so_dim *dims = so_take(call, state.dims * (int64_t)sizeof *dims);
+    so_ids order;
+    if (!call->sizing) {
+        *state.plan = (scatterops_plan){.pairs = state.pairs, .opaque = -1, .sharing = {-1, -1}};
+        take_pairs(&state, dims);
+    }
+    SO_TRY(order_by(call, state.starts, 2 * state.count, INT64_MAX, &order));
+    if (!call->sizing) {
+        SO_TRY(check_sources(call, &state, order));
+        find_clusters(&state, order, gapped);
+    }
+    SO_TRY(order_pairs(call, &state, &order));
+    if (!call->sizing)
+        order_clusters(&state, order.data, gapped);
+    SO_TRY(order_pairs(call, &state, &order));
+    if (!call->sizing) {
+        state.plan->order = order;
+        *state.result = state.plan;
+    }
+    return SCATTEROPS_OK;
+}
+
+static scatterops_status plan_pairs(const scatterops_context *context, const scatterops_plan **plan,
+                                    const scatterops_pair *pairs, int64_t count,
+                                    so_request request) {
+    so_call call;
+    planner state = {.result = plan, .given = pairs, .count = count};
+    SO_TRY(so_begin(&call, context, "plan_pairs"));
+    SO_REQUIRE(&call, context->device == SCATTEROPS_CPU, VALUE,
+               "context has device %d, but a plan is made on the CPU", context->device);
+    SO_REQUIRE(&call, so_within(count, SCATTEROPS_MAX_LENGTH / 2 + 1), VALUE,
+               "there are %" PRId64 " pairs, but the limit is %d", count,
+               SCATTEROPS_MAX_LENGTH / 2);
+    SO_REQUIRE(&call, plan && (pairs || count == 0), VALUE, "plan or pairs is null");
+    for (int64_t number = 0; number < count; ++number) {
+        SO_TRY(check_pair(&call, pairs, number));
+        state.dims += pairs[number].dims;
+    }
+    return so_finish(&call, request, plan_steps, &state);
+}
+
+scatterops_status scatterops_plan_pairs(const scatterops_context *context,
+                                        const scatterops_plan **plan, const scatterops_pair *pairs,
+                                        int64_t count) {
+    return plan_pairs(context, plan, pairs, count, SO_RUN);
+}
+
+scatterops_status scatterops_plan_pairs_workspace(const scatterops_context *context,
+                                                  const scatterops_plan **plan,
+                                                  const scatterops_pair *pairs, int64_t count,
+                                                  int64_t *bytes) {
+    return plan_pairs(context, plan, pairs, count, SO_QUERY(bytes));
+}

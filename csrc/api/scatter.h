@@ -1,0 +1,20 @@
+#ifndef SO_API_SCATTER_H
+#define SO_API_SCATTER_H
+
+#include "api/arguments.h"
+
+typedef struct so_scatter_job {
+    scatterops_array out, src, arg;
+    scatterops_scalar alpha;
+    const scatterops_index *index;
+    const scatterops_scatter_options *options;
+} so_scatter_job;
+
+/* Checks `out`, `src` and the options against the index's length and size, and fills the job. */
+scatterops_status so_check_scatter(so_arguments *arguments, so_scatter_job *job,
+                                   const scatterops_array *out, const scatterops_array *src);
+
+/* The steps of an so_scatter_job. */
+scatterops_status so_scatter_steps(so_call *call, const void *state);
+
+#endif

@@ -1,0 +1,208 @@
+/* Histograms. Samples go by in batches, whose loops vectorise, into one table for each thread. */
+#define SO_VECTOR_LOOPS
+#include "cpu/cpu.h"
+
+enum {
+    BATCH = 256,
+    FEW_BINS = 1024, /* so few have copies, or equal samples would each wait for the one before */
+    COPY_BITS = 2,
+    SAMPLES_PER_BIN = 4 /* that a further table takes to pay for itself */
+};
+
+typedef struct counting {
+    so_bin_job job;
+    so_extremes found;
+    int64_t parts, table_length;
+    int copy_bits;
+    int64_t *tables; /* [parts] by bin + 1 and copy */
+    bool bad;
+} counting;
+
+/* For each type of edge: load, which widens samples to it, and find, which gives their bins. */
+#define LOAD(NAME, name, T, A, widen, ...)                                                         \
+    if (samples->dtype == SCATTEROPS_##NAME) {                                                     \
+        const T *from = (const T *)samples->data + first * stride;                                 \
+        for (int at = 0; stride == 1 && at < count; ++at)                                          \
+            to[at] = widen(from[at]);                                                              \
+        for (int at = 0; stride != 1 && at < count; ++at)                                          \
+            to[at] = widen(from[at * stride]);                                                     \
+    }
+#define EDGE_TYPE(E, ...)                                                                          \
+    static inline __attribute__((always_inline)) void load_##E(                                    \
+        E to[], const scatterops_array *samples, int64_t first, int count) {                       \
+        const int64_t stride = samples->row_stride;                                                \
+        SO_SAMPLES(LOAD)                                                                           \
+    }                                                                                              \
+                                                                                                   \
+    SO_VECTORISED static void find_##E(int32_t *restrict bins, const counting *state,              \
+                                       int64_t first, int count) {                                 \
+        const scatterops_bins *given = &state->job.bins;                                           \
+        const so_rule_##E rule = so_rule_of_##E(given, so_spacing_of(given, &state->found));       \
+        E values[BATCH];                                                                           \
+        int32_t highs[BATCH];                                                                      \
+        int32_t doubts = 0;                                                                        \
+        load_##E(values, &state->job.samples, first, count);                                       \
+        for (int at = 0; at < count; ++at) {                                                       \
+            const so_doubt doubt = so_doubt_of_##E(&rule, values[at]);                             \
+            const int32_t outside = (int32_t)so_is_inside_##E(&rule, values[at]) - 1;              \
+            bins[at] = doubt.low | outside;                                                        \
+            highs[at] = doubt.high | outside;                                                      \
+            doubts |= highs[at] ^ bins[at];                                                        \
+        }                                                                                          \
+        for (int at = 0; doubts && at < count; ++at)                                               \
+            if (bins[at] != highs[at])                                                             \
+                bins[at] = so_decide_##E(&rule, values[at], (so_doubt){bins[at], highs[at]});      \
+    }
+SO_EDGE_TYPES(EDGE_TYPE) /* NOLINT(*-narrowing-conversions,*-signed-char-misuse,cert-str34-c) */
+#undef EDGE_TYPE
+#undef LOAD
+
+SO_VECTORISED static void find_ids(int32_t *restrict bins, counting *state, int64_t first,
+                                   int count) {
+    const int64_t size = state->job.bins.count;
+    int64_t ids[BATCH];
+    int64_t bad = 0;
+    load_int64_t(ids, &state->job.samples, first, count);
+    for (int at = 0; at < count; ++at) {
+        bad |= (ids[at] < -1) | (ids[at] >= size);
+        bins[at] = (int32_t)so_safe_group(ids[at], size);
+    }
+    if (bad)
+        __atomic_store_n(&state->bad, true, __ATOMIC_RELAXED);
+}
+
+static void find(int32_t *bins, counting *state, int64_t first, int count) {
+    if (!state->job.bins.edges) {
+        find_ids(bins, state, first, count);
+        return;
+    }
+#define EDGE_TYPE(E, ...)                                                                          \
+    if (state->job.bins.dtype == SO_DTYPE_##E)                                                     \
+        find_##E(bins, state, first, count);
+    SO_EDGE_TYPES(EDGE_TYPE)
+#undef EDGE_TYPE
+}
+
+/* ---- Tasks ---- */
+
+static void raise_to(uint64_t *mark, uint64_t value) {
+    for (uint64_t seen = 0; seen < value;)
+        if (__atomic_compare_exchange_n(mark, &seen, value, false, __ATOMIC_RELAXED,
+                                        __ATOMIC_RELAXED))
+            break;
+}
+
+/* Keeps extremes for each place in a batch, as a running one would not vectorise. */
+SO_VECTORISED static void extremes_task(int64_t first, int64_t last, void *memory) {
+    counting *state = memory;
+    double values[BATCH];
+    double lows[BATCH];
+    double highs[BATCH];
+    for (int at = 0; at < BATCH; ++at) {
+        lows[at] = DBL_MAX;
+        highs[at] = -DBL_MAX;
+    }
+    for (; first < last; first += BATCH) {
+        const int count = (int)so_min(BATCH, last - first);
+        load_double(values, &state->job.samples, first, count);
+        for (int at = 0; at < count; ++at) {
+            lows[at] = (values[at] < lows[at]) & (values[at] >= -DBL_MAX) ? values[at] : lows[at];
+            highs[at] = (values[at] > highs[at]) & (values[at] <= DBL_MAX) ? values[at] : highs[at];
+        }
+    }
+    for (int at = 1; at < BATCH; ++at) {
+        lows[0] = lows[at] < lows[0] ? lows[at] : lows[0];
+        highs[0] = highs[at] > highs[0] ? highs[at] : highs[0];
+    }
+    const so_extremes own = so_extremes_of(lows[0], highs[0]);
+    raise_to(&state->found.low, own.low);
+    raise_to(&state->found.high, own.high);
+}
+
+static void ids_task(int64_t first, int64_t last, void *memory) {
+    counting *state = memory;
+    for (; first < last; first += BATCH)
+        find(state->job.ids + first, state, first, (int)so_min(BATCH, last - first));
+}
+
+static void count_task(int64_t part, int64_t last_part, void *memory) {
+    counting *state = memory;
+    const int64_t share = so_ceil_div(state->job.samples.rows, state->parts);
+    const int64_t copies = 1 << state->copy_bits;
+    for (; part < last_part; ++part) {
+        int64_t *table = state->tables + part * state->table_length;
+        const int64_t last = so_min((part + 1) * share, state->job.samples.rows);
+        memset(table, 0, (size_t)state->table_length * sizeof *table);
+        for (int64_t first = part * share; first < last; first += BATCH) {
+            const int count = (int)so_min(BATCH, last - first);
+            int32_t bins[BATCH];
+            find(bins, state, first, count);
+#pragma GCC unroll 4
+            for (int at = 0; at < count; ++at)
+                ++table[(bins[at] + 1) * copies + (at & (copies - 1))];
+        }
+    }
+}
+
+static inline void add_up(const counting *state, int64_t bin) {
+    const int64_t *first = state->tables + ((bin + 1) << state->copy_bits);
+    int64_t total = 0;
+    for (int64_t part = 0; part < state->parts; ++part)
+        for (int copy = 0; copy < 1 << state->copy_bits; ++copy)
+            total += first[part * state->table_length + copy];
+    state->job.counts[bin] = total;
+}
+
+SO_CPU_TASK(add_up_task, counting, add_up)
+
+/* ---- The step ---- */
+
+static scatterops_status settle_edges(so_call *call, counting *state) {
+    const scatterops_bins *bins = &state->job.bins;
+    if (bins->spacing == SCATTEROPS_FOUND_RANGE)
+        SO_TRY(
+            so_cpu_for(call, state->job.samples.rows, SO_ELEMENTS_PER_TASK, extremes_task, state));
+    const so_spacing spacing = so_spacing_of(bins, &state->found);
+    for (int64_t at = 0; at <= bins->count; ++at) {
+        const so_finding finding = so_settle_edge(bins, &spacing, at);
+        if (finding.kind)
+            return so_fail_finding(call->label, finding);
+    }
+    return SCATTEROPS_OK;
+}
+
+static so_finding first_bad_id(const so_bin_job *job) {
+    for (int64_t at = 0;; ++at) {
+        int64_t id = 0;
+        load_int64_t(&id, &job->samples, at, 1);
+        const so_finding finding = so_judge_id(id, at, job->bins.count);
+        if (finding.kind || at + 1 == job->samples.rows)
+            return finding;
+    }
+}
+
+scatterops_status so_cpu_bin(so_call *call, const so_bin_job *job) {
+    const int64_t length = job->samples.rows;
+    const int64_t count = job->bins.count;
+    const bool copied = count <= FEW_BINS && length >= SO_ELEMENTS_PER_TASK;
+    const int64_t most_parts = length / so_max(SO_ELEMENTS_PER_TASK, SAMPLES_PER_BIN * count);
+    counting state = {.job = *job,
+                      .parts = so_max(1, so_min(call->context->threads, most_parts)),
+                      .copy_bits = copied ? COPY_BITS : 0};
+    /* A line more, so that no two threads write to one. */
+    state.table_length =
+        ((count + 1) << state.copy_bits) + SO_LINE_BYTES / (int64_t)sizeof(int64_t);
+    if (!job->ids)
+        state.tables = so_take(call, state.parts * state.table_length * (int64_t)sizeof(int64_t));
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    if (job->bins.edges)
+        SO_TRY(settle_edges(call, &state));
+    if (job->ids)
+        return so_cpu_for(call, length, SO_ELEMENTS_PER_TASK, ids_task, &state);
+    SO_TRY(so_cpu_for(call, state.parts, 1, count_task, &state));
+    if (state.bad)
+        return so_fail_finding(call->label, first_bad_id(job));
+    return job->counts ? so_cpu_for(call, count, SO_ELEMENTS_PER_TASK, add_up_task, &state)
+                       : SCATTEROPS_OK;
+}

@@ -1,0 +1,286 @@
+/* Histograms. One block on each processor streams samples, counts them in shared memory, and adds
+ * its counts to the result once. With more bins than fit there, it keeps only the hot ones. */
+#include <cub/block/block_reduce.cuh>
+
+#include "cuda/atomic.cuh"
+
+struct bin_plan {
+    so_bin_job job;
+    so_extremes *found; /* null unless the range is to be found */
+    int slot_bits;      /* of the hot bins */
+    so_recorder recorder;
+};
+
+/* ---- Reading samples ---- */
+
+#define SAMPLE(NAME, name, T, A, widen_value, ...)                                                 \
+    struct sample_##name {                                                                         \
+        typedef T stored;                                                                          \
+        typedef A value;                                                                           \
+        static __device__ auto widen(T sample) {                                                   \
+            return widen_value(sample);                                                            \
+        }                                                                                          \
+    };
+SO_SAMPLES(SAMPLE)
+#undef SAMPLE
+
+template <typename Sample>
+constexpr int vector_of = sizeof(typename Sample::stored) < 8 ? 4 : 2;
+
+/* Visits each sample with its position: whole batches of aligned vectors, and then the rest. */
+template <typename Sample, typename Visit>
+static __device__ __forceinline__ void each_sample(const scatterops_array &samples, Visit visit) {
+    typedef typename Sample::stored T;
+    constexpr int V = vector_of<Sample>;
+    typedef so_pack<T, V> vector;
+    constexpr int BATCH = SO_BIN_THREADS * SO_BIN_BATCH * V;
+    const T *data = (const T *)samples.data;
+    const int64_t head = so_min(-(uintptr_t)data % sizeof(vector) / sizeof(T), samples.rows);
+    const int64_t body = samples.row_stride == 1 ? (samples.rows - head) / BATCH * BATCH : 0;
+#pragma unroll 1
+    for (int64_t first = (int64_t)blockIdx.x * BATCH; first < body;
+         first += (int64_t)gridDim.x * BATCH) {
+        const int64_t start = head + first + threadIdx.x * V;
+        vector vectors[SO_BIN_BATCH];
+#pragma unroll
+        for (int at = 0; at < SO_BIN_BATCH; ++at)
+            vectors[at] = so_load<vector, SO_READ_ONCE>(
+                (const char *)(data + start + at * SO_BIN_THREADS * V));
+#pragma unroll
+        for (int at = 0; at < SO_BIN_BATCH * V; ++at)
+            visit(Sample::widen(vectors[at / V].at[at % V]),
+                  start + at / V * SO_BIN_THREADS * V + at % V);
+    }
+    const int64_t rest = samples.rows - body, step = (int64_t)gridDim.x * SO_BIN_THREADS;
+#pragma unroll 1
+    for (int64_t first = (int64_t)blockIdx.x * SO_BIN_THREADS + threadIdx.x; first < rest;
+         first += step * SO_BIN_BATCH) {
+        const auto position = [&](int64_t at) { return at < head ? at : at + body; };
+        T values[SO_BIN_BATCH];
+#pragma unroll
+        for (int at = 0; at < SO_BIN_BATCH; ++at)
+            values[at] =
+                __ldcs(data + position(so_min(first + at * step, rest - 1)) * samples.row_stride);
+#pragma unroll
+        for (int at = 0; at < SO_BIN_BATCH; ++at)
+            if (first + at * step < rest)
+                visit(Sample::widen(values[at]), position(first + at * step));
+    }
+}
+
+/* ---- From a sample to its bin, or -1 ---- */
+
+#define EDGE_TYPE(E, ...)                                                                          \
+    struct by_##E {                                                                                \
+        so_rule_##E rule;                                                                          \
+        __device__ explicit by_##E(const bin_plan &plan)                                           \
+            : rule(so_rule_of_##E(&plan.job.bins, so_spacing_of(&plan.job.bins, plan.found))) {}   \
+        __device__ __forceinline__ int32_t bin(const bin_plan &, E x, int64_t) const {             \
+            return so_is_inside_##E(&rule, x) ? so_decide_##E(&rule, x, so_doubt_of_##E(&rule, x)) \
+                                              : -1;                                                \
+        }                                                                                          \
+    };
+SO_EDGE_TYPES(EDGE_TYPE)
+#undef EDGE_TYPE
+
+struct by_id {
+    __device__ explicit by_id(const bin_plan &) {}
+    __device__ __forceinline__ int32_t bin(const bin_plan &plan, int64_t id,
+                                           int64_t position) const {
+        if (so_within(id, plan.job.bins.count))
+            return (int32_t)id;
+        so_record(plan.recorder, so_judge_id(id, position, plan.job.bins.count));
+        return -1;
+    }
+};
+
+/* ---- What becomes of a bin ---- */
+
+extern __shared__ uint32_t counters[];
+
+static __device__ __forceinline__ void add_to_result(const bin_plan &plan, uint32_t bin,
+                                                     uint32_t count) {
+    if (count)
+        so_add((unsigned long long *)plan.job.counts + bin, (unsigned long long)count);
+}
+
+struct all_bins {
+    static __device__ void start(const bin_plan &plan) {
+        for (int bin = threadIdx.x; bin < plan.job.bins.count; bin += SO_BIN_THREADS)
+            counters[bin] = 0;
+    }
+    static __device__ __forceinline__ void take(const bin_plan &, int32_t bin, int64_t) {
+        if (bin >= 0)
+            atomicAdd(&counters[bin], 1);
+    }
+    static __device__ void finish(const bin_plan &plan) {
+        for (int bin = threadIdx.x; bin < plan.job.bins.count; bin += SO_BIN_THREADS)
+            add_to_result(plan, bin, counters[bin]);
+    }
+};
+
+/* A slot is a bin plus 1, or 0, and a count. It belongs to the first bin that asks for it. */
+struct hot_bins {
+    static __device__ void start(const bin_plan &plan) {
+        for (int at = threadIdx.x; at < 2 << plan.slot_bits; at += SO_BIN_THREADS)
+            counters[at] = 0;
+    }
+    static __device__ __forceinline__ void take(const bin_plan &plan, int32_t bin, int64_t) {
+        const unsigned lanes = __activemask();
+        int same;
+        __match_all_sync(lanes, bin, &same); /* as in sorted samples, which outlast the slots */
+        if (bin < 0 || (same && threadIdx.x % SO_WARP + 1 != __ffs(lanes)))
+            return;
+        const uint32_t count = same ? __popc(lanes) : 1, key = bin + 1u;
+        /* Bins that collide in one block do not in the next. */
+        const uint32_t slot = key * ((blockIdx.x * 2 + 1) * 0x9e3779b1U) >> (32 - plan.slot_bits);
+        uint32_t owner = *(volatile uint32_t *)&counters[slot];
+        if (!owner)
+            owner = atomicCAS(&counters[slot], 0, key);
+        if (!owner || owner == key)
+            atomicAdd(&counters[(1 << plan.slot_bits) + slot], count);
+        else
+            add_to_result(plan, bin, count);
+    }
+    static __device__ void finish(const bin_plan &plan) {
+        for (int slot = threadIdx.x; slot < 1 << plan.slot_bits; slot += SO_BIN_THREADS)
+            add_to_result(plan, counters[slot] - 1, counters[(1 << plan.slot_bits) + slot]);
+    }
+};
+
+struct as_ids {
+    static __device__ void start(const bin_plan &) {}
+    static __device__ __forceinline__ void take(const bin_plan &plan, int32_t bin,
+                                                int64_t position) {
+        plan.job.ids[position] = bin;
+    }
+    static __device__ void finish(const bin_plan &) {}
+};
+
+/* ---- Kernels ---- */
+
+struct wider {
+    __device__ so_extremes operator()(so_extremes a, so_extremes b) const {
+        return {max(a.low, b.low), max(a.high, b.high)};
+    }
+};
+
+template <typename Sample>
+static __global__ void __launch_bounds__(SO_BIN_THREADS)
+    find_extremes(const __grid_constant__ bin_plan plan) {
+    typedef std::conditional_t<std::is_same_v<typename Sample::value, float>, float, double> E;
+    typedef cub::BlockReduce<so_extremes, SO_BIN_THREADS> reducer;
+    __shared__ reducer::TempStorage storage;
+    E low = INFINITY, high = -INFINITY;
+    each_sample<Sample>(plan.job.samples, [&](E x, int64_t) {
+        low = isfinite(x) ? min(low, x) : low;
+        high = isfinite(x) ? max(high, x) : high;
+    });
+    const so_extremes all = reducer(storage).Reduce(so_extremes_of(low, high), wider());
+    if (threadIdx.x == 0) {
+        atomicMax((unsigned long long *)&plan.found->low, all.low);
+        atomicMax((unsigned long long *)&plan.found->high, all.high);
+    }
+}
+
+static __global__ void prepare_bins(const __grid_constant__ bin_plan plan) {
+    const scatterops_bins &bins = plan.job.bins;
+    if (plan.job.counts && so_thread() < bins.count)
+        plan.job.counts[so_thread()] = 0;
+    if (!bins.edges || so_thread() > bins.count)
+        return;
+    const so_spacing spacing = so_spacing_of(&bins, plan.found);
+    so_record(plan.recorder, so_settle_edge(&bins, &spacing, so_thread()));
+}
+
+template <typename Sample, typename Finder, typename Counter>
+static __global__ void __launch_bounds__(SO_BIN_THREADS)
+    count_samples(const __grid_constant__ bin_plan plan) {
+    const Finder finder(plan);
+    Counter::start(plan);
+    __syncthreads();
+    each_sample<Sample>(plan.job.samples, [&](auto x, int64_t position) {
+        Counter::take(plan, finder.bin(plan, x, position), position);
+    });
+    __syncthreads();
+    Counter::finish(plan);
+}
+
+/* ---- Launchers ---- */
+
+typedef void (*bin_kernel)(bin_plan);
+
+struct bin_kernels {
+    bin_kernel extremes, all, hot, ids;
+};
+
+template <typename Sample, typename Finder>
+static bin_kernels kernels_with() {
+    bin_kernels kernels = {find_extremes<Sample>, count_samples<Sample, Finder, all_bins>,
+                           count_samples<Sample, Finder, hot_bins>};
+    if constexpr (!std::is_same_v<Finder, by_id>)
+        kernels.ids = count_samples<Sample, Finder, as_ids>;
+    return kernels;
+}
+
+template <typename Sample>
+static bin_kernels kernels_for(const scatterops_bins &bins) {
+    if constexpr (std::is_same_v<typename Sample::value, int64_t>)
+        if (!bins.edges)
+            return kernels_with<Sample, by_id>();
+    if constexpr (std::is_same_v<typename Sample::stored, int64_t>)
+        if (bins.dtype == SCATTEROPS_INT64)
+            return kernels_with<Sample, by_int64_t>();
+    if constexpr (std::is_same_v<typename Sample::value, float>)
+        if (bins.dtype == SCATTEROPS_FLOAT32)
+            return kernels_with<Sample, by_float>();
+    return kernels_with<Sample, by_double>();
+}
+
+static scatterops_status launch_count(so_call *call, const bin_kernels &kernels, unsigned blocks,
+                                      bin_plan plan) {
+    const int64_t length = plan.job.samples.rows, count = plan.job.bins.count;
+    if (plan.job.ids)
+        return so_launch(call, kernels.ids, blocks, SO_BIN_THREADS, plan);
+    int room = 0;
+    SO_TRY(so_ask_device(call, cudaDevAttrMaxSharedMemoryPerBlockOptin, &room));
+    const int64_t words = room / sizeof(uint32_t);
+    const bool all = count <= words && count <= so_max(SO_BIN_FEW, length / SO_BIN_SAMPLES);
+    while (4 << plan.slot_bits <= so_min(words, length / blocks) || plan.slot_bits == 0)
+        ++plan.slot_bits;
+    const bin_kernel kernel = all ? kernels.all : kernels.hot;
+    SO_TRY(so_cuda_status(
+        call->label,
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room)));
+    const size_t bytes = (all ? count : 2 << plan.slot_bits) * sizeof(uint32_t);
+    return so_launch(call, kernel, blocks, so_block(SO_BIN_THREADS, bytes), plan);
+}
+
+scatterops_status so_cuda_bin(so_call *call, const so_bin_job *job) {
+    const bool finds = job->bins.spacing == SCATTEROPS_FOUND_RANGE;
+    const bin_plan plan = {.job = *job,
+                           .found =
+                               finds ? (so_extremes *)so_take(call, sizeof(so_extremes)) : nullptr,
+                           .recorder = so_recorder_of(call)};
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    bin_kernels kernels = {};
+#define SAMPLE(NAME, name, ...)                                                                    \
+    if (job->samples.dtype == SCATTEROPS_##NAME)                                                   \
+        kernels = kernels_for<sample_##name>(job->bins);
+    SO_SAMPLES(SAMPLE)
+#undef SAMPLE
+    int processors = 0;
+    SO_TRY(so_ask_device(call, cudaDevAttrMultiProcessorCount, &processors));
+    /* A block's counters have 32 bits. */
+    const int64_t length = job->samples.rows;
+    const unsigned blocks =
+        (unsigned)so_max(so_min(processors, so_ceil_div(length, SO_BIN_THREADS * SO_BIN_BATCH)),
+                         so_ceil_div(length, INT32_MAX));
+    if (finds) {
+        SO_TRY(so_clear(call, plan.found, sizeof *plan.found));
+        SO_TRY(so_launch(call, kernels.extremes, blocks, SO_BIN_THREADS, plan));
+    }
+    SO_TRY(so_launch(call, prepare_bins, so_blocks(job->bins.count + 1, SO_BLOCK), SO_BLOCK, plan));
+    return blocks ? launch_count(call, kernels, blocks, plan) : SCATTEROPS_OK;
+}

@@ -1,0 +1,106 @@
+"""How far rounding can move a result from the reference's."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scatterops import reference
+from scatterops.reference.histogram import bins_of
+from scatterops.reference.indexing import REDUCTIONS, as_scatter
+
+
+def bound(name: str, given: dict[str, Any], result: Any) -> Tensor | None:
+    """For each element of the result's first part, or None where that is exact.
+
+    `given` holds the operation's arguments, with any target as it was before the call.
+    """
+    exact = {"deterministic": given.get("deterministic")}
+    if name in ("scatter", "scatter_"):
+        return _if_rounded(name, given, result.dtype)
+    if name in ("scatter_nd", "scatter_nd_", "scatter_elements"):
+        axis = given.get("axis", 0) if name == "scatter_elements" else None
+        out, src, index = as_scatter(given["data"], given["indices"], given["updates"], axis)
+        rows = {
+            "out": out,
+            "src": src,
+            "index": index,
+            "reduce": REDUCTIONS[given.get("reduction", "none")],
+        }
+        by_row = _if_rounded("scatter_", rows | exact, out.dtype)
+        return None if by_row is None else by_row.reshape(result.shape)
+    if name == "voxelize" and given.get("reduce"):
+        points = (
+            given["points"]
+            if isinstance(given["points"], Tensor)
+            else torch.cat([*given["points"]])
+        )
+        index = result.inverse.where(result.slot >= 0, -1)
+        means = {"src": points, "index": index, "dim_size": len(result.counts), "reduce": "mean"}
+        return _of_scatter("scatter", means, points.dtype)
+    if name == "bincount" and given.get("weight") is not None:
+        sums = {"src": given["weight"], "index": given["index"], "dim_size": len(result)}
+        return _if_rounded("scatter", sums | exact, result.dtype)
+    return _of_histogram(given, *result) if name == "histogram" else None
+
+
+def _of_histogram(given: dict[str, Any], counts: Tensor, edges: Tensor) -> Tensor | None:
+    weight, slack = given.get("weight"), None
+    if weight is not None:
+        ids = bins_of(given["x"], edges, given.get("closed", True))
+        sums = {"src": weight.flatten(), "index": ids, "dim_size": len(counts)}
+        slack = _if_rounded(
+            "scatter", sums | {"deterministic": given.get("deterministic")}, weight.dtype
+        )
+    if not given.get("density"):
+        return slack
+    quotients = 4 * torch.finfo(torch.float64).eps * counts.abs()
+    if slack is None or weight is None:
+        return quotients
+    total = weight.flatten()[ids >= 0].double().sum().abs()
+    by_sums: Tensor = (slack / edges.double().diff() + slack.sum() * counts.abs()) / total
+    return quotients + by_sums
+
+
+def _if_rounded(name: str, given: dict[str, Any], dtype: torch.dtype) -> Tensor | None:
+    folds = given.get("reduce", "sum") in ("sum", "mean", "prod")
+    return _of_scatter(name, given, dtype) if folds and given["src"].is_floating_point() else None
+
+
+def _sums_in_blocks(given: dict[str, Any]) -> bool:
+    """Whether a sum is sure to be more exact than one running total."""
+    if not isinstance(given["index"], Tensor):
+        return True
+    src = given["src"]
+    return bool(given.get("deterministic")) if src.is_cuda else src.dtype != torch.float64
+
+
+def _of_scatter(name: str, given: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """How far rounding can move each element; infinite where the accumulator may overflow."""
+
+    def reduce_sizes(change: Callable[[Tensor], Tensor], **overrides: Any) -> Tensor:
+        sizes = {"src": change((given["src"].double() * given.get("alpha", 1)).abs())}
+        if "out" in given:
+            sizes["out"] = change(given["out"].double().abs())
+            overrides["alpha"] = 1
+        result: Tensor = getattr(reference, name)(**{**given, **sizes, **overrides})
+        return result
+
+    stored = torch.finfo(dtype)
+    accumulator = torch.finfo(torch.promote_types(dtype, torch.float32))
+    magnitude = reduce_sizes(torch.clone)
+    roundings = reduce_sizes(torch.ones_like, reduce="sum")
+    if given.get("reduce") == "prod":
+        in_range = reduce_sizes(lambda sizes: sizes.clamp(min=1)) <= accumulator.max
+        smallest = reduce_sizes(lambda sizes: sizes.masked_fill(sizes == 0, 1).clamp(max=1))
+        in_range &= smallest >= accumulator.tiny
+    else:
+        if _sums_in_blocks(given):
+            roundings = roundings.minimum(512 + 2 * roundings.sqrt())
+        in_range = reduce_sizes(torch.clone, reduce="sum") <= accumulator.max
+    bound = (roundings + 2) * accumulator.eps * magnitude + stored.eps * stored.tiny
+    if not _sums_in_blocks(given):
+        bound += 2 * roundings * accumulator.tiny  # atomics flush subnormal numbers
+    return bound.masked_fill(~in_range, math.inf)
