@@ -13,8 +13,10 @@ targets := $(or $(strip $(foreach a,$(architectures:+PTX=),$(call code,$(a),sm))
     $(foreach a,$(filter %+PTX,$(architectures)),$(call code,$(a:+PTX=),compute))),-arch=native)
 
 # Products are never fused with sums, so that every kernel and both back ends round alike.
+# Nothing reads the exception flags, and keeping them would stop loops from vectorising.
 includes := -I../include -I.
-compile_c := $(CC) -std=c11 -O3 -fPIC -fwrapv -ffp-contract=off -Wall -Wextra $(includes) $(CFLAGS)
+compile_c := $(CC) -std=c11 -O3 -fPIC -fwrapv -ffp-contract=off -fno-trapping-math -Wall \
+    -Wextra $(includes) $(CFLAGS)
 compile_cu := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-Wall --fmad=false $(targets) $(includes) \
     $(NVCCFLAGS)
 link_flags := --version-script=exports.map -z defs -soname libscatterops.so

@@ -107,7 +107,7 @@ def _binned(ops, src, ids, size):
 
 
 def _paired(ops, src, ids, size):
-    first, second = src.detach().cos(), torch.zeros_like(src[:, 0])
+    first, second = src.detach().tanh(), torch.zeros_like(src[:, 0])
     ops.copy_many_([second], [src[:, 1]])
     ops.add_many_([first, second, first], [src, src[:, 2], src.sin()], alpha=0.5)
     return src * first * second[:, None]

@@ -68,7 +68,7 @@ def test_opcheck(name, device):
     def tracked(value):
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             return value
-        return value.detach().clone().requires_grad_(value.dim() > 0 and name != "scatter_")
+        return value.detach().clone().requires_grad_(value.dim() > 0 and not name.endswith("_"))
 
     operator = getattr(torch.ops.scatterops, name).default
     report = torch.library.opcheck(operator, tuple(map(tracked, recording.calls[name])))

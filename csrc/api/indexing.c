@@ -11,7 +11,7 @@ typedef struct gather_job {
 
 static scatterops_status gather_steps(so_call *call, const void *state) {
     const so_look_up_job *rows = &((const gather_job *)state)->rows;
-    if (so_looks_up(call, &rows->out, &rows->src))
+    if (so_looks_up(&rows->out, &rows->src))
         return call->backend->look_up(call, rows);
     scatterops_index index = ((const gather_job *)state)->index;
     SO_TRY(so_ravel_into(call, &rows->tuples, &index));

@@ -20,6 +20,7 @@ enum {
 
     /* The CPU. */
     TABLE_ROW_ELEMENTS = 8,  /* tables beat the sort on rows up to so wide */
+    RUNNING_TERMS = 1 << 14, /* a running total of more would round too much */
     LISTED_GROUPS = 1 << 20, /* so many counters stay in the cache */
 
     BY_GROUP_ROW_BYTES = 128, /* rows that are written out of order must fill cache lines */
@@ -105,20 +106,24 @@ bool so_gathers_by_group(const scatterops_array *src, bool with_arg,
     return row_bytes >= BY_GROUP_ROW_BYTES && src->rows * (row_bytes + arg_bytes) >= CACHE_BYTES;
 }
 
-bool so_looks_up(const so_call *call, const scatterops_array *out, const scatterops_array *src) {
-    return !on_cpu(call) && out->dtype == src->dtype && is_one_word(out) && is_one_word(src);
+bool so_looks_up(const scatterops_array *out, const scatterops_array *src) {
+    return out->dtype == src->dtype && is_one_word(out) && is_one_word(src);
 }
 
 bool so_scatters_by_lines(const so_call *call, const so_line_job *job,
                           const scatterops_scatter_options *options) {
     const scatterops_array *out = &job->out;
-    if (on_cpu(call) || job->size == 0 || options->alpha || out->dtype != job->src.dtype ||
+    if (job->size == 0 || options->alpha || out->dtype != job->src.dtype ||
         out->outer * out->inner > 1 || !so_is_dense(out))
         return false;
     /* It writes all of `out`, so it is not for an update in place. */
-    const bool fills = options->mode == SCATTEROPS_FILL;
-    const bool may_add = may_reorder(out->dtype, options) && options->mode != SCATTEROPS_REPLACE;
-    if (!(fills || job->data) || !(job->adds ? may_add : options->reduce == SCATTEROPS_ASSIGN))
+    if (options->mode != SCATTEROPS_FILL && !job->data)
+        return false;
+    if (job->adds ? options->mode == SCATTEROPS_REPLACE : options->reduce != SCATTEROPS_ASSIGN)
+        return false;
+    if (on_cpu(call)) /* where the sums are running totals in `out` itself */
+        return !job->adds || (!is_half(out->dtype) && job->length <= RUNNING_TERMS);
+    if (job->adds && !may_reorder(out->dtype, options))
         return false;
     const int64_t cell_bytes = job->adds ? so_max(so_element_bytes(out->dtype), 4) : 4;
     const int64_t width = so_min(job->inner, SO_LINES_MIN_WIDTH);

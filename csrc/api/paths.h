@@ -18,7 +18,7 @@ so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *
 bool so_gathers_by_group(const scatterops_array *src, bool with_arg, const scatterops_index *index);
 
 /* Whether a gather by tuples reads its rows as it finds them, and makes no ids. */
-bool so_looks_up(const so_call *call, const scatterops_array *out, const scatterops_array *src);
+bool so_looks_up(const scatterops_array *out, const scatterops_array *src);
 
 /* Whether a scatter by tuples takes whole lines at a time, and makes no ids. */
 bool so_scatters_by_lines(const so_call *call, const so_line_job *job,

@@ -145,7 +145,7 @@ typedef struct so_backend {
     scatterops_status (*bin)(so_call *call, const so_bin_job *job);
     scatterops_status (*transfer)(so_call *call, const so_pair_table *table);
 
-    /* These spare CUDA a pass over ids, and are null on the CPU. */
+    /* These spare a pass over ids, and the second a sort. */
     scatterops_status (*look_up)(so_call *call, const so_look_up_job *job);
     scatterops_status (*scatter_lines)(so_call *call, const so_line_job *job);
 } so_backend;

@@ -104,7 +104,7 @@ typedef struct so_doubt {
     int32_t low, high;
 } so_doubt;
 
-/* For each type of edge: a rule, so_rule_of, so_is_inside, so_doubt_of and so_decide. */
+/* For each type of edge: a rule, so_rule_of, so_is_inside, so_doubt_of, so_halve and so_decide. */
 #define SO_RULE(E, largest, smallest, gap, edge_gaps)                                              \
     typedef struct so_rule_##E {                                                                   \
         E first, last;                                                                             \
@@ -154,13 +154,19 @@ typedef struct so_doubt {
         return doubt;                                                                              \
     }                                                                                              \
                                                                                                    \
+    /* Keeps a bin that is certain, for an x inside. */                                            \
+    SO_INLINE so_doubt so_halve_##E(const so_rule_##E *rule, E x, so_doubt doubt) {                \
+        const int32_t at = doubt.high - ((doubt.high - doubt.low) >> 1);                           \
+        const E edge = rule->edges ? rule->edges[at] : (E)so_even_edge(&rule->spacing, at);        \
+        const int32_t below = -(int32_t)(x < edge); /* a mask, as a branch would be a guess */     \
+        const so_doubt half = {at + ((doubt.low - at) & below),                                    \
+                               doubt.high + ((at - 1 - doubt.high) & below)};                      \
+        return half;                                                                               \
+    }                                                                                              \
+                                                                                                   \
     SO_INLINE int32_t so_decide_##E(const so_rule_##E *rule, E x, so_doubt doubt) {                \
-        while (doubt.low < doubt.high) {                                                           \
-            const int32_t at = doubt.high - ((doubt.high - doubt.low) >> 1);                       \
-            const E edge = rule->edges ? rule->edges[at] : (E)so_even_edge(&rule->spacing, at);    \
-            doubt.low = edge <= x ? at : doubt.low;                                                \
-            doubt.high = edge <= x ? doubt.high : at - 1;                                          \
-        }                                                                                          \
+        while (doubt.low < doubt.high)                                                             \
+            doubt = so_halve_##E(rule, x, doubt);                                                  \
         return doubt.low;                                                                          \
     }
 SO_EDGE_TYPES(SO_RULE)

@@ -71,8 +71,8 @@ typedef struct so_look_up_job {
     so_tuples tuples;
 } so_look_up_job;
 
-/* The cells of a block's lines, of 4 bytes or for sums of 8, fit in so many. It takes at least so
- * many lines that lie side by side. */
+/* On CUDA, the cells of a block's lines, of 4 bytes or for sums of 8, fit in so many. It takes at
+ * least so many lines that lie side by side. */
 enum { SO_LINES_BYTES = 48 << 10, SO_LINES_MIN_WIDTH = 8 };
 
 /* A scatter of single elements along one axis. `data` and `out` are dense outer x size x inner; the
@@ -81,7 +81,7 @@ typedef struct so_line_job {
     scatterops_array out, src;
     const void *data; /* null: zeros */
     int64_t outer, size, length, inner;
-    bool adds; /* in any order; otherwise the last entry wins */
+    bool adds; /* on CUDA in any order; otherwise the last entry wins */
     so_tuples tuples;
 } so_line_job;
 

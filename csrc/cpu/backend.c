@@ -40,4 +40,6 @@ const so_backend so_cpu_backend = {
     .copy = so_cpu_copy,
     .bin = so_cpu_bin,
     .transfer = so_cpu_transfer,
+    .look_up = so_cpu_look_up,
+    .scatter_lines = so_cpu_scatter_lines,
 };

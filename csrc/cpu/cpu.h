@@ -25,6 +25,8 @@ scatterops_status so_cpu_accumulate(so_call *call, const so_accumulate_job *job)
 scatterops_status so_cpu_copy(so_call *call, void *to, const void *from, int64_t bytes);
 scatterops_status so_cpu_bin(so_call *call, const so_bin_job *job);
 scatterops_status so_cpu_transfer(so_call *call, const so_pair_table *table);
+scatterops_status so_cpu_look_up(so_call *call, const so_look_up_job *job);
+scatterops_status so_cpu_scatter_lines(so_call *call, const so_line_job *job);
 
 /* Compiles a function for each instruction set, and lets the loader pick one. */
 #ifdef __x86_64__

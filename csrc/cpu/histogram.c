@@ -4,6 +4,7 @@
 
 enum {
     BATCH = 256,
+    MANY_DOUBTS = 8, /* with more than one in so many, a whole batch is halved at once */
     FEW_BINS = 1024, /* so few have copies, or equal samples would each wait for the one before */
     COPY_BITS = 2,
     SAMPLES_PER_BIN = 4 /* that a further table takes to pay for itself */
@@ -40,18 +41,33 @@ typedef struct counting {
         const so_rule_##E rule = so_rule_of_##E(given, so_spacing_of(given, &state->found));       \
         E values[BATCH];                                                                           \
         int32_t highs[BATCH];                                                                      \
+        int32_t outside[BATCH];                                                                    \
         int32_t doubts = 0;                                                                        \
         load_##E(values, &state->job.samples, first, count);                                       \
         for (int at = 0; at < count; ++at) {                                                       \
             const so_doubt doubt = so_doubt_of_##E(&rule, values[at]);                             \
-            const int32_t outside = (int32_t)so_is_inside_##E(&rule, values[at]) - 1;              \
-            bins[at] = doubt.low | outside;                                                        \
-            highs[at] = doubt.high | outside;                                                      \
-            doubts |= highs[at] ^ bins[at];                                                        \
+            outside[at] = (int32_t)so_is_inside_##E(&rule, values[at]) - 1;                        \
+            bins[at] = doubt.low & ~outside[at];                                                   \
+            highs[at] = doubt.high & ~outside[at];                                                 \
+            doubts += bins[at] < highs[at];                                                        \
+        }                                                                                          \
+        while (rule.edges && doubts > count / MANY_DOUBTS) {                                       \
+            doubts = 0;                                                                            \
+            for (int at = 0; at < count; ++at) {                                                   \
+                const so_doubt half =                                                              \
+                    so_halve_##E(&rule, values[at], (so_doubt){bins[at], highs[at]});              \
+                bins[at] = half.low;                                                               \
+                highs[at] = half.high;                                                             \
+                doubts += half.low < half.high;                                                    \
+            }                                                                                      \
         }                                                                                          \
         for (int at = 0; doubts && at < count; ++at)                                               \
-            if (bins[at] != highs[at])                                                             \
+            if (bins[at] < highs[at]) {                                                            \
                 bins[at] = so_decide_##E(&rule, values[at], (so_doubt){bins[at], highs[at]});      \
+                --doubts;                                                                          \
+            }                                                                                      \
+        for (int at = 0; at < count; ++at)                                                         \
+            bins[at] |= outside[at];                                                               \
     }
 SO_EDGE_TYPES(EDGE_TYPE) /* NOLINT(*-narrowing-conversions,*-signed-char-misuse,cert-str34-c) */
 #undef EDGE_TYPE
@@ -125,21 +141,33 @@ static void ids_task(int64_t first, int64_t last, void *memory) {
         find(state->job.ids + first, state, first, (int)so_min(BATCH, last - first));
 }
 
+SO_VECTORISED static void count_batch(int64_t *table, const int32_t *bins, int count,
+                                      int copy_bits) {
+    uint32_t places[BATCH];
+    for (int at = 0; at < count; ++at)
+        places[at] =
+            ((uint32_t)bins[at] + 1) << copy_bits | ((uint32_t)at & ((1U << copy_bits) - 1));
+#pragma GCC unroll 8
+    for (int at = 0; at < count; ++at)
+        ++table[places[at]];
+}
+
 static void count_task(int64_t part, int64_t last_part, void *memory) {
     counting *state = memory;
-    const int64_t share = so_ceil_div(state->job.samples.rows, state->parts);
-    const int64_t copies = 1 << state->copy_bits;
+    const scatterops_array *samples = &state->job.samples;
+    const int64_t share = so_ceil_div(samples->rows, state->parts);
     for (; part < last_part; ++part) {
         int64_t *table = state->tables + part * state->table_length;
-        const int64_t last = so_min((part + 1) * share, state->job.samples.rows);
+        const int64_t last = so_min((part + 1) * share, samples->rows);
         memset(table, 0, (size_t)state->table_length * sizeof *table);
         for (int64_t first = part * share; first < last; first += BATCH) {
             const int count = (int)so_min(BATCH, last - first);
             int32_t bins[BATCH];
             find(bins, state, first, count);
-#pragma GCC unroll 4
-            for (int at = 0; at < count; ++at)
-                ++table[(bins[at] + 1) * copies + (at & (copies - 1))];
+            if (samples->row_stride == 1 && first + 3 * (int64_t)BATCH <= last)
+                so_prefetch(so_address(samples, 0, first + 2 * (int64_t)BATCH, 0),
+                            BATCH * so_row_bytes(samples));
+            count_batch(table, bins, count, state->copy_bits);
         }
     }
 }

@@ -48,11 +48,26 @@ static inline __attribute__((always_inline)) void copy_row(const so_move_job *jo
             memset(to + at * out->inner_stride * bytes, 0, (size_t)bytes);
 }
 
+/* Asks for both rows of an assignment. */
+static inline __attribute__((always_inline)) void look_ahead(const so_move_job *job, int64_t outer,
+                                                             int64_t place, int64_t bytes) {
+    const so_entries *entries = &job->entries;
+    const int64_t group = so_safe_group(so_get(entries->group, place), entries->size);
+    const int64_t entry = so_safe_entry(so_get(entries->entry, place), entries->length);
+    so_prefetch(so_address(&job->src, outer, entry, 0), bytes);
+    so_prefetch(so_address(&job->out, outer, so_max(group, 0), 0), bytes);
+}
+
 static inline __attribute__((always_inline)) void move_places(const so_move_job *job, int64_t first,
                                                               int64_t last, int64_t bytes) {
     const so_entries entries = job->entries;
+    const int64_t fetched =
+        so_min(job->out.inner_stride == 1 ? job->out.inner * bytes : 1, SO_PREFETCH_BYTES);
+    const int64_t ahead = so_rows_ahead(2 * fetched);
     for (int64_t outer = 0; outer < job->out.outer; ++outer)
         for (int64_t place = first; place < last; ++place) {
+            if (job->assign && place + ahead < last)
+                look_ahead(job, outer, place + ahead, fetched);
             const int64_t group = so_safe_group(so_get(entries.group, place), entries.size);
             const int64_t entry = so_safe_entry(so_get(entries.entry, place), entries.length);
             if (job->assign && (group < 0 || (place + 1 < entries.length &&

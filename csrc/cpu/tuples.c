@@ -1,13 +1,49 @@
-/* Tuples of coordinates to ids. */
+/* Tuples of coordinates to ids, or straight to what they name. They go by in batches, a coordinate
+ * at a time, and are all checked before anything is written. */
 #include "cpu/cpu.h"
 
-enum { TUPLES_PER_TASK = SO_ELEMENTS_PER_TASK / 4 };
+enum { BATCH = 256, TUPLES_PER_TASK = SO_ELEMENTS_PER_TASK / 4 };
 
-static inline int64_t place_of(const so_tuples *tuples, int64_t tuple) {
-    int64_t place = 0;
-    for (int64_t dim = 0; dim < tuples->coords.inner; ++dim)
-        place = so_take_coord(tuples, place, dim, so_get(so_row_of(&tuples->coords, tuple), dim));
-    return place;
+/* ---- Finding rows ---- */
+
+static inline __attribute__((always_inline)) void take_column(int64_t *restrict places,
+                                                              const so_tuples *tuples, int64_t dim,
+                                                              so_ids column, int count) {
+    for (int at = 0; at < count; ++at)
+        places[at] = so_take_coord(tuples, dim ? places[at] : 0, dim, so_get(column, at));
+}
+
+/* Returns whether any is -1. */
+SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples *tuples,
+                                      int64_t first, int count) {
+    const scatterops_array *coords = &tuples->coords;
+    if (coords->inner == 0)
+        memset(places, 0, (size_t)count * sizeof *places);
+    for (int64_t dim = 0; dim < coords->inner; ++dim) {
+        const so_ids column = {so_address(coords, 0, first, dim), coords->row_stride,
+                               coords->dtype == SCATTEROPS_INT64};
+        if (dim == 0 && column.stride == 1 && column.data)
+            take_column(places, tuples, 0, so_ids_at(column.data, column.wide), count);
+        else
+            take_column(places, tuples, dim, column, count);
+    }
+    int64_t all = 0;
+    for (int at = 0; at < count; ++at)
+        all |= places[at];
+    return all < 0;
+}
+
+/* Origins are evenly spaced along the innermost level of the grid. */
+SO_VECTORISED static void find_rows(int64_t *restrict rows, const so_tuples *tuples, int64_t first,
+                                    int count) {
+    find_places(rows, tuples, first, count);
+    const uint32_t size = tuples->levels ? tuples->level_sizes[0] : UINT32_MAX;
+    for (int64_t at = 0, run = size - (uint32_t)first % size; at < count; run = size) {
+        int64_t origin = so_origin(tuples, (uint32_t)(first + at));
+        for (const int64_t end = so_min(at + run, count); at < end;
+             ++at, origin += tuples->level_steps[0])
+            rows[at] = rows[at] < 0 ? -1 : origin + rows[at] * tuples->step;
+    }
 }
 
 typedef struct tuple_check {
@@ -17,26 +53,117 @@ typedef struct tuple_check {
 
 static void check_task(int64_t first, int64_t last, void *state) {
     tuple_check *check = state;
-    const so_tuples tuples = *check->tuples;
-    for (int64_t tuple = first; tuple < last; ++tuple)
-        if (place_of(&tuples, tuple) < 0 && so_judge_tuple(&tuples, tuple).kind)
-            __atomic_store_n(&check->bad, true, __ATOMIC_RELAXED);
+    int64_t places[BATCH];
+    for (; first < last; first += BATCH) {
+        const int count = (int)so_min(BATCH, last - first);
+        if (!find_places(places, check->tuples, first, count))
+            continue;
+        for (int at = 0; at < count; ++at)
+            if (places[at] < 0 && so_judge_tuple(check->tuples, first + at).kind)
+                __atomic_store_n(&check->bad, true, __ATOMIC_RELAXED);
+    }
 }
 
-static inline void ravel(const so_ravel_job *job, int64_t tuple) {
-    so_set(job->out, tuple, so_named_row(&job->tuples, tuple, place_of(&job->tuples, tuple)));
-}
-
-SO_CPU_TASK(ravel_task, so_ravel_job, ravel)
-
-scatterops_status so_cpu_ravel(so_call *call, const so_ravel_job *job) {
+/* Checks the tuples, and then runs a task. */
+static scatterops_status run_checked(so_call *call, const so_tuples *tuples, int64_t count,
+                                     int64_t grain, scatterops_task task, const void *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
-    const int64_t length = job->tuples.coords.rows;
-    tuple_check check = {&job->tuples, false};
-    SO_TRY(so_cpu_for(call, length, TUPLES_PER_TASK, check_task, &check));
-    for (int64_t tuple = 0; check.bad && tuple < length; ++tuple)
-        if (so_judge_tuple(&job->tuples, tuple).kind)
-            return so_fail_finding(call->label, so_judge_tuple(&job->tuples, tuple));
-    return so_cpu_for(call, length, TUPLES_PER_TASK, ravel_task, job);
+    tuple_check check = {tuples, false};
+    SO_TRY(so_cpu_for(call, tuples->coords.rows, TUPLES_PER_TASK, check_task, &check));
+    for (int64_t tuple = 0; check.bad && tuple < tuples->coords.rows; ++tuple)
+        if (so_judge_tuple(tuples, tuple).kind)
+            return so_fail_finding(call->label, so_judge_tuple(tuples, tuple));
+    return so_cpu_for(call, count, grain, task, job);
+}
+
+/* Runs a statement for each `tuple` from `first` to `last`, with its `row`. */
+#define EACH_ROW(tuples, first, last, statement)                                                   \
+    for (int64_t start = (first); start < (last); start += BATCH) {                                \
+        const int count = (int)so_min(BATCH, (last)-start);                                        \
+        int64_t rows[BATCH];                                                                       \
+        find_rows(rows, tuples, start, count);                                                     \
+        for (int64_t tuple = start; tuple < start + count; ++tuple) {                              \
+            const int64_t row = rows[tuple - start];                                               \
+            statement;                                                                             \
+        }                                                                                          \
+    }
+
+/* ---- Steps ---- */
+
+static void ravel_task(int64_t first, int64_t last, void *state) {
+    const so_ravel_job *job = state;
+    const so_ids out = job->out;
+    EACH_ROW(&job->tuples, first, last, so_set(out, tuple, row))
+}
+
+scatterops_status so_cpu_ravel(so_call *call, const so_ravel_job *job) {
+    return run_checked(call, &job->tuples, job->tuples.coords.rows, TUPLES_PER_TASK, ravel_task,
+                       job);
+}
+
+typedef struct words {
+    char *data;
+    int64_t step; /* in bytes */
+} words;
+
+static words words_of(const scatterops_array *array) {
+    return (words){array->data, array->row_stride * so_element_bytes(array->dtype)};
+}
+
+static void look_up_task(int64_t first, int64_t last, void *state) {
+    const so_look_up_job *job = state;
+    const words out = words_of(&job->out);
+    const words src = words_of(&job->src);
+#define WIDTH(bytes)                                                                               \
+    if (so_row_bytes(&job->src) == (bytes))                                                        \
+    EACH_ROW(&job->tuples, first, last,                                                            \
+             memcpy(out.data + tuple * out.step, src.data + row * src.step, bytes))
+    SO_WIDTHS(WIDTH)
+#undef WIDTH
+}
+
+scatterops_status so_cpu_look_up(so_call *call, const so_look_up_job *job) {
+    return run_checked(call, &job->tuples, job->out.rows, TUPLES_PER_TASK, look_up_task, job);
+}
+
+static void scatter_entries(const so_line_job *job, int64_t first, int64_t last) {
+    const words out = words_of(&job->out);
+    const words src = words_of(&job->src);
+#define WIDTH(bytes)                                                                               \
+    if (!job->adds && so_row_bytes(&job->src) == (bytes))                                          \
+    EACH_ROW(&job->tuples, first, last,                                                            \
+             memcpy(out.data + row * out.step, src.data + tuple * src.step, bytes))
+#define NUMBER(NAME, name, T, ...)                                                                 \
+    if (job->adds && sizeof(T) >= sizeof(float) && job->src.dtype == SCATTEROPS_##NAME)            \
+    EACH_ROW(&job->tuples, first, last,                                                            \
+             ((T *)out.data)[row] += *(const T *)(src.data + tuple * src.step))
+    SO_WIDTHS(WIDTH)
+    SO_NUMBERS(NUMBER)
+#undef WIDTH
+#undef NUMBER
+}
+
+/* One thread takes a line's entries in order, while the line is still in its cache. */
+static void lines_task(int64_t first, int64_t last, void *state) {
+    const so_line_job *job = state;
+    const int64_t bytes = job->size * job->inner * so_row_bytes(&job->out);
+    const int64_t entries = job->length * job->inner;
+    const int64_t step = so_ceil_div(TUPLES_PER_TASK, job->size * job->inner);
+    for (; first < last; first += step) {
+        const int64_t count = so_min(step, last - first);
+        char *to = (char *)job->out.data + first * bytes;
+        if (job->data)
+            memcpy(to, (const char *)job->data + first * bytes, (size_t)(count * bytes));
+        else
+            memset(to, 0, (size_t)(count * bytes));
+        scatter_entries(job, first * entries, (first + count) * entries);
+    }
+}
+
+scatterops_status so_cpu_scatter_lines(so_call *call, const so_line_job *job) {
+    const int64_t grain = so_ceil_div(TUPLES_PER_TASK, so_max(job->size, job->length) * job->inner);
+    if (!call->sizing)
+        so_cpu_will_fill(&job->out);
+    return run_checked(call, &job->tuples, job->outer, grain, lines_task, job);
 }

@@ -166,7 +166,7 @@ struct wider {
 };
 
 template <typename Sample>
-static __global__ void __launch_bounds__(SO_BIN_THREADS)
+static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
     find_extremes(const __grid_constant__ bin_plan plan) {
     typedef std::conditional_t<std::is_same_v<typename Sample::value, float>, float, double> E;
     typedef cub::BlockReduce<so_extremes, SO_BIN_THREADS> reducer;
@@ -194,7 +194,7 @@ static __global__ void prepare_bins(const __grid_constant__ bin_plan plan) {
 }
 
 template <typename Sample, typename Finder, typename Counter>
-static __global__ void __launch_bounds__(SO_BIN_THREADS)
+static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
     count_samples(const __grid_constant__ bin_plan plan) {
     const Finder finder(plan);
     Counter::start(plan);

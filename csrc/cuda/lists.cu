@@ -74,7 +74,7 @@ static __device__ __forceinline__ void find_members(member (&own)[SO_LIST_MEMBER
 
 static __device__ __forceinline__ void count_records(const list_plan &plan, int64_t thread) {
     member own[SO_LIST_MEMBERS];
-    uint32_t arrivals[SO_LIST_MEMBERS];
+    uint32_t arrivals[SO_LIST_MEMBERS] = {};
     find_members(own, plan.job.entries, thread, plan.recorder);
     EACH_MEMBER (at)
         if (own[at].leads())
@@ -152,7 +152,7 @@ template <typename Visit>
 static __device__ __forceinline__ void each_record(const record *list, uint32_t count,
                                                    uint32_t first, uint32_t step, Visit visit) {
     for (; first < count; first += step * SO_LIST_BATCH) {
-        record batch[SO_LIST_BATCH];
+        record batch[SO_LIST_BATCH] = {};
 #pragma unroll
         for (int at = 0; at < SO_LIST_BATCH; ++at)
             if (first + at * step < count)

@@ -52,7 +52,7 @@ template <int BATCH, typename Action, typename Locate>
 static __device__ __forceinline__ void stream(int count, Action action, Locate locate) {
 #pragma unroll 1
     for (int first = threadIdx.x; first < count; first += SO_BLOCK * BATCH) {
-        decltype(action.load(so_ends())) loaded[BATCH];
+        decltype(action.load(so_ends())) loaded[BATCH] = {}; /* if unset, these would spill */
 #pragma unroll
         for (int at = 0; at < BATCH; ++at)
             if (first + at * SO_BLOCK < count)

@@ -108,8 +108,7 @@ class _Pairs:
         elif _torch_private.in_transform() or _torch_private.in_forward_mode():
             _by_reference(alpha, self.dsts, self.srcs)
         else:
-            with torch.no_grad():
-                (_copy if alpha is None else _add)(self.dsts, self.srcs, name, *alpha or ())
+            (_copy if alpha is None else _add)(self.dsts, self.srcs, name, *alpha or ())
 
 
 def copy_many_(dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
