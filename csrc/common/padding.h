@@ -10,7 +10,7 @@ typedef struct so_lists {
     int64_t length, size;
     so_ids entry; /* at each place */
     const int32_t *starts, *ends;
-    int64_t start_stride;
+    uint32_t start_stride; /* 1 or 2 */
 } so_lists;
 
 /* For runs with offsets. */
@@ -39,10 +39,11 @@ typedef struct so_span {
 } so_span;
 
 SO_INLINE so_span so_span_of(const so_pad_job *job, int64_t group) {
-    const int64_t start = job->lists.starts[group * job->lists.start_stride];
-    const int64_t end = so_min(job->lists.ends[group], job->lists.length);
-    const int64_t count = start < 0 ? 0 : so_max(0, so_min(end - start, job->capacity));
-    const so_span span = {(int32_t)start, (int32_t)count};
+    const int32_t start = job->lists.starts[(uint32_t)group * job->lists.start_stride];
+    const int32_t length = (int32_t)job->lists.length;
+    const int32_t end = job->lists.ends[group] < length ? job->lists.ends[group] : length;
+    const int32_t count = start < 0 || end < start ? 0 : end - start;
+    const so_span span = {start, count < (int32_t)job->capacity ? count : (int32_t)job->capacity};
     return span;
 }
 

@@ -3,6 +3,7 @@
 #include <cub/block/block_reduce.cuh>
 
 #include "cuda/atomic.cuh"
+#include "cuda/samples.cuh"
 
 struct bin_plan {
     so_bin_job job;
@@ -11,67 +12,11 @@ struct bin_plan {
     so_recorder recorder;
 };
 
-/* ---- Reading samples ---- */
-
-#define SAMPLE(NAME, name, T, A, widen_value, ...)                                                 \
-    struct sample_##name {                                                                         \
-        typedef T stored;                                                                          \
-        typedef A value;                                                                           \
-        static __device__ auto widen(T sample) {                                                   \
-            return widen_value(sample);                                                            \
-        }                                                                                          \
-    };
-SO_SAMPLES(SAMPLE)
-#undef SAMPLE
-
-template <typename Sample>
-constexpr int vector_of = sizeof(typename Sample::stored) < 8 ? 4 : 2;
-
-/* Visits each sample with its position: whole batches of aligned vectors, and then the rest. */
-template <typename Sample, typename Visit>
-static __device__ __forceinline__ void each_sample(const scatterops_array &samples, Visit visit) {
-    typedef typename Sample::stored T;
-    constexpr int V = vector_of<Sample>;
-    typedef so_pack<T, V> vector;
-    constexpr int BATCH = SO_BIN_THREADS * SO_BIN_BATCH * V;
-    const T *data = (const T *)samples.data;
-    const int64_t head = so_min(-(uintptr_t)data % sizeof(vector) / sizeof(T), samples.rows);
-    const int64_t body = samples.row_stride == 1 ? (samples.rows - head) / BATCH * BATCH : 0;
-#pragma unroll 1
-    for (int64_t first = (int64_t)blockIdx.x * BATCH; first < body;
-         first += (int64_t)gridDim.x * BATCH) {
-        const int64_t start = head + first + threadIdx.x * V;
-        vector vectors[SO_BIN_BATCH];
-#pragma unroll
-        for (int at = 0; at < SO_BIN_BATCH; ++at)
-            vectors[at] = so_load<vector, SO_READ_ONCE>(
-                (const char *)(data + start + at * SO_BIN_THREADS * V));
-#pragma unroll
-        for (int at = 0; at < SO_BIN_BATCH * V; ++at)
-            visit(Sample::widen(vectors[at / V].at[at % V]),
-                  start + at / V * SO_BIN_THREADS * V + at % V);
-    }
-    const int64_t rest = samples.rows - body, step = (int64_t)gridDim.x * SO_BIN_THREADS;
-#pragma unroll 1
-    for (int64_t first = (int64_t)blockIdx.x * SO_BIN_THREADS + threadIdx.x; first < rest;
-         first += step * SO_BIN_BATCH) {
-        const auto position = [&](int64_t at) { return at < head ? at : at + body; };
-        T values[SO_BIN_BATCH];
-#pragma unroll
-        for (int at = 0; at < SO_BIN_BATCH; ++at)
-            values[at] =
-                __ldcs(data + position(so_min(first + at * step, rest - 1)) * samples.row_stride);
-#pragma unroll
-        for (int at = 0; at < SO_BIN_BATCH; ++at)
-            if (first + at * step < rest)
-                visit(Sample::widen(values[at]), position(first + at * step));
-    }
-}
-
 /* ---- From a sample to its bin, or -1 ---- */
 
 #define EDGE_TYPE(E, ...)                                                                          \
     struct by_##E {                                                                                \
+        typedef E edge;                                                                            \
         so_rule_##E rule;                                                                          \
         __device__ explicit by_##E(const bin_plan &plan)                                           \
             : rule(so_rule_of_##E(&plan.job.bins, so_spacing_of(&plan.job.bins, plan.found))) {}   \
@@ -96,7 +41,7 @@ struct by_id {
 
 /* ---- What becomes of a bin ---- */
 
-extern __shared__ uint32_t counters[];
+extern __shared__ __align__(8) uint32_t counters[];
 
 static __device__ __forceinline__ void add_to_result(const bin_plan &plan, uint32_t bin,
                                                      uint32_t count) {
@@ -109,7 +54,7 @@ struct all_bins {
         for (int bin = threadIdx.x; bin < plan.job.bins.count; bin += SO_BIN_THREADS)
             counters[bin] = 0;
     }
-    static __device__ __forceinline__ void take(const bin_plan &, int32_t bin, int64_t) {
+    static __device__ __forceinline__ void take(const bin_plan &, int32_t bin) {
         if (bin >= 0)
             atomicAdd(&counters[bin], 1);
     }
@@ -125,7 +70,7 @@ struct hot_bins {
         for (int at = threadIdx.x; at < 2 << plan.slot_bits; at += SO_BIN_THREADS)
             counters[at] = 0;
     }
-    static __device__ __forceinline__ void take(const bin_plan &plan, int32_t bin, int64_t) {
+    static __device__ __forceinline__ void take(const bin_plan &plan, int32_t bin) {
         const unsigned lanes = __activemask();
         int same;
         __match_all_sync(lanes, bin, &same); /* as in sorted samples, which outlast the slots */
@@ -148,15 +93,6 @@ struct hot_bins {
     }
 };
 
-struct as_ids {
-    static __device__ void start(const bin_plan &) {}
-    static __device__ __forceinline__ void take(const bin_plan &plan, int32_t bin,
-                                                int64_t position) {
-        plan.job.ids[position] = bin;
-    }
-    static __device__ void finish(const bin_plan &) {}
-};
-
 /* ---- Kernels ---- */
 
 struct wider {
@@ -172,7 +108,7 @@ static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
     typedef cub::BlockReduce<so_extremes, SO_BIN_THREADS> reducer;
     __shared__ reducer::TempStorage storage;
     E low = INFINITY, high = -INFINITY;
-    each_sample<Sample>(plan.job.samples, [&](E x, int64_t) {
+    so_each_sample<Sample>(plan.job.samples, [&](E x, int64_t) {
         low = isfinite(x) ? min(low, x) : low;
         high = isfinite(x) ? max(high, x) : high;
     });
@@ -193,17 +129,68 @@ static __global__ void prepare_bins(const __grid_constant__ bin_plan plan) {
     so_record(plan.recorder, so_settle_edge(&bins, &spacing, so_thread()));
 }
 
-template <typename Sample, typename Finder, typename Counter>
-static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
-    count_samples(const __grid_constant__ bin_plan plan) {
-    const Finder finder(plan);
+template <typename Sample, typename Counter, typename Finder>
+static __device__ __forceinline__ void count_by(const bin_plan &plan, const Finder &finder) {
     Counter::start(plan);
     __syncthreads();
-    each_sample<Sample>(plan.job.samples, [&](auto x, int64_t position) {
-        Counter::take(plan, finder.bin(plan, x, position), position);
+    so_each_sample<Sample>(plan.job.samples, [&](auto x, int64_t position) {
+        Counter::take(plan, finder.bin(plan, x, position));
     });
     __syncthreads();
     Counter::finish(plan);
+}
+
+template <typename Sample, typename Finder, typename Counter>
+static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
+    count_samples(const __grid_constant__ bin_plan plan) {
+    count_by<Sample, Counter>(plan, Finder(plan));
+}
+
+/* Where at most the nearest edge is in doubt, a sample needs no branch. Its bin starts at that
+ * edge, or is the one before. Samples outside, and NaN, go to a counter at either end. */
+template <typename Sample, typename Finder>
+static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
+    count_evenly(const __grid_constant__ bin_plan plan) {
+    typedef typename Finder::edge E;
+    const Finder finder(plan);
+    const auto &rule = finder.rule;
+    const int count = rule.count;
+    const float margin = (float)rule.margin + 2 * FLT_EPSILON * count;
+    const E end = rule.closed ? nextafter(rule.last, (E)INFINITY) : rule.last;
+    if (!(margin < 0.49f && isfinite(end)))
+        return count_by<Sample, all_bins>(plan, finder);
+
+    E *edges = (E *)counters;
+    uint32_t *counts = (uint32_t *)(edges + count + 1) + 1; /* from -1 to `count` */
+    for (int at = threadIdx.x; at <= count; at += SO_BIN_THREADS) {
+        edges[at] = at < count ? rule.edges[at] : end;
+        counts[at] = 0;
+    }
+    __syncthreads();
+    constexpr float ROUNDER =
+        1 << 23; /* a sum with it is whole, and has the integer as its low bits */
+    const E share = 1 / (rule.last - rule.first);
+    const float bins = count;
+    so_each_sample<Sample>(plan.job.samples, [&](E x, int64_t) {
+        const float fraction = __saturatef((float)((x - rule.first) * share));
+        const float rounded = __fmaf_rn(fraction, bins, ROUNDER);
+        const float beyond = __fmaf_rn(fraction, bins, ROUNDER - rounded);
+        const int nearest = __float_as_int(rounded) - __float_as_int(ROUNDER);
+        const bool below = fabsf(beyond) > margin ? beyond < 0 : !(x >= edges[nearest]);
+        atomicAdd(&counts[nearest - below], 1);
+    });
+    __syncthreads();
+    for (int bin = threadIdx.x; bin < count; bin += SO_BIN_THREADS)
+        add_to_result(plan, bin, counts[bin]);
+}
+
+template <typename Sample, typename Finder>
+static __global__ void __launch_bounds__(SO_BIN_THREADS, 2)
+    write_bins(const __grid_constant__ bin_plan plan) {
+    const Finder finder(plan);
+    so_each_sample<Sample, false>(plan.job.samples, [&](auto x, int64_t position) {
+        plan.job.ids[position] = finder.bin(plan, x, position);
+    });
 }
 
 /* ---- Launchers ---- */
@@ -211,7 +198,7 @@ static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
 typedef void (*bin_kernel)(bin_plan);
 
 struct bin_kernels {
-    bin_kernel extremes, all, hot, ids;
+    bin_kernel extremes, all, hot, ids, even;
 };
 
 template <typename Sample, typename Finder>
@@ -219,7 +206,9 @@ static bin_kernels kernels_with() {
     bin_kernels kernels = {find_extremes<Sample>, count_samples<Sample, Finder, all_bins>,
                            count_samples<Sample, Finder, hot_bins>};
     if constexpr (!std::is_same_v<Finder, by_id>)
-        kernels.ids = count_samples<Sample, Finder, as_ids>;
+        kernels.ids = write_bins<Sample, Finder>;
+    if constexpr (std::is_same_v<Finder, by_float> || std::is_same_v<Finder, by_double>)
+        kernels.even = count_evenly<Sample, Finder>;
     return kernels;
 }
 
@@ -241,18 +230,22 @@ static scatterops_status launch_count(so_call *call, const bin_kernels &kernels,
                                       bin_plan plan) {
     const int64_t length = plan.job.samples.rows, count = plan.job.bins.count;
     if (plan.job.ids)
-        return so_launch(call, kernels.ids, blocks, SO_BIN_THREADS, plan);
+        return so_launch(call, kernels.ids, 2 * blocks, SO_BIN_THREADS, plan);
     int room = 0;
     SO_TRY(so_ask_device(call, cudaDevAttrMaxSharedMemoryPerBlockOptin, &room));
     const int64_t words = room / sizeof(uint32_t);
     const bool all = count <= words && count <= so_max(SO_BIN_FEW, length / SO_BIN_SAMPLES);
-    while (4 << plan.slot_bits <= so_min(words, length / blocks) || plan.slot_bits == 0)
+    const int64_t even_bytes =
+        (count + 2) * (sizeof(uint32_t) + so_element_bytes(plan.job.bins.dtype));
+    const bool even = all && plan.job.bins.spacing != SCATTEROPS_GIVEN_EDGES && even_bytes <= room;
+    plan.slot_bits = 1;
+    while (4 << plan.slot_bits <= so_min(words, length / blocks))
         ++plan.slot_bits;
-    const bin_kernel kernel = all ? kernels.all : kernels.hot;
+    const bin_kernel kernel = even ? kernels.even : all ? kernels.all : kernels.hot;
+    const size_t bytes = even ? even_bytes : (all ? count : 2 << plan.slot_bits) * sizeof(uint32_t);
     SO_TRY(so_cuda_status(
         call->label,
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room)));
-    const size_t bytes = (all ? count : 2 << plan.slot_bits) * sizeof(uint32_t);
     return so_launch(call, kernel, blocks, so_block(SO_BIN_THREADS, bytes), plan);
 }
 
@@ -267,7 +260,7 @@ scatterops_status so_cuda_bin(so_call *call, const so_bin_job *job) {
     bin_kernels kernels = {};
 #define SAMPLE(NAME, name, ...)                                                                    \
     if (job->samples.dtype == SCATTEROPS_##NAME)                                                   \
-        kernels = kernels_for<sample_##name>(job->bins);
+        kernels = kernels_for<so_sample_##name>(job->bins);
     SO_SAMPLES(SAMPLE)
 #undef SAMPLE
     int processors = 0;

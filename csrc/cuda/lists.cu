@@ -6,7 +6,6 @@
  * takes a long one: it spreads the counts over a window of warps, and scans that. */
 #include <cub/block/block_scan.cuh>
 
-#include "cuda/index.cuh"
 #include "cuda/together.cuh"
 
 struct alignas(8) record {
@@ -36,115 +35,75 @@ struct list_plan {
 
 /* An entry, among those of its warp. */
 struct member {
-    int32_t entry;
+    int64_t id;     /* as given */
     int32_t group;  /* or -1 */
-    uint32_t peers; /* the lanes with that group; none past the last entry */
+    uint32_t peers; /* the lanes with that group */
+    int rank;       /* among them */
 
-    __device__ int rank() const {
-        return __popc(peers & ((1u << threadIdx.x % SO_WARP) - 1));
+    __device__ member(const so_entries &entries, int64_t entry) {
+        id = entry < entries.length ? so_get(entries.group, entry) : -1;
+        group = (int32_t)so_safe_group(id, entries.size);
+        peers = __match_any_sync(UINT32_MAX, group);
+        rank = __popc(peers & ((1u << threadIdx.x % SO_WARP) - 1));
     }
     __device__ bool leads() const {
-        return group >= 0 && rank() == 0;
+        return group >= 0 && rank == 0;
     }
 };
 
-#define EACH_MEMBER(at) _Pragma("unroll") for (int at = 0; at < SO_LIST_MEMBERS; ++at)
-
-/* A thread takes several entries, so that each stage of their loads is in flight together. */
-static __device__ __forceinline__ void find_members(member (&own)[SO_LIST_MEMBERS],
-                                                    const so_entries &entries, int64_t thread,
-                                                    so_recorder recorder) {
-    const int lane = threadIdx.x % SO_WARP;
-    const int64_t first = (thread - lane) * SO_LIST_MEMBERS + lane;
-    int32_t places[SO_LIST_MEMBERS];
-    int64_t ids[SO_LIST_MEMBERS];
-    EACH_MEMBER (at)
-        places[at] = (int32_t)so_min(first + at * SO_WARP, entries.length - 1);
-    so_get_many(ids, entries.group, places);
-    EACH_MEMBER (at) {
-        const bool exists = first + at * SO_WARP < entries.length;
-        const int32_t group = exists ? (int32_t)so_safe_group(ids[at], entries.size) : -1;
-        const uint32_t peers = __match_any_sync(UINT32_MAX, group);
-        own[at] = {places[at], group, exists ? peers : 0};
-        so_record(recorder, so_judge_id(ids[at], places[at], entries.size));
-    }
-}
-
 /* ---- Kernels ---- */
 
-static __device__ __forceinline__ void count_records(const list_plan &plan, int64_t thread) {
-    member own[SO_LIST_MEMBERS];
-    uint32_t arrivals[SO_LIST_MEMBERS] = {};
-    find_members(own, plan.job.entries, thread, plan.recorder);
-    EACH_MEMBER (at)
-        if (own[at].leads())
-            arrivals[at] = atomicAdd((unsigned long long *)&plan.tallies[own[at].group],
-                                     1ull << 32 | __popc(own[at].peers)) >>
-                           32;
-    EACH_MEMBER (at) {
-        if (!own[at].leads())
-            continue;
-        plan.arrivals[own[at].entry] = arrivals[at];
-        if (arrivals[at] == SO_LIST_SHORT)
-            plan.long_lists[atomicAdd(&plan.tallies[plan.job.entries.size].records, 1u)] =
-                own[at].group;
-    }
+static __device__ __forceinline__ void count_record(const list_plan &plan, int64_t entry) {
+    const so_entries &entries = plan.job.entries;
+    const member self(entries, entry);
+    so_record(plan.recorder, so_judge_id(self.id, entry, entries.size));
+    if (!self.leads())
+        return;
+    const uint64_t before =
+        atomicAdd((unsigned long long *)&plan.tallies[self.group], 1ull << 32 | __popc(self.peers));
+    plan.arrivals[entry] = before >> 32;
+    if (before >> 32 == SO_LIST_SHORT)
+        plan.long_lists[atomicAdd(&plan.tallies[entries.size].records, 1u)] = self.group;
 }
 
 /* The whole block calls this, and takes places for its lists at once. */
-static __device__ __forceinline__ void take_places(const list_plan &plan, int64_t thread) {
+static __device__ __forceinline__ void take_places(const list_plan &plan, int64_t group) {
     typedef cub::BlockScan<uint32_t, SO_TOGETHER_THREADS, cub::BLOCK_SCAN_WARP_SCANS> scanner;
     __shared__ scanner::TempStorage storage;
-    const int64_t size = plan.job.entries.size, first = thread * SO_LIST_MEMBERS;
-    uint32_t entries[SO_LIST_MEMBERS], starts[SO_LIST_MEMBERS];
-    EACH_MEMBER (at)
-        entries[at] = first + at < size ? plan.tallies[first + at].entries : 0;
+    const int64_t size = plan.job.entries.size;
+    const uint32_t entries = group < size ? plan.tallies[group].entries : 0;
     auto take = [&](uint32_t total) {
         return threadIdx.x == 0 ? atomicAdd(&plan.tallies[size].entries, total) : 0;
     };
-    scanner(storage).ExclusiveSum(entries, starts, take);
+    uint32_t start;
+    scanner(storage).ExclusiveSum(entries, start, take);
     __syncthreads();
-    EACH_MEMBER (at) {
-        if (first + at < size) {
-            plan.tallies[first + at].start = starts[at];
-            plan.ends[first + at] = starts[at] + entries[at];
-        }
+    if (group < size) {
+        plan.tallies[group].start = start;
+        plan.ends[group] = start + entries;
     }
-}
-
-static __device__ __forceinline__ tally list_of(const list_plan &plan, member self) {
-    return self.group < 0 ? tally() : plan.tallies[self.group];
 }
 
 /* An entry of a short list sets its own rank later. A long list's block sets only the kept ones. */
-static __device__ __forceinline__ void write_records(const list_plan &plan, int64_t thread) {
-    member own[SO_LIST_MEMBERS];
-    tally lists[SO_LIST_MEMBERS];
-    uint32_t arrivals[SO_LIST_MEMBERS];
-    find_members(own, plan.job.entries, thread, so_recorder());
-    EACH_MEMBER (at) {
-        lists[at] = list_of(plan, own[at]);
-        arrivals[at] = own[at].leads() ? plan.arrivals[own[at].entry] : 0;
-    }
-    EACH_MEMBER (at) {
-        if (plan.job.ranks && lists[at].records > SO_LIST_SHORT)
-            plan.job.ranks[own[at].entry] = -1;
-        if (own[at].leads() && lists[at].records > 1)
-            plan.records[lists[at].start + arrivals[at]] = {(uint32_t)own[at].entry / SO_WARP,
-                                                            own[at].peers};
-    }
+static __device__ __forceinline__ void write_record(const list_plan &plan, int64_t entry) {
+    const member self(plan.job.entries, entry);
+    if (self.group < 0)
+        return;
+    const tally list = plan.tallies[self.group];
+    if (plan.job.ranks && list.records > SO_LIST_SHORT)
+        plan.job.ranks[entry] = -1;
+    if (self.leads() && list.records > 1)
+        plan.records[list.start + plan.arrivals[entry]] = {(uint32_t)(entry / SO_WARP), self.peers};
 }
 
 static __global__ void SO_TOGETHER make_lists(const __grid_constant__ list_plan plan) {
     const so_entries &entries = plan.job.entries;
-    const int64_t threads = so_ceil_div(entries.length, SO_WARP * SO_LIST_MEMBERS) * SO_WARP;
     so_clear_together(plan.tallies, (entries.size + 1) * sizeof(tally));
-    so_each_item(threads, [&](int64_t thread) { count_records(plan, thread); });
+    so_each_item(entries.length, [&](int64_t entry) { count_record(plan, entry); });
     so_wait_for_grid();
-    so_each_item(so_ceil_div(entries.size, SO_LIST_MEMBERS),
-                 [&](int64_t thread) { take_places(plan, thread); });
+    so_each_item(entries.size, [&](int64_t group) { take_places(plan, group); });
     so_wait_for_grid();
-    so_each_item(threads, [&](int64_t thread) { write_records(plan, thread); });
+    so_each_item(entries.length, [&](int64_t entry) { write_record(plan, entry); });
 }
 
 /* Visits every `step`th record from `first`, with a batch of them in flight. */
@@ -164,30 +123,21 @@ static __device__ __forceinline__ void each_record(const record *list, uint32_t 
     }
 }
 
-static __device__ __forceinline__ void rank_in_short_list(const list_plan &plan, member self,
-                                                          tally list) {
-    if (!self.peers || list.records > SO_LIST_SHORT)
+static __device__ __forceinline__ void rank_short_list(const list_plan &plan, int64_t entry) {
+    const member self(plan.job.entries, entry);
+    const tally list = self.group < 0 ? tally() : plan.tallies[self.group];
+    if (entry >= plan.job.entries.length || list.records > SO_LIST_SHORT)
         return;
-    const uint32_t warp = (uint32_t)self.entry / SO_WARP;
-    uint32_t rank = self.rank();
+    const uint32_t warp = (uint32_t)(entry / SO_WARP);
+    uint32_t rank = self.rank;
     if (list.records > 1)
         each_record(plan.records + list.start, list.records, 0, 1,
                     [&](record other) { rank += other.warp < warp ? __popc(other.lanes) : 0; });
     const bool kept = self.group >= 0 && rank < plan.job.limit;
     if (kept)
-        plan.listed[list.start + rank] = self.entry;
+        plan.listed[list.start + rank] = (int32_t)entry;
     if (plan.job.ranks)
-        plan.job.ranks[self.entry] = kept ? (int64_t)rank : -1;
-}
-
-static __device__ __forceinline__ void rank_short_lists(const list_plan &plan, int64_t thread) {
-    member own[SO_LIST_MEMBERS];
-    tally lists[SO_LIST_MEMBERS];
-    find_members(own, plan.job.entries, thread, so_recorder());
-    EACH_MEMBER (at)
-        lists[at] = list_of(plan, own[at]);
-    EACH_MEMBER (at)
-        rank_in_short_list(plan, own[at], lists[at]);
+        plan.job.ranks[entry] = kept ? (int64_t)rank : -1;
 }
 
 /* The whole block calls this. Each window starts at the first warp that is still to be ranked. */
@@ -253,7 +203,7 @@ static __device__ __forceinline__ void rank_long_list(const list_plan &plan, int
 static __global__ void __launch_bounds__(SO_BLOCK, SO_LIST_BLOCKS_PER_SM)
     rank_lists(const __grid_constant__ list_plan plan) {
     if (blockIdx.x >= plan.long_blocks)
-        return rank_short_lists(plan, so_thread() - plan.long_blocks * SO_BLOCK);
+        return rank_short_list(plan, so_thread() - plan.long_blocks * SO_BLOCK);
     const uint32_t count = plan.tallies[plan.job.entries.size].records;
     for (uint32_t at = blockIdx.x; at < count; at += plan.long_blocks)
         rank_long_list(plan, plan.long_lists[at]);
@@ -274,8 +224,7 @@ scatterops_status so_cuda_list(so_call *call, const so_list_job *job, so_lists *
                             .long_blocks = (unsigned)so_min(most_long, SO_LIST_BLOCKS),
                             .recorder = so_recorder_of(call)};
     *lists = {length, size, so_ids_at(plan.listed, false), &plan.tallies->start, plan.ends, 2};
-    SO_TRY(so_launch_together(call, make_lists, so_max(length, size) / SO_LIST_MEMBERS + 1, plan));
-    return so_launch(call, rank_lists,
-                     plan.long_blocks + so_blocks(length, SO_BLOCK * SO_LIST_MEMBERS), SO_BLOCK,
+    SO_TRY(so_launch_together(call, make_lists, so_max(length, size + 1), plan));
+    return so_launch(call, rank_lists, plan.long_blocks + so_blocks(length, SO_BLOCK), SO_BLOCK,
                      plan);
 }

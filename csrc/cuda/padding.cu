@@ -30,32 +30,39 @@ struct pad_tile {
     static constexpr uint32_t words = SO_BLOCK * batch * V;
 };
 
-/* Finds the entry, or -1, of so many rows of the output from `first`. The whole block calls this.
- */
-static __device__ __forceinline__ void find_entries(int32_t *entries, const so_pad_job &job,
-                                                    uint64_t first, uint32_t rows) {
+/* For each row of the output that a tile reaches, its row of src, or null. */
+extern __shared__ const char *sources[];
+
+/* The first of so many rows starts `shift` words on. The whole block calls this. */
+static __device__ __forceinline__ void find_sources(const pad_plan &plan, uint64_t first,
+                                                    uint32_t rows, int64_t shift) {
+    const so_pad_job &job = plan.job;
     const int32_t *listed = (const int32_t *)job.lists.entry.data;
-    const uint32_t capacity = (uint32_t)job.capacity;
-    const uint32_t group = (uint32_t)(first / capacity),
-                   skipped = (uint32_t)first - group * capacity;
+    const uint32_t capacity = (uint32_t)job.capacity, length = (uint32_t)job.lists.length;
+    const uint32_t first_group = (uint32_t)(first / capacity);
+    const uint32_t skipped = (uint32_t)first - first_group * capacity;
 #pragma unroll 1
     for (uint32_t start = threadIdx.x; start < rows; start += SO_BLOCK * SO_PAD_BATCH) {
-        int32_t places[SO_PAD_BATCH];
+        int32_t entries[SO_PAD_BATCH];
 #pragma unroll
         for (int at = 0; at < SO_PAD_BATCH; ++at) {
-            const uint32_t row = skipped + min(start + at * SO_BLOCK, rows - 1);
-            const so_span span = so_span_of(&job, group + row / capacity);
+            const uint32_t row = skipped + start + at * SO_BLOCK,
+                           group = first_group + row / capacity;
+            const so_span span = so_span_of(&job, min(group, (uint32_t)job.lists.size - 1));
             const int32_t slot = row % capacity;
-            places[at] = slot < span.count ? span.start + slot : -1;
+            entries[at] = slot < span.count ? span.start + slot : -1;
         }
 #pragma unroll
         for (int at = 0; at < SO_PAD_BATCH; ++at)
-            if (places[at] >= 0 && listed)
-                places[at] = (int32_t)so_safe_entry(listed[places[at]], job.lists.length);
+            if (entries[at] >= 0 && listed)
+                entries[at] = listed[entries[at]];
 #pragma unroll
-        for (int at = 0; at < SO_PAD_BATCH; ++at)
-            if (start + at * SO_BLOCK < rows)
-                entries[start + at * SO_BLOCK] = places[at];
+        for (int at = 0; at < SO_PAD_BATCH; ++at) {
+            const uint32_t entry = entries[at], row = start + at * SO_BLOCK;
+            if (row < rows)
+                sources[row] =
+                    entry < length ? so_address(plan.src, 0, entry, row ? 0 : shift) : nullptr;
+        }
     }
     __syncthreads();
 }
@@ -65,30 +72,26 @@ static __device__ __forceinline__ void find_entries(int32_t *entries, const so_p
 template <typename Word, int V>
 static __device__ __forceinline__ void write_tile(const pad_plan &plan) {
     typedef pad_tile<V> tile;
-    __shared__ int32_t entries[tile::words];
     const uint64_t first = (uint64_t)blockIdx.x * tile::words;
     const uint64_t first_row = first / plan.packs, first_column = first - first_row * plan.packs;
     const uint32_t words = (uint32_t)so_min(plan.total - first, tile::words);
     const uint32_t width = (uint32_t)so_min(plan.packs, tile::words);
     const uint32_t lead = width - (uint32_t)so_min(plan.packs - first_column, width);
-    find_entries(entries, plan.job, first_row, (lead + words - 1) / width + 1);
+    find_sources(plan, first_row, (lead + tile::words - 1) / width + 1, first_column - lead);
 
     so_pack<Word, V> vectors[tile::batch];
-    const char *first_source = so_address(plan.src, 0, 0, first_column - lead);
 #pragma unroll
     for (int vector = 0; vector < tile::batch; ++vector) {
-        const uint32_t start = (vector * SO_BLOCK + threadIdx.x) * V;
-        uint32_t row = (lead + start) / width, column = (lead + start) % width;
+        const uint32_t start = lead + (vector * SO_BLOCK + threadIdx.x) * V;
+        const char *const *source = &sources[start / width];
+        uint32_t column = start % width;
         memcpy(&vectors[vector], plan.job.pattern, sizeof *vectors);
 #pragma unroll
         for (int at = 0; at < V; ++at) {
-            const int32_t entry = start + at < words ? entries[row] : -1;
-            if (entry >= 0)
-                vectors[vector].at[at] = so_load<Word>((row ? plan.src.data : first_source) +
-                                                       (uint32_t)entry * plan.src.row_stride +
-                                                       column * plan.src.pack_stride);
+            if (*source)
+                vectors[vector].at[at] = so_load<Word>(*source + column * plan.src.pack_stride);
             if (++column == width)
-                column = 0, ++row;
+                column = 0, ++source;
         }
     }
 #pragma unroll
@@ -152,9 +155,9 @@ static pad_plan plan_for(const so_pad_job *job, int64_t elements) {
 }
 
 static scatterops_status launch(so_call *call, void (*kernel)(pad_plan), unsigned blocks,
-                                pad_plan plan) {
+                                size_t shared_bytes, pad_plan plan) {
     plan.share = so_ceil_div(plan.job.lists.size << 32, so_max(blocks, 1));
-    return so_launch(call, kernel, blocks, SO_BLOCK, plan);
+    return so_launch(call, kernel, blocks, so_block(SO_BLOCK, shared_bytes), plan);
 }
 
 template <typename Word>
@@ -162,9 +165,11 @@ static scatterops_status launch_pad(so_call *call, const so_pad_job *job, int64_
     constexpr int V = SO_VECTOR_BYTES / sizeof(Word);
     const pad_plan plan = plan_for(job, elements);
     const bool aligned = (uintptr_t)job->out.data % SO_VECTOR_BYTES == 0;
-    const unsigned tiles = so_blocks(plan.total, aligned ? pad_tile<V>::words : pad_tile<1>::words);
+    const int64_t words = aligned ? pad_tile<V>::words : pad_tile<1>::words;
+    const unsigned tiles = so_blocks(plan.total, words);
     return launch(call, aligned ? pad<Word, V> : pad<Word, 1>,
-                  tiles ? tiles : so_blocks(job->lists.size, SO_BLOCK), plan);
+                  tiles ? tiles : so_blocks(job->lists.size, SO_BLOCK),
+                  (words / so_max(plan.packs, 1) + 2) * sizeof *sources, plan);
 }
 
 template <typename Number>
@@ -172,7 +177,7 @@ static scatterops_status launch_average(so_call *call, const so_pad_job *job) {
     pad_plan plan = plan_for(job, 1);
     while (plan.lanes < SO_WARP && plan.lanes * SO_MEAN_ROWS < job->capacity)
         plan.lanes *= 2;
-    return launch(call, average<Number>, so_blocks(plan.total * plan.lanes, SO_BLOCK), plan);
+    return launch(call, average<Number>, so_blocks(plan.total * plan.lanes, SO_BLOCK), 0, plan);
 }
 
 scatterops_status so_cuda_pad(so_call *call, const so_pad_job *job) {

@@ -27,12 +27,11 @@ enum {
     SO_TOGETHER_THREADS = 512,     /* fewer blocks wait for each other sooner */
     SO_TOGETHER_BLOCKS_PER_SM = 4, /* caps the registers */
 
-    SO_LIST_MEMBERS = 2,  /* entries that a thread has in flight */
     SO_LIST_SHORT = 64,   /* the most records that one thread reads; a block takes a longer list */
-    SO_LIST_BATCH = 8,    /* records that a thread has in flight */
-    SO_LIST_WINDOW = 16,  /* counters for each thread of such a block */
+    SO_LIST_BATCH = 4,    /* records that a thread has in flight */
+    SO_LIST_WINDOW = 12,  /* counters for each thread of such a block */
     SO_LIST_BLOCKS = 264, /* the most blocks that take long lists, each in turn */
-    SO_LIST_BLOCKS_PER_SM = 5, /* caps the registers */
+    SO_LIST_BLOCKS_PER_SM = 8, /* caps the registers */
 
     SO_PAD_VECTORS = 4,       /* that a thread has in flight */
     SO_PAD_WORDS = 16,        /* the most words in them */
@@ -40,7 +39,7 @@ enum {
     SO_PAD_BLOCKS_PER_SM = 6, /* caps the registers */
     SO_MEAN_ROWS = 16,        /* of a group's capacity for each thread that shares its mean */
 
-    SO_TUPLE_BATCH = 4,         /* tuples that a thread has in flight */
+    SO_TUPLE_BATCH = 4,         /* coordinates that a thread has in flight */
     SO_TUPLE_BLOCKS_PER_SM = 6, /* caps the registers */
 
     SO_LINE_THREADS = 512,

@@ -4,61 +4,72 @@
 
 /* ---- Kernels ---- */
 
+template <int N>
+constexpr int blocks_per_sm = N > 1 ? SO_TUPLE_BLOCKS_PER_SM : SO_MOVE_BLOCKS_PER_SM;
+
 /* A thread's tuples and their rows. Past the last tuple, it takes that one again. */
+template <int N>
 struct batch {
-    uint32_t tuples[SO_TUPLE_BATCH];
-    int64_t rows[SO_TUPLE_BATCH];
+    uint32_t tuples[N];
+    int64_t rows[N];
 
     __device__ __forceinline__ batch(const so_tuples &of, so_recorder recorder) {
-        const uint32_t first = blockIdx.x * SO_BLOCK * SO_TUPLE_BATCH + threadIdx.x;
+        const uint32_t first = blockIdx.x * SO_BLOCK * N + threadIdx.x;
 #pragma unroll
-        for (int at = 0; at < SO_TUPLE_BATCH; ++at)
+        for (int at = 0; at < N; ++at)
             tuples[at] = min(first + at * SO_BLOCK, (uint32_t)of.coords.rows - 1);
         so_find_places(rows, of, tuples, recorder);
 #pragma unroll
-        for (int at = 0; at < SO_TUPLE_BATCH; ++at)
+        for (int at = 0; at < N; ++at)
             rows[at] = so_named_row(&of, tuples[at], rows[at]);
     }
 };
 
-static __global__ void __launch_bounds__(SO_BLOCK, SO_TUPLE_BLOCKS_PER_SM)
+template <int N>
+static __global__ void __launch_bounds__(SO_BLOCK, blocks_per_sm<N>)
     ravel(const __grid_constant__ so_ravel_job job, so_recorder recorder) {
-    const batch own(job.tuples, recorder);
+    const batch<N> own(job.tuples, recorder);
 #pragma unroll
-    for (int at = 0; at < SO_TUPLE_BATCH; ++at)
+    for (int at = 0; at < N; ++at)
         so_set(job.out, own.tuples[at], own.rows[at]);
 }
 
-template <typename Word>
-static __global__ void __launch_bounds__(SO_BLOCK, SO_TUPLE_BLOCKS_PER_SM)
+template <typename Word, int N>
+static __global__ void __launch_bounds__(SO_BLOCK, blocks_per_sm<N>)
     look_up(so_rows out, so_rows src, const __grid_constant__ so_tuples tuples,
             so_recorder recorder) {
-    const batch own(tuples, recorder);
-    Word words[SO_TUPLE_BATCH];
+    const batch<N> own(tuples, recorder);
+    Word words[N];
 #pragma unroll
-    for (int at = 0; at < SO_TUPLE_BATCH; ++at)
+    for (int at = 0; at < N; ++at)
         words[at] = own.rows[at] < 0 ? Word() : so_load<Word>(so_address(src, 0, own.rows[at], 0));
 #pragma unroll
-    for (int at = 0; at < SO_TUPLE_BATCH; ++at)
+    for (int at = 0; at < N; ++at)
         so_store(so_address(out, 0, own.tuples[at], 0), words[at]);
 }
 
 /* ---- Launchers ---- */
 
-static unsigned blocks_for(const so_tuples &tuples) {
-    return so_blocks(tuples.coords.rows, SO_BLOCK * SO_TUPLE_BATCH);
+/* A thread has a batch of coordinates in flight: those of one tuple, unless it has just one. */
+template <typename... Parameters>
+static scatterops_status launch(so_call *call, const so_tuples &tuples,
+                                void (*for_one)(Parameters...), void (*for_batch)(Parameters...),
+                                Parameters... parameters) {
+    const int each = tuples.coords.inner > 1 ? 1 : SO_TUPLE_BATCH;
+    return so_launch(call, each == 1 ? for_one : for_batch,
+                     so_blocks(tuples.coords.rows, SO_BLOCK * each), SO_BLOCK, parameters...);
 }
 
 scatterops_status so_cuda_ravel(so_call *call, const so_ravel_job *job) {
-    return so_launch(call, ravel, blocks_for(job->tuples), SO_BLOCK, *job, so_recorder_of(call));
+    return launch(call, job->tuples, ravel<1>, ravel<SO_TUPLE_BATCH>, *job, so_recorder_of(call));
 }
 
 scatterops_status so_cuda_look_up(so_call *call, const so_look_up_job *job) {
 #define WIDTH(width)                                                                               \
     if (so_row_bytes(&job->src) == width)                                                          \
-        return so_launch(call, look_up<so_word<width>::type>, blocks_for(job->tuples), SO_BLOCK,   \
-                         so_rows_of(job->out, 1), so_rows_of(job->src, 1), job->tuples,            \
-                         so_recorder_of(call));
+        return launch(call, job->tuples, look_up<so_word<width>::type, 1>,                         \
+                      look_up<so_word<width>::type, SO_TUPLE_BATCH>, so_rows_of(job->out, 1),      \
+                      so_rows_of(job->src, 1), job->tuples, so_recorder_of(call));
     SO_WIDTHS(WIDTH)
 #undef WIDTH
     __builtin_unreachable(); /* the API layer checked it */

@@ -4,25 +4,30 @@
 
 #include "cuda/cuda.cuh"
 
-/* The places of N tuples, with each coordinate's loads in flight together. Records a bad one. */
+/* The places of N tuples, with a batch of coordinates in flight. Records a bad one. */
 template <int N>
 static __device__ __forceinline__ void so_find_places(int64_t (&places)[N], const so_tuples &tuples,
                                                       const uint32_t (&numbers)[N],
                                                       so_recorder recorder) {
+    constexpr int COLUMNS = N < SO_TUPLE_BATCH ? SO_TUPLE_BATCH / N : 1;
     const scatterops_array &coords = tuples.coords;
 #pragma unroll
     for (int at = 0; at < N; ++at)
         places[at] = 0;
-    const auto take = [&](auto *column) {
+    const auto take = [&](auto *data) {
 #pragma unroll 1
-        for (int dim = 0; dim < coords.inner; ++dim, column += coords.inner_stride) {
-            int64_t values[N];
+        for (int dim = 0; dim < coords.inner; dim += COLUMNS) {
+            int64_t values[COLUMNS][N] = {};
 #pragma unroll
-            for (int at = 0; at < N; ++at)
-                values[at] = __ldg(column + numbers[at] * coords.row_stride);
+            for (int at = 0; at < COLUMNS * N; ++at)
+                if (dim + at / N < coords.inner)
+                    values[at / N][at % N] = __ldcs(data + numbers[at % N] * coords.row_stride +
+                                                    (dim + at / N) * coords.inner_stride);
 #pragma unroll
-            for (int at = 0; at < N; ++at)
-                places[at] = so_take_coord(&tuples, places[at], dim, values[at]);
+            for (int at = 0; at < COLUMNS * N; ++at)
+                if (dim + at / N < coords.inner)
+                    places[at % N] = so_take_coord(&tuples, places[at % N], dim + at / N,
+                                                   values[at / N][at % N]);
         }
     };
     if (coords.dtype == SCATTEROPS_INT64)

@@ -42,6 +42,19 @@ def _listed(name: str, argument: str, tensors: Iterable[Tensor]) -> list[Tensor]
     return list(tensors)
 
 
+def _plainly_match(dst: Tensor, src: Tensor, device: torch.device | None) -> bool:
+    """Sure to pass `_check_pair`, which takes several times as long."""
+    return (
+        isinstance(dst, Tensor)
+        and isinstance(src, Tensor)
+        and dst.layout is src.layout is torch.strided
+        and not (dst.is_nested or src.is_nested or src.is_quantized)
+        and dst.dtype is src.dtype
+        and dst.shape == src.shape
+        and dst.device == src.device == device
+    )
+
+
 def _check_pair(name: str, dst: Tensor, src: Tensor, device: torch.device | None) -> None:
     _arguments.tensor(
         name, "the source", src, _arguments.tensor(name, "the target", dst, device).device
@@ -64,13 +77,14 @@ class _Pairs:
             raise ValueError(
                 f"{name}: srcs has {len(self.srcs)} tensors, but needs {len(self.dsts)}"
             )
-        self.strictest = 0  # the pair that limits alpha the most
         device = None
         for at, (dst, src) in enumerate(zip(self.dsts, self.srcs, strict=True)):
-            _check_pair(f"{name}: pair {at}", dst, src, device)
-            device = dst.device
-            if not dst.is_floating_point() and self.dsts[self.strictest].is_floating_point():
-                self.strictest = at
+            if not _plainly_match(dst, src, device):
+                _check_pair(f"{name}: pair {at}", dst, src, device)
+                device = dst.device
+        self.tracked = [at for at, dst in enumerate(self.dsts) if dst.requires_grad]
+        floats = [dst.is_floating_point() for dst in self.dsts]
+        self.strictest = 0 if all(floats) else floats.index(False)  # the pair that limits alpha
 
     def have_memory(self) -> bool:
         return not _torch_private.is_watched() and all(map(is_plain, self.dsts + self.srcs))
@@ -91,12 +105,12 @@ class _Pairs:
         """Copies, or with an `alpha` adds."""
         if not self.dsts:
             return
-        if torch.is_grad_enabled() and any([dst.requires_grad for dst in self.dsts]):
-            at = [dst.requires_grad for dst in self.dsts].index(True)
-            raise RuntimeError(
-                f"{name}: pair {at}: the target requires a gradient, so it can be changed only "
-                "under torch.no_grad()"
-            )
+        for at in self.tracked if torch.is_grad_enabled() else ():
+            if self.dsts[at].requires_grad:
+                raise RuntimeError(
+                    f"{name}: pair {at}: the target requires a gradient, so it can be changed only "
+                    "under torch.no_grad()"
+                )
         if plan is None and self.have_memory():
             plan = _native.Plan(name, self.dsts, self.srcs)
         if plan is not None and not _torch_private.is_watched():

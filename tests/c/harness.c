@@ -68,6 +68,16 @@ void *guarded(int64_t bytes, int shift) {
     return buffer->memory + buffer->start;
 }
 
+scatterops_array guarded_array(int32_t dtype, int64_t outer, int64_t rows, int64_t inner) {
+    const int bytes = dtype == SCATTEROPS_INT64 ? 8 : 4;
+    void *data = guarded(outer * rows * inner * bytes, bytes);
+    return (scatterops_array){data, dtype, outer, rows, inner, rows * inner, inner, 1};
+}
+
+void *guarded_vector(int32_t dtype, int64_t length) {
+    return guarded_array(dtype, 1, length, 1).data;
+}
+
 void release_buffers(void) {
     while (buffer_count > 0) {
         const struct buffer buffer = buffers[--buffer_count];
@@ -112,6 +122,9 @@ int main(void) {
     test_results();
     test_refusals();
     test_voxels();
+    test_indexing();
+    test_histograms();
+    test_pairs();
     end_tests();
     return 0;
 }

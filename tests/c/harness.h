@@ -4,6 +4,7 @@
 #define HARNESS_H
 
 #include <stdbool.h>
+#include <string.h>
 
 #include "scatterops.h"
 
@@ -20,6 +21,10 @@ void end_tests(void);
 /* Memory of arbitrary contents between guard bytes, `shift` bytes past an aligned address. */
 void *guarded(int64_t bytes, int shift);
 
+/* Likewise, dense elements of int64 or of any type of 4 bytes. */
+scatterops_array guarded_array(int32_t dtype, int64_t outer, int64_t rows, int64_t inner);
+void *guarded_vector(int32_t dtype, int64_t length);
+
 /* Checks the guards of every buffer, and frees them all. */
 void release_buffers(void);
 
@@ -31,11 +36,18 @@ void release_buffers(void);
 void take_workspace(scatterops_status of_query);
 scatterops_status finish(scatterops_status status);
 
+/* Expects a status of SCATTEROPS_ERROR_`kind`, with `text` in its message. */
+#define EXPECT_ERROR(status, kind, text)                                                           \
+    EXPECT((status) == SCATTEROPS_ERROR_##kind && strstr(scatterops_last_error(), text))
+
 /* A seeded number from 0 to bound - 1. */
 int64_t draw(int64_t bound);
 
 void test_results(void);
 void test_refusals(void);
 void test_voxels(void);
+void test_indexing(void);
+void test_histograms(void);
+void test_pairs(void);
 
 #endif

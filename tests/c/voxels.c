@@ -5,20 +5,10 @@
 
 enum { COLUMNS = 5, SIDE = 4, FRAMES = 3, MAX_POINTS = 3, MAX_VOXELS = 20 };
 
-static scatterops_array dense(int32_t dtype, int64_t outer, int64_t rows, int64_t inner) {
-    const int bytes = dtype == SCATTEROPS_INT64 ? 8 : 4;
-    void *data = guarded(outer * rows * inner * bytes, bytes);
-    return (scatterops_array){data, dtype, outer, rows, inner, rows * inner, inner, 1};
-}
-
-static void *vector(int32_t dtype, int64_t length) {
-    return dense(dtype, 1, length, 1).data;
-}
-
 /* Points in the middle of cells, a few of them past the grid. */
 static scatterops_cloud make_cloud(int64_t length, const scatterops_array *offsets) {
     const scatterops_cloud cloud = {sizeof cloud,
-                                    dense(SCATTEROPS_FLOAT32, 1, length, COLUMNS),
+                                    guarded_array(SCATTEROPS_FLOAT32, 1, length, COLUMNS),
                                     {{1, 1, 1}, {0, 0, 0}, {SIDE, SIDE, SIDE}},
                                     offsets};
     for (int64_t at = 0; at < length * COLUMNS; ++at)
@@ -30,17 +20,17 @@ static scatterops_cloud make_cloud(int64_t length, const scatterops_array *offse
 
 static scatterops_voxels make_voxels(int64_t length) {
     const int64_t capacity = (int64_t)FRAMES * MAX_VOXELS;
-    return (scatterops_voxels){.struct_size = sizeof(scatterops_voxels),
-                               .max_voxels = MAX_VOXELS,
-                               .inverse = vector(SCATTEROPS_INT64, length),
-                               .offsets = vector(SCATTEROPS_INT64, FRAMES + 1),
-                               .max_points = MAX_POINTS,
-                               .capacity = capacity,
-                               .features =
-                                   vector(SCATTEROPS_FLOAT32, capacity * MAX_POINTS * COLUMNS),
-                               .coords = vector(SCATTEROPS_INT32, capacity * 4),
-                               .counts = vector(SCATTEROPS_INT32, capacity),
-                               .slot = vector(SCATTEROPS_INT64, length)};
+    return (scatterops_voxels){
+        .struct_size = sizeof(scatterops_voxels),
+        .max_voxels = MAX_VOXELS,
+        .inverse = guarded_vector(SCATTEROPS_INT64, length),
+        .offsets = guarded_vector(SCATTEROPS_INT64, FRAMES + 1),
+        .max_points = MAX_POINTS,
+        .capacity = capacity,
+        .features = guarded_vector(SCATTEROPS_FLOAT32, capacity * MAX_POINTS * COLUMNS),
+        .coords = guarded_vector(SCATTEROPS_INT32, capacity * 4),
+        .counts = guarded_vector(SCATTEROPS_INT32, capacity),
+        .slot = guarded_vector(SCATTEROPS_INT64, length)};
 }
 
 static bool same(const void *a, int64_t row_a, const void *b, int64_t row_b, int64_t words) {
@@ -72,11 +62,11 @@ static void check_voxels(const scatterops_voxels *voxels, const scatterops_array
 /* Numbering the coordinates by value orders them as their places on a canvas. */
 static void test_keys(const scatterops_array *coords) {
     const int64_t shape[] = {FRAMES, SIDE, SIDE, SIDE};
-    const scatterops_array places = dense(SCATTEROPS_INT64, 1, coords->rows, 1);
-    const scatterops_array ids = dense(SCATTEROPS_INT32, 1, coords->rows, 1);
-    const scatterops_array distinct = dense(SCATTEROPS_INT32, 1, coords->rows, 4);
+    const scatterops_array places = guarded_array(SCATTEROPS_INT64, 1, coords->rows, 1);
+    const scatterops_array ids = guarded_array(SCATTEROPS_INT32, 1, coords->rows, 1);
+    const scatterops_array distinct = guarded_array(SCATTEROPS_INT32, 1, coords->rows, 4);
     const scatterops_key_options options = {sizeof options, 1, 1, NULL};
-    int64_t *count = vector(SCATTEROPS_INT64, 1);
+    int64_t *count = guarded_vector(SCATTEROPS_INT64, 1);
     EXPECT(RUN(ravel_index, &places, coords, shape) == SCATTEROPS_OK);
     EXPECT(RUN(number_keys, &ids, &distinct, count, coords, &options) == SCATTEROPS_OK);
     const int64_t *place = places.data;
@@ -92,8 +82,9 @@ static void test_padding(const scatterops_voxels *voxels, const scatterops_array
     const scatterops_index index = {
         sizeof index,           .length = points->rows,    .size = voxels->capacity,
         .ids = voxels->inverse, .dtype = SCATTEROPS_INT64, .stride = 1};
-    const scatterops_array padded = dense(SCATTEROPS_FLOAT32, index.size, MAX_POINTS, COLUMNS);
-    const scatterops_array rows = dense(SCATTEROPS_FLOAT32, 1, index.length, COLUMNS);
+    const scatterops_array padded =
+        guarded_array(SCATTEROPS_FLOAT32, index.size, MAX_POINTS, COLUMNS);
+    const scatterops_array rows = guarded_array(SCATTEROPS_FLOAT32, 1, index.length, COLUMNS);
     const float zeros[COLUMNS] = {0};
     EXPECT(RUN(to_padded, &padded, NULL, points, &index, zeros) == SCATTEROPS_OK);
     EXPECT(same(padded.data, 0, voxels->features, 0, index.size * MAX_POINTS * COLUMNS));
@@ -104,8 +95,8 @@ static void test_padding(const scatterops_voxels *voxels, const scatterops_array
 }
 
 static void test_cloud(int64_t length) {
-    const scatterops_array offsets = dense(SCATTEROPS_INT32, 1, FRAMES + 1, 1);
-    const scatterops_array coords = dense(SCATTEROPS_INT32, 1, length, 4);
+    const scatterops_array offsets = guarded_array(SCATTEROPS_INT32, 1, FRAMES + 1, 1);
+    const scatterops_array coords = guarded_array(SCATTEROPS_INT32, 1, length, 4);
     const scatterops_cloud cloud = make_cloud(length, &offsets);
     const scatterops_voxels voxels = make_voxels(length);
     EXPECT(RUN(voxel_coords, &coords, &cloud) == SCATTEROPS_OK);
@@ -119,13 +110,12 @@ static void test_cloud(int64_t length) {
 
 #define REFUSED(spoil, status, text)                                                               \
     {                                                                                              \
-        scatterops_array offsets = dense(SCATTEROPS_INT32, 1, FRAMES + 1, 1);                      \
+        scatterops_array offsets = guarded_array(SCATTEROPS_INT32, 1, FRAMES + 1, 1);              \
         scatterops_cloud cloud = make_cloud(90, &offsets);                                         \
         scatterops_voxels voxels = make_voxels(90);                                                \
         EXPECT(RUN(number_voxels, &voxels, &cloud) == SCATTEROPS_OK);                              \
         (void)(spoil);                                                                             \
-        EXPECT(RUN(fill_voxels, &voxels, &cloud) == SCATTEROPS_ERROR_##status);                    \
-        EXPECT(strstr(scatterops_last_error(), text));                                             \
+        EXPECT_ERROR(RUN(fill_voxels, &voxels, &cloud), status, text);                             \
         release_buffers();                                                                         \
     }
 
