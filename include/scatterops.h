@@ -369,8 +369,9 @@ typedef struct scatterops_pair {
 /* Pairs that have been checked. It refers to their memory, but not to their structs. */
 typedef struct scatterops_plan scatterops_plan;
 
-/* Refuses a source that shares memory with a target. The context is the CPU's, wherever the pairs
- * are. The plan lies in its workspace, and is good for as long as that is kept. */
+/* Refuses a source that shares memory with a target, which the query has no workspace to find. The
+ * context is the CPU's, wherever the pairs are. The plan lies in its workspace, and is good for as
+ * long as that is kept. */
 scatterops_status scatterops_plan_pairs(const scatterops_context *context,
                                         const scatterops_plan **plan, const scatterops_pair *pairs,
                                         int64_t count);

@@ -55,8 +55,9 @@ static scatterops_status check_pair(so_call *call, const scatterops_pair *pairs,
         SO_REQUIRE(call, extent >= 0, VALUE,
                    PAIR " needs sizes and strides that are not negative and fit memory", number);
         SO_REQUIRE(call,
-                   !extent || ((intptr_t)layout.data > 0 &&
-                               (uintptr_t)layout.data % (unsigned)layout.element_bytes == 0),
+                   !extent ||
+                       ((intptr_t)layout.data > 0 &&
+                        (uintptr_t)layout.data % (unsigned)so_max(layout.element_bytes, 1) == 0),
                    VALUE, PAIR " is at %p, but needs an address aligned to %d bytes", number,
                    layout.data, layout.element_bytes);
         SO_REQUIRE(

@@ -39,7 +39,7 @@ typedef struct so_span {
 } so_span;
 
 SO_INLINE so_span so_span_of(const so_pad_job *job, int64_t group) {
-    const int32_t start = job->lists.starts[(uint32_t)group * job->lists.start_stride];
+    const int32_t start = job->lists.starts[(size_t)(uint32_t)group * job->lists.start_stride];
     const int32_t length = (int32_t)job->lists.length;
     const int32_t end = job->lists.ends[group] < length ? job->lists.ends[group] : length;
     const int32_t count = start < 0 || end < start ? 0 : end - start;

@@ -122,8 +122,9 @@ SO_VECTORISED static void extremes_task(int64_t first, int64_t last, void *memor
         const int count = (int)so_min(BATCH, last - first);
         load_double(values, &state->job.samples, first, count);
         for (int at = 0; at < count; ++at) {
-            lows[at] = (values[at] < lows[at]) & (values[at] >= -DBL_MAX) ? values[at] : lows[at];
-            highs[at] = (values[at] > highs[at]) & (values[at] <= DBL_MAX) ? values[at] : highs[at];
+            lows[at] = ((values[at] < lows[at]) & (values[at] >= -DBL_MAX)) ? values[at] : lows[at];
+            highs[at] =
+                ((values[at] > highs[at]) & (values[at] <= DBL_MAX)) ? values[at] : highs[at];
         }
     }
     for (int at = 1; at < BATCH; ++at) {
@@ -156,13 +157,13 @@ static void count_task(int64_t part, int64_t last_part, void *memory) {
     counting *state = memory;
     const scatterops_array *samples = &state->job.samples;
     const int64_t share = so_ceil_div(samples->rows, state->parts);
+    int32_t bins[BATCH] = {0};
     for (; part < last_part; ++part) {
         int64_t *table = state->tables + part * state->table_length;
         const int64_t last = so_min((part + 1) * share, samples->rows);
         memset(table, 0, (size_t)state->table_length * sizeof *table);
         for (int64_t first = part * share; first < last; first += BATCH) {
             const int count = (int)so_min(BATCH, last - first);
-            int32_t bins[BATCH];
             find(bins, state, first, count);
             if (samples->row_stride == 1 && first + 3 * (int64_t)BATCH <= last)
                 so_prefetch(so_address(samples, 0, first + 2 * (int64_t)BATCH, 0),

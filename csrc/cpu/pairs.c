@@ -12,23 +12,23 @@ typedef struct run {
 
 #define EACH(D, T, result)                                                                         \
     for (int64_t at = 0; dense && at < part.dim.size; ++at) {                                      \
-        D *const to = (D *)part.ends.to + at;                                                      \
+        void *const to = (D *)part.ends.to + at;                                                   \
         const T from = ((const T *)part.ends.from)[at];                                            \
-        *to = (D)(result);                                                                         \
+        *(D *)to = (D)(result);                                                                    \
     }                                                                                              \
     for (int64_t at = 0; !dense && at < part.dim.size; ++at) {                                     \
-        D *const to = (D *)(part.ends.to + at * part.dim.dst_stride);                              \
+        void *const to = (D *)(part.ends.to + at * part.dim.dst_stride);                           \
         const T from = *(const T *)(part.ends.from + at * part.dim.src_stride);                    \
-        *to = (D)(result);                                                                         \
+        *(D *)to = (D)(result);                                                                    \
     }
 #define NUMBER(NAME, name, T, A, widen, narrow)                                                    \
     SO_VECTORISED static void combine_##name(const so_pair_work *work, const so_pair *pair,        \
                                              run part, bool dense) {                               \
         const A alpha = SO_PAIR_ALPHA(A, work->alpha);                                             \
         if (sizeof(T) >= sizeof(float) || pair->dst_bytes == sizeof(T)) {                          \
-            EACH(T, T, narrow(widen(*to) + alpha * widen(from)))                                   \
+            EACH(T, T, narrow(widen(*(T *)to) + alpha * widen(from)))                              \
         } else if (work->adds) {                                                                   \
-            EACH(A, T, *to + alpha * widen(from))                                                  \
+            EACH(A, T, *(A *)to + alpha * widen(from))                                             \
         } else {                                                                                   \
             EACH(A, T, widen(from))                                                                \
         }                                                                                          \

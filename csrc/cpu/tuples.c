@@ -17,8 +17,7 @@ static inline __attribute__((always_inline)) void take_column(int64_t *restrict 
 SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples *tuples,
                                       int64_t first, int count) {
     const scatterops_array *coords = &tuples->coords;
-    if (coords->inner == 0)
-        memset(places, 0, (size_t)count * sizeof *places);
+    memset(places, 0, (size_t)count * sizeof *places);
     for (int64_t dim = 0; dim < coords->inner; ++dim) {
         const so_ids column = {so_address(coords, 0, first, dim), coords->row_stride,
                                coords->dtype == SCATTEROPS_INT64};
@@ -81,7 +80,7 @@ static scatterops_status run_checked(so_call *call, const so_tuples *tuples, int
 #define EACH_ROW(tuples, first, last, statement)                                                   \
     for (int64_t start = (first); start < (last); start += BATCH) {                                \
         const int count = (int)so_min(BATCH, (last)-start);                                        \
-        int64_t rows[BATCH];                                                                       \
+        int64_t rows[BATCH] = {0};                                                                 \
         find_rows(rows, tuples, start, count);                                                     \
         for (int64_t tuple = start; tuple < start + count; ++tuple) {                              \
             const int64_t row = rows[tuple - start];                                               \

@@ -18,7 +18,9 @@ static scatterops_status make_plan(const scatterops_plan **plan, const scatterop
                                    int64_t count) {
     const int32_t device = context.device;
     context.device = SCATTEROPS_CPU;
-    const scatterops_status status = RUN(plan_pairs, plan, pairs, count);
+    take_workspace(
+        scatterops_plan_pairs_workspace(&context, plan, pairs, count, &context.workspace_bytes));
+    const scatterops_status status = scatterops_plan_pairs(&context, plan, pairs, count);
     context.device = device;
     return status;
 }

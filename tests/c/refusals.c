@@ -61,7 +61,7 @@ static void test_arguments(void) {
     REFUSED(bad.out.rows = 1, VALUE, "out is 1 x 1 x 1")
     REFUSED(bad.out.row_stride = 0, VALUE, "out has elements that share memory")
     REFUSED(bad.out.data = bad.src.data, VALUE, "out shares memory with src")
-    REFUSED(bad.out.data = bad.index.ids, VALUE, "out shares memory with index")
+    REFUSED(bad.out.data = bad.index.ids, VALUE, "index shares memory with out")
     REFUSED(bad.index.struct_size = 8, VALUE, "index has struct_size 8")
     REFUSED(bad.index.length = INT64_C(1) << 31, VALUE, "index has 2147483648 entries")
     REFUSED(bad.index.size = -1, VALUE, "index has size -1")
