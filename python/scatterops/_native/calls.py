@@ -50,13 +50,12 @@ def call(
 
     Returns the context and its workspace, which the operation's next call may be `lent`.
     """
-    if lent is None:
-        device = beside.get_device()
-        where = torch.get_num_threads() if device < 0 else _torch_private.current_stream(device)
-        (context, fault), workspace = _context(label, device, where), None
-        if fault is not None and lib.scatterops_fault_pending(fault):
-            _faults.raise_unless_capturing(device)
-    else:
+    device = beside.get_device()
+    where = torch.get_num_threads() if device < 0 else _torch_private.current_stream(device)
+    (context, fault), workspace = _context(label, device, where), None
+    if fault is not None and lib.scatterops_fault_pending(fault):
+        _faults.raise_unless_capturing(device)
+    if lent is not None:
         context, workspace = lent
         lent.clear()  # so that a workspace that is too small is freed
     while True:

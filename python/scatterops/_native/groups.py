@@ -18,9 +18,9 @@ _KEY_OPTIONS_BYTES = ffi.sizeof("scatterops_key_options")
 _SHORT = 1 << 19  # up to so many entries, asking C for the size of the workspace is a cost
 
 
-def group_guess(length: int, size: int) -> int:
+def group_guess(length: int, size: int, longest: int = _SHORT) -> int:
     """Bytes that let a short call number so many keys, or put so many entries in groups."""
-    return 21 * length + 12 * size + 8192 if length <= _SHORT else 0
+    return 21 * length + 12 * size + 8192 if length <= longest else 0
 
 
 def group(label: str, groups: Index, ids: Tensor, size: int) -> None:

@@ -80,7 +80,8 @@ def common_voxelize(
     inverse = points.new_empty(length, dtype=torch.int64)
     bounds = inverse.new_empty(frames + 1)
     numbers = (_VOXELS_BYTES, max_voxels, inverse.data_ptr(), bounds.data_ptr())
-    guess = group_guess(length, min(length, frames * max_voxels))
+    # At any length: the device would idle while the second call asked for more.
+    guess = group_guess(length, min(length, frames * max_voxels), length)
     lent = call(lib.scatterops_number_voxels, "voxelize", points, [numbers], given, guess=guess)
     slot, last = inverse.new_empty(length), bounds[frames]  # while the device works
     size = int(last.item())
