@@ -65,3 +65,12 @@ class Row:
 
 def memory_limit(length: int, size: int, src: Tensor) -> int:
     return 32 * length + 8 * size + src.nbytes // 10
+
+
+def extra_bytes(ours: Callable[[], Any]) -> int:
+    """The peak of GPU memory during a call, beyond its inputs and what it returns."""
+    torch.cuda.reset_peak_memory_stats()
+    result = ours()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return extra

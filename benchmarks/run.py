@@ -13,12 +13,24 @@ import torch
 from tqdm import tqdm
 
 import scatterops
-from benchmarks import gather, histogram, indexing, padding, pairs, rank, report, scatter, voxels
-from benchmarks.rows import Case, Inputs, M, Row
+from benchmarks import (
+    edges,
+    gather,
+    histogram,
+    indexing,
+    networks,
+    padding,
+    pairs,
+    rank,
+    report,
+    scatter,
+    voxels,
+)
+from benchmarks.rows import Case, Inputs, M, Row, extra_bytes
 from scatterops._checking import before_call, compare
 from scatterops._timing import median_microseconds, wall_microseconds
 
-FAMILIES = gather, scatter, rank, voxels, padding, indexing, histogram, pairs
+FAMILIES = gather, scatter, rank, voxels, padding, indexing, histogram, pairs, edges, networks
 ROWS = {row.name: row for family in FAMILIES for row in family.ROWS}
 
 
@@ -38,15 +50,6 @@ def check(case: Case, ours: Callable[[], Any]) -> None:
         before["deterministic"] = True  # holds atomics too to the tighter bound
     compare(case.operation, ours(), before)
     scatterops.check()
-
-
-def extra_bytes(ours: Callable[[], Any]) -> int:
-    """The peak of GPU memory during a call, beyond its inputs and what it returns."""
-    torch.cuda.reset_peak_memory_stats()
-    result = ours()
-    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del result
-    return extra
 
 
 def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
@@ -88,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
         "--data",
         type=Path,
         default=os.environ.get("SCATTEROPS_DATA"),
-        help="a folder with lidar/ (default: SCATTEROPS_DATA; without it, frames are synthetic)",
+        help="has lidar/ and graphs/ (default: SCATTEROPS_DATA; without it, data is made up)",
     )
     options = parser.parse_args(argv)
     if unknown := [name for name in options.rows if name not in ROWS]:

@@ -35,7 +35,7 @@ all: $(BUILD)/libscatterops.so
 	@echo "scatterops: built $(if $(NVCC),with CUDA,without nvcc and so for the CPU only)"
 
 $(BUILD)/libscatterops.so: $(objects) exports.map $(BUILD)/link.command
-	$(link) -shared $(link_flags:%=-Xlinker %) -o $@ $(objects)
+	$(link) -shared $(link_flags:%=-Xlinker %) -o $@ $(objects) -lm
 
 $(BUILD)/%.c.o: %.c $(BUILD)/compile_c.command
 	@mkdir -p $(@D)

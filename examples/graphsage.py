@@ -33,8 +33,8 @@ class Graph:
 
 def neighbour_mean(graph: Graph) -> Aggregate:
     """Each end of the edges is sorted once, for every layer, step and backward pass."""
-    sources, targets = (scatterops.Groups(end, len(graph.features)) for end in graph.edge_index)
-    return lambda x: scatterops.scatter(scatterops.gather(x, sources), targets, reduce="mean")
+    edges = scatterops.Edges(*graph.edge_index, len(graph.features))
+    return lambda x: scatterops.gather_scatter(x, edges, "mean")
 
 
 def plain_neighbour_mean(graph: Graph) -> Aggregate:

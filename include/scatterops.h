@@ -260,6 +260,93 @@ scatterops_scatter_workspace(const scatterops_context *context, const scatterops
                              const scatterops_array *src, const scatterops_index *index,
                              const scatterops_scatter_options *options, int64_t *bytes);
 
+/* ---- Edges ---- */
+
+/* Edges, grouped by one of their ends. */
+typedef struct scatterops_edges {
+    size_t struct_size;      /* sizeof(scatterops_edges) */
+    scatterops_index groups; /* with an order */
+    int32_t *neighbours;     /* [length] the other end of the edge at each sorted place */
+} scatterops_edges;
+
+/* Takes the ends of the edges as two plain indices, and fills both as scatterops_group would. An
+ * edge with -1 or a bad id at either end is in no group at both. */
+scatterops_status scatterops_group_edges(const scatterops_context *context,
+                                         const scatterops_edges *by_src,
+                                         const scatterops_edges *by_dst,
+                                         const scatterops_index *src, const scatterops_index *dst);
+scatterops_status scatterops_group_edges_workspace(const scatterops_context *context,
+                                                   const scatterops_edges *by_src,
+                                                   const scatterops_edges *by_dst,
+                                                   const scatterops_index *src,
+                                                   const scatterops_index *dst, int64_t *bytes);
+
+/* scatterops_scatter of weight * x[neighbour] by the groups, for SUM, MEAN, MIN or MAX, without an
+ * alpha. `x` is 1 x nodes x (heads x width). `weight` is null, or 1 x length x heads in the order
+ * of the edges: float32 for float32 and half types, float64 for that, or int64. An arg is an edge.
+ */
+scatterops_status scatterops_gather_scatter(const scatterops_context *context,
+                                            const scatterops_array *out, const scatterops_array *x,
+                                            const scatterops_edges *edges,
+                                            const scatterops_array *weight,
+                                            const scatterops_scatter_options *options);
+scatterops_status
+scatterops_gather_scatter_workspace(const scatterops_context *context, const scatterops_array *out,
+                                    const scatterops_array *x, const scatterops_edges *edges,
+                                    const scatterops_array *weight,
+                                    const scatterops_scatter_options *options, int64_t *bytes);
+
+/* The gradient of that weight: out[0, e, h] = the dot product of own[group of e] and x[neighbour of
+ * e] within head h, or 0 for an edge in no group. `own` and `x` are floats of one dtype. */
+scatterops_status scatterops_edge_dots(const scatterops_context *context,
+                                       const scatterops_array *out, const scatterops_array *own,
+                                       const scatterops_array *x, const scatterops_edges *edges);
+scatterops_status scatterops_edge_dots_workspace(const scatterops_context *context,
+                                                 const scatterops_array *out,
+                                                 const scatterops_array *own,
+                                                 const scatterops_array *x,
+                                                 const scatterops_edges *edges, int64_t *bytes);
+
+/* ---- Softmax and other statistics of floats ----
+ * All arrays have one dtype. Results are the same in every run. */
+
+typedef enum scatterops_statistic_kind {
+    /* These give a row for each entry: 0, or -inf for the log, in no group or one of only -inf. */
+    SCATTEROPS_SOFTMAX = 0,
+    SCATTEROPS_LOG_SOFTMAX = 1,
+    /* These give one for each group. */
+    SCATTEROPS_LOGSUMEXP = 2, /* -inf if it is empty */
+    SCATTEROPS_STD = 3        /* 0 if it has no more entries than the correction */
+} scatterops_statistic_kind;
+
+typedef struct scatterops_statistic_options {
+    size_t struct_size; /* sizeof(scatterops_statistic_options) */
+    int32_t kind;       /* a scatterops_statistic_kind */
+    double correction;  /* for STD, which divides by the count less this */
+} scatterops_statistic_options;
+
+scatterops_status scatterops_statistic(const scatterops_context *context,
+                                       const scatterops_array *out, const scatterops_array *src,
+                                       const scatterops_index *index,
+                                       const scatterops_statistic_options *options);
+scatterops_status
+scatterops_statistic_workspace(const scatterops_context *context, const scatterops_array *out,
+                               const scatterops_array *src, const scatterops_index *index,
+                               const scatterops_statistic_options *options, int64_t *bytes);
+
+/* out = the gradient of `src`, from that of the result. `saved` is the result of either softmax,
+ * with the strides of `grad`, and otherwise `src`. */
+scatterops_status scatterops_statistic_backward(const scatterops_context *context,
+                                                const scatterops_array *out,
+                                                const scatterops_array *grad,
+                                                const scatterops_array *saved,
+                                                const scatterops_index *index,
+                                                const scatterops_statistic_options *options);
+scatterops_status scatterops_statistic_backward_workspace(
+    const scatterops_context *context, const scatterops_array *out, const scatterops_array *grad,
+    const scatterops_array *saved, const scatterops_index *index,
+    const scatterops_statistic_options *options, int64_t *bytes);
+
 /* ---- ONNX indexing ---- */
 
 /* Tuples of k coordinates, each of which names a row of an array whose rows fill the shape `sizes`.

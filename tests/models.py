@@ -113,6 +113,19 @@ def _paired(ops, src, ids, size):
     return src * first * second[:, None]
 
 
+def _messages(ops, src, ids, size):
+    edges = ops.Edges(ids.flip(0), ids, (size, size + 1))
+    x = src[:size, :, None] * src[:size, None, :2]
+    total = ops.gather_scatter(x, edges, weight=src) + ops.gather_scatter(x, edges, "mean")
+    return total + ops.gather_scatter(x, edges, "max", weight=src[:, 0].cos())
+
+
+def _statistics(ops, src, ids, size):
+    by_group = ops.scatter_logsumexp(src, ids, 0, size).exp() + ops.scatter_std(src, ids, 0, size)
+    shares = ops.scatter_softmax(src, ops.Groups(ids, size)) * ops.gather(by_group, ids)
+    return shares + ops.scatter_log_softmax(src.t(), ids, 1, size).t().clamp(min=-9)
+
+
 MODELS = {
     **{reduce: _fresh(reduce) for reduce in REDUCTIONS},
     **{f"{reduce}_in_place": _in_place(reduce, True) for reduce in ("sum", "prod", "max")},
@@ -131,6 +144,8 @@ MODELS = {
     "by_elements": _by_elements,
     "binned": _binned,
     "paired": _paired,
+    "messages": _messages,
+    "statistics": _statistics,
 }
 each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 

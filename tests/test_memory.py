@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.rows import memory_limit
-from benchmarks.run import extra_bytes
+from benchmarks.rows import extra_bytes, memory_limit
 from clouds import HUGE, Cloud
 from scatterops import (
     Groups,

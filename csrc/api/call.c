@@ -30,6 +30,7 @@ void *so_take(so_call *call, int64_t bytes) {
     static char nowhere;
     const int64_t start = call->taken;
     call->taken += so_ceil_div(bytes, ALIGNMENT) * ALIGNMENT;
+    call->peak = so_max(call->peak, call->taken);
     if (call->sizing || bytes == 0)
         return &nowhere;
     char *base = call->context->workspace;
@@ -40,7 +41,7 @@ static scatterops_status size_and_run(so_call *call, so_request request, so_step
                                       const void *job) {
     call->sizing = true;
     SO_TRY(steps(call, job));
-    const int64_t needed = call->taken ? call->taken + ALIGNMENT - 1 : 0;
+    const int64_t needed = call->peak ? call->peak + ALIGNMENT - 1 : 0;
     if (request.query) {
         SO_REQUIRE(call, request.bytes, VALUE, "bytes is null");
         *request.bytes = needed;

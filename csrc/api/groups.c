@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 
-#include "api/arguments.h"
 #include "common/types.h"
 
 so_entries so_entries_of(const scatterops_index *index) {
@@ -47,13 +46,16 @@ typedef struct group_job {
     so_ids input;
 } group_job;
 
-static scatterops_status sort_steps(so_call *call, const void *state) {
-    const group_job *job = state;
-    so_sort_job sort = {.ids = job->input,
-                        .runs = stored_runs(job->groups),
-                        .copy = so_ids_at(job->groups->ids, false)};
+scatterops_status so_sort_into(so_call *call, const scatterops_index *groups, so_ids ids) {
+    so_sort_job sort = {
+        .ids = ids, .runs = stored_runs(groups), .copy = so_ids_at(groups->ids, false)};
     SO_TRY(call->backend->sort(call, &sort));
     return call->backend->find_offsets(call, &sort.runs);
+}
+
+static scatterops_status sort_steps(so_call *call, const void *state) {
+    const group_job *job = state;
+    return so_sort_into(call, job->groups, job->input);
 }
 
 static scatterops_status sorted_steps(so_call *call, const void *state) {
@@ -69,20 +71,27 @@ static scatterops_status offsets_steps(so_call *call, const void *state) {
     return call->backend->copy_offsets(call, &runs, job->input);
 }
 
+scatterops_status so_check_grouping(so_arguments *arguments, const scatterops_index *groups,
+                                    const scatterops_index *index, bool sorted) {
+    SO_TRY(so_check_index(arguments, "groups", SO_WRITE, groups));
+    SO_TRY(so_check_index(arguments, "index", SO_READ, index));
+    SO_REQUIRE(arguments->call, !index->offsets, VALUE, "index is grouped, but needs to be plain");
+    SO_REQUIRE(arguments->call, groups->length == index->length && groups->size == index->size,
+               VALUE,
+               "groups has length %" PRId64 " and size %" PRId64 ", but needs those of index",
+               groups->length, groups->size);
+    SO_REQUIRE(arguments->call, groups->length == 0 || (groups->ids && !groups->order == sorted),
+               VALUE, "groups needs ids, sorted_ids, and %s order", sorted ? "a null" : "an");
+    return SCATTEROPS_OK;
+}
+
 static scatterops_status group_ids(const scatterops_context *context,
                                    const scatterops_index *groups, const scatterops_index *index,
                                    bool sorted, so_request request) {
     so_call call;
     so_arguments arguments;
     SO_TRY(so_begin_checks(&arguments, &call, context, sorted ? "group_sorted" : "group"));
-    SO_TRY(so_check_index(&arguments, "groups", SO_WRITE, groups));
-    SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
-    SO_REQUIRE(&call, !index->offsets, VALUE, "index is grouped, but needs to be plain");
-    SO_REQUIRE(&call, groups->length == index->length && groups->size == index->size, VALUE,
-               "groups has length %" PRId64 " and size %" PRId64 ", but needs those of index",
-               groups->length, groups->size);
-    SO_REQUIRE(&call, groups->length == 0 || (groups->ids && !groups->order == sorted), VALUE,
-               "groups needs ids, sorted_ids, and %s order", sorted ? "a null" : "an");
+    SO_TRY(so_check_grouping(&arguments, groups, index, sorted));
     const group_job job = {groups, so_entries_of(index).group};
     return so_finish(&call, request, sorted ? sorted_steps : sort_steps, &job);
 }

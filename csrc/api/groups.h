@@ -2,7 +2,7 @@
 #ifndef SO_API_GROUPS_H
 #define SO_API_GROUPS_H
 
-#include "common/backend.h"
+#include "api/arguments.h"
 
 /* The entries in the caller's order. */
 so_entries so_entries_of(const scatterops_index *index);
@@ -12,5 +12,12 @@ so_entries so_entries_of(const scatterops_index *index);
  */
 scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs,
                              scatterops_array *carried);
+
+/* Checks the buffers of `groups` against the plain index that is to fill them. */
+scatterops_status so_check_grouping(so_arguments *arguments, const scatterops_index *groups,
+                                    const scatterops_index *index, bool sorted);
+
+/* Fills them. `ids` may be those of `groups` itself. */
+scatterops_status so_sort_into(so_call *call, const scatterops_index *groups, so_ids ids);
 
 #endif

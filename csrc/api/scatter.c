@@ -8,7 +8,7 @@
 #include "common/types.h"
 
 /* Eight bytes of `value` as `dtype`, repeated. Opaque types are only ever filled with zeros. */
-static uint64_t pattern_of(int32_t dtype, int value) {
+static uint64_t pattern_of(int32_t dtype, double value) {
     uint64_t pattern = 0;
 #define NUMBER(NAME, name, T, A, widen, narrow)                                                    \
     if (dtype == SCATTEROPS_##NAME) {                                                              \
@@ -21,8 +21,8 @@ static uint64_t pattern_of(int32_t dtype, int value) {
     return pattern;
 }
 
-static scatterops_status fill_empty(so_call *call, const so_entries *runs,
-                                    const scatterops_array *out, int value) {
+scatterops_status so_fill_empty(so_call *call, const so_entries *runs, const scatterops_array *out,
+                                double value) {
     const so_fill_job fill = {*out, *runs, pattern_of(out->dtype, value)};
     return out->data ? call->backend->fill(call, &fill) : SCATTEROPS_OK;
 }
@@ -47,7 +47,8 @@ static scatterops_status reduce_runs(so_call *call, const so_scatter_job *job, s
                                   .reduce = mean ? SCATTEROPS_SUM : job->options->reduce,
                                   .mean = mean,
                                   .with_old = job->options->mode == SCATTEROPS_UPDATE,
-                                  .alpha = job->alpha};
+                                  .alpha = job->alpha,
+                                  .links = job->links};
     return call->backend->reduce(call, &reduce);
 }
 
@@ -75,8 +76,8 @@ scatterops_status so_scatter_steps(so_call *call, const void *state) {
     so_entries runs;
     SO_TRY(so_runs_of(call, job->index, &runs, path == SO_SORT_ROWS ? &job->src : NULL));
     if (job->options->mode == SCATTEROPS_FILL) {
-        SO_TRY(fill_empty(call, &runs, &job->out, so_empty_value(reduce)));
-        SO_TRY(fill_empty(call, &runs, &job->arg, -1));
+        SO_TRY(so_fill_empty(call, &runs, &job->out, so_empty_value(reduce)));
+        SO_TRY(so_fill_empty(call, &runs, &job->arg, -1));
     }
     if (!job->out.data || !job->src.data)
         return SCATTEROPS_OK;
@@ -84,7 +85,7 @@ scatterops_status so_scatter_steps(so_call *call, const void *state) {
                                        : reduce_runs(call, job, runs);
 }
 
-static scatterops_status check_options(so_arguments *arguments, so_scatter_job *job) {
+scatterops_status so_check_options(so_arguments *arguments, so_scatter_job *job) {
     so_call *call = arguments->call;
     const scatterops_scatter_options *options = job->options;
     SO_REQUIRE_STRUCT(call, "options", options);
@@ -107,7 +108,7 @@ scatterops_status so_check_scatter(so_arguments *arguments, so_scatter_job *job,
     SO_TRY(so_check_array(arguments, "out", SO_WRITE, out, &job->out));
     SO_TRY(so_check_array(arguments, "src", SO_READ, src, &job->src));
     SO_TRY(so_check_pair(arguments->call, out, src, job->index, true));
-    return check_options(arguments, job);
+    return so_check_options(arguments, job);
 }
 
 static scatterops_status scatter(const scatterops_context *context, const scatterops_array *out,

@@ -6,10 +6,12 @@
 #define SO_COMMON_BACKEND_H
 
 #include "common/bins.h"
+#include "common/edges.h"
 #include "common/fault.h"
 #include "common/keys.h"
 #include "common/padding.h"
 #include "common/pairs.h"
+#include "common/statistics.h"
 #include "common/tuples.h"
 
 #ifdef __cplusplus
@@ -21,11 +23,16 @@ typedef struct so_call {
     const scatterops_context *context;
     const struct so_backend *backend;
     bool sizing;
-    int64_t taken; /* bytes of workspace so far */
+    int64_t taken, peak; /* bytes of workspace now, and at most */
 } so_call;
 
 /* Takes aligned workspace. While sizing, the result is not null, but must not be used. */
 void *so_take(so_call *call, int64_t bytes);
+
+/* Lets later steps use again what has been taken since `taken`. */
+static inline void so_give_back(so_call *call, int64_t taken) {
+    call->taken = taken;
+}
 
 static inline so_ids so_take_ids(so_call *call, int64_t length, bool wide) {
     return so_ids_at(so_take(call, length * (wide ? 8 : 4)), wide);
@@ -97,6 +104,7 @@ typedef struct so_reduce_job {
     int32_t reduce; /* one of SO_FOLDS or SO_CHOICES */
     bool mean, with_old;
     scatterops_scalar alpha;
+    so_links links; /* not for PROD; a weight takes the place of alpha */
 } so_reduce_job;
 
 /* Reduces rows by a plain index, without sorting. */
@@ -144,6 +152,9 @@ typedef struct so_backend {
     scatterops_status (*copy)(so_call *call, void *to, const void *from, int64_t bytes);
     scatterops_status (*bin)(so_call *call, const so_bin_job *job);
     scatterops_status (*transfer)(so_call *call, const so_pair_table *table);
+    scatterops_status (*join)(so_call *call, const so_join_job *job);
+    scatterops_status (*dot)(so_call *call, const so_dot_job *job);
+    scatterops_status (*statistic)(so_call *call, const so_statistic_job *job);
 
     /* These spare a pass over ids, and the second a sort. */
     scatterops_status (*look_up)(so_call *call, const so_look_up_job *job);

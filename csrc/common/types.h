@@ -8,11 +8,13 @@
 #define SO_SAME(value) (value)
 
 /* X(enum suffix, name, stored type, accumulator, to the accumulator, from it) */
-#define SO_NUMBERS(X)                                                                              \
+#define SO_FLOATS(X)                                                                               \
     X(FLOAT32, float32, float, float, SO_SAME, SO_SAME)                                            \
     X(FLOAT64, float64, double, double, SO_SAME, SO_SAME)                                          \
     X(FLOAT16, float16, uint16_t, float, so_from_float16, so_to_float16)                           \
-    X(BFLOAT16, bfloat16, uint16_t, float, so_from_bfloat16, so_to_bfloat16)                       \
+    X(BFLOAT16, bfloat16, uint16_t, float, so_from_bfloat16, so_to_bfloat16)
+#define SO_NUMBERS(X)                                                                              \
+    SO_FLOATS(X)                                                                                   \
     X(INT32, int32, int32_t, int64_t, SO_SAME, SO_SAME)                                            \
     X(INT64, int64, int64_t, int64_t, SO_SAME, SO_SAME)
 

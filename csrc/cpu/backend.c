@@ -40,6 +40,9 @@ const so_backend so_cpu_backend = {
     .copy = so_cpu_copy,
     .bin = so_cpu_bin,
     .transfer = so_cpu_transfer,
+    .join = so_cpu_join,
+    .dot = so_cpu_dot,
+    .statistic = so_cpu_statistic,
     .look_up = so_cpu_look_up,
     .scatter_lines = so_cpu_scatter_lines,
 };

@@ -25,6 +25,9 @@ scatterops_status so_cpu_accumulate(so_call *call, const so_accumulate_job *job)
 scatterops_status so_cpu_copy(so_call *call, void *to, const void *from, int64_t bytes);
 scatterops_status so_cpu_bin(so_call *call, const so_bin_job *job);
 scatterops_status so_cpu_transfer(so_call *call, const so_pair_table *table);
+scatterops_status so_cpu_join(so_call *call, const so_join_job *job);
+scatterops_status so_cpu_dot(so_call *call, const so_dot_job *job);
+scatterops_status so_cpu_statistic(so_call *call, const so_statistic_job *job);
 scatterops_status so_cpu_look_up(so_call *call, const so_look_up_job *job);
 scatterops_status so_cpu_scatter_lines(so_call *call, const so_line_job *job);
 

@@ -7,9 +7,26 @@ enum { MIN_BLOCK = 64 };
 
 static const scatterops_scalar one = {.real = 1, .integer = 1};
 
-typedef struct run {
-    int64_t group, first, last;
-} run;
+static so_columns sources_of(const so_reduce_job *job, int64_t outer, int64_t inner) {
+    const scatterops_array *weights = &job->links.weights;
+    so_columns src = so_columns_of(&job->src, outer, inner, &job->alpha);
+    src.neighbours = job->links.neighbours;
+    src.rows = job->src.rows;
+    if (weights->data) {
+        src.weights = so_address(weights, 0, 0, inner / so_head_width(&job->links, &job->src));
+        src.weight_stride = weights->row_stride * so_element_bytes(weights->dtype);
+    }
+    return src;
+}
+
+static void load_place(const so_reduce_job *job, so_strip *strip, so_columns src, int64_t place) {
+    scatterops_scalar weight = {0};
+    if (src.weights) {
+        weight.data = src.weights + so_row_at(&job->runs, place) * src.weight_stride;
+        src.alpha = &weight;
+    }
+    so_loops[job->src.dtype].load(strip, &src, so_source_at(&src, &job->runs, place));
+}
 
 /* A long run is folded in blocks of about the square root of its length, and then their totals
  * are. One running float32 sum would stop growing at 2^24. */
@@ -25,27 +42,27 @@ static void fold_in_blocks(const so_reduce_job *job, so_strip *total, const so_c
     for (first += block; first < last; first += block) {
         so_strip part;
         part.width = total->width;
-        loops->load(&part, src, so_row_at(&job->runs, first));
+        load_place(job, &part, *src, first);
         loops->fold[job->reduce](&part, src, &job->runs, first + 1, so_min(first + block, last));
-        const so_columns as_row = {&part.values, 0, 1, &one};
+        const so_columns as_row = {&part.values, 0, 1, .alpha = &one};
         const so_entries single = {.length = 1};
         so_loops[so_accumulator(job->src.dtype)].fold[job->reduce](total, &as_row, &single, 0, 1);
     }
 }
 
-SO_VECTORISED static void reduce_strip(const so_reduce_job *job, run span, int64_t outer,
-                                       int64_t inner) {
-    const so_columns src = so_columns_of(&job->src, outer, inner, &job->alpha);
+SO_VECTORISED static void reduce_strip(const so_reduce_job *job, so_run span, int64_t outer,
+                                       int64_t inner, int width) {
+    const so_columns src = sources_of(job, outer, inner);
     const so_columns out = so_columns_of(&job->out, outer, inner, &one);
     const so_strip_loops *out_loops = &so_loops[job->out.dtype];
     so_strip strip;
-    strip.width = (int)so_min(SO_STRIP_WIDTH, job->src.inner - inner);
+    strip.width = width;
 
     const int64_t first_row = job->with_old ? -1 : so_row_at(&job->runs, span.first);
     if (job->with_old)
         out_loops->load(&strip, &out, span.group);
     else
-        so_loops[job->src.dtype].load(&strip, &src, first_row);
+        load_place(job, &strip, src, span.first);
     if (so_chooses(job->reduce))
         for (int at = 0; at < strip.width; ++at)
             strip.args[at] = (int32_t)first_row;
@@ -62,23 +79,16 @@ SO_VECTORISED static void reduce_strip(const so_reduce_job *job, run span, int64
     }
 }
 
-/* Takes the runs that start in [first, last). */
+/* A strip stays within one head. */
 static void reduce_task(int64_t first, int64_t last, void *state) {
     const so_reduce_job *job = state;
-    const so_ids ids = job->runs.group;
-    while (first > 0 && first < last && so_get(ids, first) == so_get(ids, first - 1))
-        ++first;
-    while (first < last) {
-        run span = {so_get(ids, first), first, first + 1};
-        while (span.last < job->runs.length && so_get(ids, span.last) == span.group)
-            ++span.last;
-        first = span.last;
-        if (!so_within(span.group, job->runs.size))
-            continue;
+    const int64_t head = so_head_width(&job->links, &job->src);
+    for (so_run span = so_before_runs(&job->runs, first, last);
+         so_next_run(&job->runs, &span, last);)
         for (int64_t outer = 0; outer < job->src.outer; ++outer)
-            for (int64_t inner = 0; inner < job->src.inner; inner += SO_STRIP_WIDTH)
-                reduce_strip(job, span, outer, inner);
-    }
+            for (int64_t inner = 0, end = head; inner < job->src.inner; inner = end, end += head)
+                for (; inner < end; inner += SO_STRIP_WIDTH)
+                    reduce_strip(job, span, outer, inner, (int)so_min(SO_STRIP_WIDTH, end - inner));
 }
 
 scatterops_status so_cpu_reduce(so_call *call, const so_reduce_job *given) {

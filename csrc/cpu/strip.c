@@ -10,7 +10,8 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
     const int64_t bytes = from->inner_stride == 1 ? width * element : element;
     place += so_rows_ahead(bytes);
     if (runs->entry.data && place < runs->length)
-        so_prefetch((const char *)from->data + so_row_at(runs, place) * from->row_stride * element,
+        so_prefetch((const char *)from->data +
+                        so_source_at(from, runs, place) * from->row_stride * element,
                     bytes);
 }
 
@@ -34,13 +35,17 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
 #define DEFINE_FOLD(function, T, A, widen, statement)                                              \
     SO_VECTORISED static void function(so_strip *restrict strip, const so_columns *from,           \
                                        const so_entries *runs, int64_t first, int64_t last) {      \
-        const A alpha = SO_SCALAR(A, *from->alpha);                                                \
+        const A common = SO_SCALAR(A, *from->alpha);                                               \
         const int width = strip->width;                                                            \
         A *values = strip->values.as_##A;                                                          \
         const so_entries entries = *runs;                                                          \
         prefetch(from, &entries, first - 1, width, sizeof(T)); /* for the row that was loaded */   \
         for (int64_t place = first; place < last; ++place) {                                       \
-            const int64_t row = so_row_at(&entries, place);                                        \
+            const int64_t entry = so_row_at(&entries, place);                                      \
+            const int64_t row = from->neighbours ? so_source_at(from, &entries, place) : entry;    \
+            const A alpha = from->weights                                                          \
+                                ? *(const A *)(from->weights + entry * from->weight_stride)        \
+                                : common;                                                          \
             prefetch(from, &entries, place, width, sizeof(T));                                     \
             FOR_ROW(T, A, widen, statement)                                                        \
         }                                                                                          \
@@ -53,7 +58,7 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
     DEFINE_FOLD(fold_##name##_##REDUCE, T, A, widen, {                                             \
         const bool wins = SO_LATER_WINS(values[at], stays, value);                                 \
         values[at] = wins ? value : values[at];                                                    \
-        strip->args[at] = wins ? (int32_t)row : strip->args[at];                                   \
+        strip->args[at] = wins ? (int32_t)entry : strip->args[at];                                 \
     })
 
 #define DEFINE_LOOPS(NAME, name, T, A, widen, narrow)                                              \

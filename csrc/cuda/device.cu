@@ -79,6 +79,9 @@ const so_backend so_cuda_backend = {
     .copy = so_cuda_copy,
     .bin = so_cuda_bin,
     .transfer = so_cuda_transfer,
+    .join = so_cuda_join,
+    .dot = so_cuda_dot,
+    .statistic = so_cuda_statistic,
     .look_up = so_cuda_look_up,
     .scatter_lines = so_cuda_scatter_lines,
 };

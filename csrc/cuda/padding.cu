@@ -182,10 +182,9 @@ static scatterops_status launch_average(so_call *call, const so_pad_job *job) {
 
 scatterops_status so_cuda_pad(so_call *call, const so_pad_job *job) {
 #define NUMBER(NAME, name, ...)                                                                    \
-    if constexpr (std::is_floating_point_v<so_##name::accumulator>)                                \
-        if (job->mean && job->src.dtype == SCATTEROPS_##NAME)                                      \
-            return launch_average<so_##name>(call, job);
-    SO_NUMBERS(NUMBER)
+    if (job->mean && job->src.dtype == SCATTEROPS_##NAME)                                          \
+        return launch_average<so_##name>(call, job);
+    SO_FLOATS(NUMBER)
 #undef NUMBER
     const int bytes = so_element_bytes(job->src.dtype);
 #define WIDTH(width)                                                                               \

@@ -38,10 +38,10 @@ struct so_slots {
 template <typename Number, typename Reducer, int V>
 struct so_partial {
     typedef Number number;
-    typedef so_stored<Number, V> stored_pack;
+    typedef so_stored<Number, V> row;
     typedef so_values<Number, V> value_pack;
     typedef so_pack<int32_t, V> arg_pack;
-    static constexpr int vector = V;
+    static constexpr int vector = V, widest = Number::vector;
     static constexpr bool chooses = Reducer::chooses;
     static constexpr bool is_bulky = chooses && sizeof(value_pack) > SO_VECTOR_BYTES;
 
@@ -64,6 +64,16 @@ struct so_partial {
         for (int at = 0; at < V; ++at)
             partial.args.at[at] = entry;
         return partial;
+    }
+
+    static __device__ __forceinline__ row read(const char *address, int64_t) {
+        return so_load<row>(address);
+    }
+
+    static __device__ __forceinline__ so_partial of_row(row given,
+                                                        typename Number::accumulator factor,
+                                                        int32_t entry) {
+        return of_entry(so_scale<Number, V>(given, factor), entry);
     }
 
     static __device__ __forceinline__ so_partial load(so_slots slots, int64_t slot,

@@ -65,6 +65,8 @@ enum {
     SO_SUM_COPIES = 32,         /* the most slots for one id */
     SO_SUM_MIN_FOLLOWERS = 12,  /* threads of a warp that repeat an id, before it merges them */
 
+    SO_DOT_BATCH = 2, /* packs of each row that a thread has in flight */
+
     SO_TILE_BATCH = 4,          /* rows that a thread has in flight */
     SO_TILE_LANES = 64,         /* the most threads across one row */
     SO_TILE_ENTRIES = 1024,     /* the most entries in a tile */

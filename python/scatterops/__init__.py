@@ -1,6 +1,7 @@
 """Fast, reproducible gather, scatter, histograms and voxelization for PyTorch."""
 
 from scatterops import reference
+from scatterops._edges import Edges, gather_scatter
 from scatterops._faults import check
 from scatterops._gather import gather
 from scatterops._grid import VoxelGrid, ravel_index, voxel_coords
@@ -17,9 +18,16 @@ from scatterops._library import build_info
 from scatterops._padding import from_padded, to_padded
 from scatterops._pairs import TensorPairs, add_many_, copy_many_
 from scatterops._scatter import scatter, scatter_, scatter_max, scatter_min
+from scatterops._statistics import (
+    scatter_log_softmax,
+    scatter_logsumexp,
+    scatter_softmax,
+    scatter_std,
+)
 from scatterops._voxels import Voxels, points_to_voxels, voxelize
 
 __all__ = [
+    "Edges",
     "Groups",
     "TensorPairs",
     "VoxelGrid",
@@ -33,6 +41,7 @@ __all__ = [
     "gather",
     "gather_elements",
     "gather_nd",
+    "gather_scatter",
     "group_rank",
     "histogram",
     "points_to_voxels",
@@ -41,10 +50,14 @@ __all__ = [
     "scatter",
     "scatter_",
     "scatter_elements",
+    "scatter_log_softmax",
+    "scatter_logsumexp",
     "scatter_max",
     "scatter_min",
     "scatter_nd",
     "scatter_nd_",
+    "scatter_softmax",
+    "scatter_std",
     "to_padded",
     "voxel_coords",
     "voxelize",

@@ -96,7 +96,11 @@ def run(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
 
 def _compare_groups(name: str, got: Any, given: dict[str, Any]) -> None:
     want = getattr(reference.Groups, name.removeprefix("Groups."), reference.Groups)(**given)
-    for part in ("index", "order", "offsets", *["keys"] * ("keys" in given)):
+    _require_groups(name, got, want, "keys" in given)
+
+
+def _require_groups(name: str, got: Any, want: Any, with_keys: bool) -> None:
+    for part in ("index", "order", "offsets", *["keys"] * with_keys):
         _require(f"{name}: {part}", getattr(got, part), getattr(want, part), None)
 
 
@@ -105,6 +109,11 @@ def compare(name: str, result: Any, given: dict[str, Any]) -> None:
 
     A given target holds the values from before the call, and is overwritten.
     """
+    if name == "Edges":
+        ends = reference.Edges(**given)
+        for end in ("src", "dst"):
+            _require_groups(f"Edges.{end}", getattr(result, end), getattr(ends, end), False)
+        return None
     if name.startswith("Groups"):
         return _compare_groups(name, result, given)
     slack = _rounding.bound(name, given, result)

@@ -41,7 +41,7 @@ def nestable(jvp: Callable[..., Any]) -> Any:
     return staticmethod(nested)
 
 
-def _spread(by_group: Tensor, index: Index, dim: int) -> Tensor:
+def spread(by_group: Tensor, index: Index, dim: int) -> Tensor:
     by_entry: Tensor = _operators.gather(by_group, dim, 1, None, "", *index)
     return by_entry
 
@@ -57,7 +57,12 @@ def dense(grad: Tensor) -> Tensor:
     return grad if grad.layout is torch.strided else grad.to_dense()
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def primal(saved: Any) -> Any:
+    """For `jvp`, as a tangent may not have one of its own at the same level."""
+    return None if saved is None else forward_ad.unpack_dual(saved).primal
+
+
+def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -158,12 +163,12 @@ class FillVoxels(_torch_private.Function):  # type: ignore[misc]
             return only(ctx)
         (inverse, counts, slot), grad = ctx.saved_tensors[1:], dense(grad)
         if ctx.mean:
-            rows, places = (_widened(grad) / counts.clamp(1)[:, None]).to(grad.dtype), inverse
+            rows, places = (widened(grad) / counts.clamp(1)[:, None]).to(grad.dtype), inverse
         else:
             rows = grad.reshape(ctx.size * ctx.max_points, grad.shape[2])
             places = slot + inverse * ctx.max_points
         index = (places.masked_fill(slot < 0, -1), None, None, None)
-        return only(ctx, *[None] * 5, _spread(rows, index, 0))
+        return only(ctx, *[None] * 5, spread(rows, index, 0))
 
     @nestable
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -222,11 +227,7 @@ class _ScatterDerivatives:
         self.dims = dims
 
     def drop_tangents(self) -> None:
-        """A tangent may not have one of its own at the same level."""
-        self.src, self.old = (
-            None if saved is None else forward_ad.unpack_dual(saved).primal
-            for saved in (self.src, self.old)
-        )
+        self.src, self.old = primal(self.src), primal(self.old)
 
     def through_old(self, grad: Tensor) -> Tensor:
         """An old value reaches only its own place, so this serves both modes."""
@@ -258,7 +259,7 @@ class _ScatterDerivatives:
         return self.spread(grad)
 
     def from_src(self, tangent: Tensor) -> Tensor:
-        tangent = self.scaled(_widened(tangent))
+        tangent = self.scaled(widened(tangent))
         if self.reduce in CHOICES:
             return _pick(tangent, self.dim, self.arg)
         if self.reduce == "prod":
@@ -269,7 +270,7 @@ class _ScatterDerivatives:
         return self.by_group(tangent, self.reduce)
 
     def spread(self, by_group: Tensor) -> Tensor:
-        return _spread(by_group, self.index, self.dim)
+        return spread(by_group, self.index, self.dim)
 
     def by_group(self, by_entry: Tensor, reduce: str, dim: int | None = None) -> Tensor:
         options = (self.size, reduce, False, self.deterministic, 1, None, "")
@@ -281,14 +282,14 @@ class _ScatterDerivatives:
         return vector.view(vector.shape[0], *[1] * (self.dims - self.dim - 1))
 
     def scaled(self, tensor: Tensor) -> Tensor:
-        return tensor if self.alpha is None else _widened(tensor) * self.alpha
+        return tensor if self.alpha is None else widened(tensor) * self.alpha
 
     def counts(self) -> Tensor:
         return self.along_dim(_operators.counts(self.index, self.size, ""))
 
     def averaged(self, by_group: Tensor) -> Tensor:
         counts = self.counts()
-        return _widened(by_group) / (counts + 1 if self.with_old else counts.clamp(1))
+        return widened(by_group) / (counts + 1 if self.with_old else counts.clamp(1))
 
     def factors(self) -> Tensor:
         """In float64, where the product of all can hold what a product of the others does."""
@@ -297,7 +298,7 @@ class _ScatterDerivatives:
     def products_of_others(self) -> Tensor:
         """For each entry, the product of the rest of its group. Never divides by a zero."""
         ones = torch.ones((), dtype=torch.bool, device=self.src.device).expand(self.size)
-        factors = self.factors().where(self.along_dim(_spread(ones, self.index, 0)), 1)
+        factors = self.factors().where(self.along_dim(spread(ones, self.index, 0)), 1)
 
         def sum_of_others(values: Tensor) -> Tensor:
             return self.spread(self.by_group(values, "sum")) - values

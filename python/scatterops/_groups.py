@@ -1,6 +1,6 @@
 """An index that is sorted once and reused, and ranks within groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -153,11 +153,8 @@ class Groups:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Groups":
         """The same groups on `device`."""
-        target = torch.device(device)
-        moved = _changed(
-            (*self._parts, self._keys), lambda part: part.to(target, None, non_blocking)
-        )
-        return self._of(moved[:-1], moved[-1])
+        parts = moved((*self._parts, self._keys), device, non_blocking)
+        return self._of(parts[:-1], parts[-1])
 
     def __repr__(self) -> str:
         length = self._parts[0].shape[0]
@@ -167,16 +164,32 @@ class Groups:
         return {"format": _FORMAT, **dict(zip(_PARTS, (*self._parts, self._keys), strict=True))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("format") != _FORMAT:
-            raise ValueError(
-                f"Groups: the stored format is {state.get('format')!r}, but this version reads "
-                f"{_FORMAT}; upgrade scatterops"
-            )
-        parts = tuple(state.get(name) for name in _PARTS)
-        if not _is_whole(parts[:-1], parts[-1]):
-            raise ValueError("Groups: the stored state is damaged; build the Groups again")
-        parts = _changed(parts, lambda part: part.clone() if part.is_inference() else part)
+        parts = restored("Groups", state, _FORMAT, _PARTS, is_whole)
         self._parts, self._keys = parts[:-1], parts[-1]
+
+
+def moved(parts: Index, device: torch.device | str | int, non_blocking: bool) -> Index:
+    target = torch.device(device)
+    return _changed(parts, lambda part: part.to(target, None, non_blocking))
+
+
+def restored(
+    kind: str,
+    state: dict[str, Any],
+    version: int,
+    names: Sequence[str],
+    check: Callable[[Index], bool],
+) -> Index:
+    """The parts of a pickled state."""
+    if state.get("format") != version:
+        raise ValueError(
+            f"{kind}: the stored format is {state.get('format')!r}, but this version reads "
+            f"{version}; upgrade scatterops"
+        )
+    parts = tuple(state.get(name) for name in names)
+    if not check(parts):
+        raise ValueError(f"{kind}: the stored state is damaged; build the {kind} again")
+    return _changed(parts, lambda part: part.clone() if part.is_inference() else part)
 
 
 def _changed(parts: Index, change: Callable[[Tensor], Tensor]) -> Index:
@@ -186,8 +199,9 @@ def _changed(parts: Index, change: Callable[[Tensor], Tensor]) -> Index:
         return tuple(None if part is None else change(part) for part in parts)
 
 
-def _is_whole(parts: Index, keys: object) -> bool:
-    """Whether the buffers go together. Kernels check their contents."""
+def is_whole(stored: Index) -> bool:
+    """Whether the buffers, and then the keys, go together. Kernels check their contents."""
+    parts, keys = stored[:-1], stored[-1]
     present = parts[:2] if parts[2] is None and parts[3] is None else parts
     if not all(isinstance(part, Tensor) and part.dtype == torch.int32 for part in present):
         return False

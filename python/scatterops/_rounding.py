@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from scatterops import reference
+from scatterops.reference.edges import messages
 from scatterops.reference.histogram import bins_of
 from scatterops.reference.indexing import REDUCTIONS, as_scatter
+
+_STATISTICS = ("scatter_softmax", "scatter_log_softmax", "scatter_logsumexp", "scatter_std")
+_STATISTIC_ROUNDINGS = 256  # a softmax that is not 0 has an exponent above -128
 
 
 def bound(name: str, given: dict[str, Any], result: Any) -> Tensor | None:
@@ -43,7 +47,23 @@ def bound(name: str, given: dict[str, Any], result: Any) -> Tensor | None:
     if name == "bincount" and given.get("weight") is not None:
         sums = {"src": given["weight"], "index": given["index"], "dim_size": len(result)}
         return _if_rounded("scatter", sums | exact, result.dtype)
+    if name == "gather_scatter":
+        rows = {"src": messages(given["x"], given["edges"], given.get("weight"))}
+        rows |= {"index": given["edges"].dst, "reduce": given.get("reduce", "sum")}
+        return _if_rounded("scatter", rows, result.dtype)
+    if name in _STATISTICS:
+        return _of_statistic(name, given["src"], result)
     return _of_histogram(given, *result) if name == "histogram" else None
+
+
+def _of_statistic(name: str, src: Tensor, result: Tensor) -> Tensor:
+    """A relative bound, and beside it one for results that are near zero."""
+    size, stored = result.double().abs().nan_to_num(0, 0), torch.finfo(result.dtype)
+    accumulator = torch.finfo(torch.promote_types(result.dtype, torch.float32))
+    if name == "scatter_std" and src.dtype == torch.float64 and src.numel():
+        size = size + src.nan_to_num(0, 0, 0).abs().max()  # its mean is rounded
+    floor = 1 if "log" in name else accumulator.tiny / accumulator.eps
+    return _STATISTIC_ROUNDINGS * accumulator.eps * (size + floor) + stored.eps * stored.tiny
 
 
 def _of_histogram(given: dict[str, Any], counts: Tensor, edges: Tensor) -> Tensor | None:

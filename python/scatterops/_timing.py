@@ -8,6 +8,7 @@ import torch
 
 _FLUSH_BYTES = 256 << 20  # several times any L2 cache
 _WALL_CALLS = 200
+_WALL_MICROSECONDS = 1e5  # slow calls are fewer, down to about so long in all
 
 
 def _on_cpu(function: Callable[[], object], runs: int) -> list[float]:
@@ -42,13 +43,14 @@ def median_microseconds(function: Callable[[], object], device: torch.device) ->
 
 
 def wall_microseconds(function: Callable[[], object], device: torch.device) -> float:
-    """The host's time for a call, over 200 of them up to the last one's result; the median of 9."""
+    """The host's time for a call, over up to 200 of them to the last result; a median of 9."""
 
-    def batch() -> None:
-        for _ in range(_WALL_CALLS):
+    def batch(calls: int) -> None:
+        for _ in range(calls):
             function()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
-    batch()
-    return statistics.median(_on_cpu(batch, 9)) / _WALL_CALLS
+    estimate = min(_on_cpu(lambda: batch(1), 3))
+    calls = min(max(int(_WALL_MICROSECONDS / estimate), 5), _WALL_CALLS)
+    return statistics.median(_on_cpu(lambda: batch(calls), 10)[1:]) / calls

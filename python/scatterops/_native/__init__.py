@@ -6,6 +6,7 @@ or raised: its forward pass has reported the same index.
 A local name that starts with an underscore keeps memory alive until the call has been made.
 """
 
+from scatterops._native.edges import edge_dots, gather_scatter, group_edges
 from scatterops._native.groups import group, group_offsets, group_rank, number_keys, ravel_index
 from scatterops._native.histogram import SAMPLE_TYPES, bin_samples, bincount
 from scatterops._native.indexing import gather_nd, named_dims, scatter_nd, tuple_ids
@@ -19,6 +20,7 @@ from scatterops._native.rows import (
     scatter,
     to_padded,
 )
+from scatterops._native.statistics import SOFTMAXES, statistic
 from scatterops._native.structs import NUMBER_TYPES, REDUCTIONS, Index, overlaps
 from scatterops._native.voxels import (
     common_voxelize,
@@ -33,19 +35,23 @@ __all__ = [
     "NUMBER_TYPES",
     "REDUCTIONS",
     "SAMPLE_TYPES",
+    "SOFTMAXES",
     "Index",
     "Plan",
     "bin_samples",
     "bincount",
     "common_call",
     "common_voxelize",
+    "edge_dots",
     "fill_voxels",
     "from_padded",
     "gather",
     "gather_nd",
+    "gather_scatter",
     "gather_winners",
     "grid_shape",
     "group",
+    "group_edges",
     "group_offsets",
     "group_rank",
     "named_dims",
@@ -55,6 +61,7 @@ __all__ = [
     "ravel_index",
     "scatter",
     "scatter_nd",
+    "statistic",
     "to_padded",
     "tuple_ids",
     "voxel_coords",

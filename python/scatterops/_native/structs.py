@@ -98,15 +98,13 @@ def index_struct(index: Index, size: int) -> tuple[Any, Struct]:
         ids = addressable(ids)
         return ids, [(INDEX_BYTES, ids.numel(), size, ids.data_ptr(), dtype_of(ids), *ids.stride())]
     length = ids.shape[0]
-    address = _buffer(ids, length) if ids.dim() == 1 else 0
-    sorting = (
-        (address, 0) if order is None else (_buffer(sorted_ids, length), _buffer(order, length))
-    )
+    address = buffer(ids, length) if ids.dim() == 1 else 0
+    sorting = (address, 0) if order is None else (buffer(sorted_ids, length), buffer(order, length))
     plain = (INDEX_BYTES, length, size, address, lib.SCATTEROPS_INT32, 1)
-    return index, [(*plain, *sorting, _buffer(offsets, size + 1))]
+    return index, [(*plain, *sorting, buffer(offsets, size + 1))]
 
 
-def _buffer(tensor: Tensor, length: int) -> int:
+def buffer(tensor: Tensor, length: int) -> int:
     """A part of a `Groups` may have been through a `tree_map`. Kernels check its contents."""
     if tensor.dtype is not torch.int32 or tensor.numel() != length or not tensor.is_contiguous():
         raise ValueError("Groups: a buffer is damaged; build the Groups again")

@@ -3,6 +3,7 @@
 Float reductions are taken in float64 and rounded at the end.
 """
 
+from .edges import Edges, gather_scatter
 from .gather import gather
 from .groups import Groups, group_rank
 from .histogram import bincount, histogram
@@ -10,9 +11,11 @@ from .indexing import gather_elements, gather_nd, scatter_elements, scatter_nd, 
 from .padding import from_padded, to_padded
 from .pairs import TensorPairs, add_many_, copy_many_
 from .scatter import scatter, scatter_, scatter_max, scatter_min
+from .statistics import scatter_log_softmax, scatter_logsumexp, scatter_softmax, scatter_std
 from .voxels import VoxelGrid, Voxels, points_to_voxels, ravel_index, voxel_coords, voxelize
 
 __all__ = [
+    "Edges",
     "Groups",
     "TensorPairs",
     "VoxelGrid",
@@ -24,6 +27,7 @@ __all__ = [
     "gather",
     "gather_elements",
     "gather_nd",
+    "gather_scatter",
     "group_rank",
     "histogram",
     "points_to_voxels",
@@ -31,10 +35,14 @@ __all__ = [
     "scatter",
     "scatter_",
     "scatter_elements",
+    "scatter_log_softmax",
+    "scatter_logsumexp",
     "scatter_max",
     "scatter_min",
     "scatter_nd",
     "scatter_nd_",
+    "scatter_softmax",
+    "scatter_std",
     "to_padded",
     "voxel_coords",
     "voxelize",

@@ -1,0 +1,100 @@
+"""Rows that take a whole graph network forward and backward, beside PyG."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import GATConv, GCNConv, SAGEConv
+
+from benchmarks.rows import Case, Inputs, Row, extra_bytes
+from examples import layers
+from scatterops import Edges
+
+NODES, EDGES = 11_758, 1_038_000  # of tolokers
+WIDTH, CLASSES, HEADS = 128, 8, 4
+
+# Our layer, PyG's, and how ours gets its edges.
+KINDS: dict[str, tuple[Any, Any, Callable[[Tensor, int], Edges]]] = {
+    "GCN": (layers.GCN, GCNConv, layers.with_self_loops),
+    "GraphSAGE": (layers.GraphSAGE, SAGEConv, lambda ends, nodes: Edges(*ends, nodes)),
+    "GAT": (layers.GAT, GATConv, layers.with_self_loops),
+}
+
+
+class Network(nn.Module):
+    def __init__(self, layer: Any, attends: bool, width: int = WIDTH) -> None:
+        super().__init__()
+        hidden = (width, width // HEADS, HEADS) if attends else (width, width)
+        self.layers = nn.ModuleList([layer(*hidden), layer(*hidden), layer(width, CLASSES)])
+
+    def forward(self, x: Tensor, edges: Any) -> Tensor:
+        for layer in self.layers[:-1]:
+            x = layer(x, edges).relu()
+        return self.layers[-1](x, edges)
+
+
+def both_networks(
+    kind: str, device: torch.device, width: int = WIDTH, **options: Any
+) -> list[Network]:
+    """Ours and PyG's, with the same weights."""
+    layer, conv, _ = KINDS[kind]
+    ours, theirs = (Network(one, kind == "GAT", width) for one in (layer, partial(conv, **options)))
+    ours.load_state_dict(theirs.state_dict())
+    return [ours.to(device), theirs.to(device)]
+
+
+def step(network: Any, x: Tensor, edges: Any, labels: Tensor) -> tuple[Tensor, ...]:
+    out = network(x, edges)
+    loss = nn.functional.cross_entropy(out, labels)
+    return out.detach(), *torch.autograd.grad(loss, list(network.parameters()))
+
+
+def training(inputs: Inputs, kind: str, anew: bool = False) -> Case:
+    """With `anew`, both take the edges afresh in each step. Otherwise GCNConv caches them too."""
+    nodes = inputs.count(NODES)
+    if inputs.data is not None and inputs.shrink == 1:
+        ends = torch.from_numpy(np.load(inputs.data / "graphs" / "tolokers.npz")["edge_index"])
+    else:
+        ends = torch.randint(nodes, (2, inputs.count(EDGES)))
+    ends, x = ends.to(inputs.device).long(), inputs.values(NODES, WIDTH)
+    labels = torch.randint(CLASSES, (nodes,), device=inputs.device)
+    options = {"cached": not anew} if kind == "GCN" else {}
+    (network, theirs), build = both_networks(kind, inputs.device, **options), KINDS[kind][2]
+    edges = build(ends, nodes)
+    peers = {"PyG": partial(step, theirs, x, ends, labels)}
+    if inputs.shrink == 1 and not anew:
+        peers["PyG, compiled"] = partial(step, torch.compile(theirs), x, ends, labels)
+
+    def ours() -> dict[str, Tensor]:
+        return named(network, step(network, x, build(ends, nodes) if anew else edges, labels))
+
+    def check() -> None:
+        torch.testing.assert_close(ours(), named(theirs, peers["PyG"]()), atol=1e-4, rtol=1e-3)
+
+    peers["PyG"]()
+    limit = extra_bytes(peers["PyG"]) // (1 if anew else 4) if x.is_cuda else 0
+    return Case(kind, {}, peers, 6 * (ends.nbytes // 2 + 2 * x.nbytes), limit, ours, check)
+
+
+def named(network: Network, results: tuple[Tensor, ...]) -> dict[str, Tensor]:
+    return dict(zip(["out", *dict(network.named_parameters())], results, strict=True))
+
+
+def rows(name: str, kind: str, speedup: float) -> list[Row]:
+    build = partial(training, kind=kind)
+    return [
+        Row(name, f"{kind} step on tolokers, wall time", build, speedup=speedup, wall=True),
+        Row(
+            f"{name}n",
+            f"{name} with new Edges, wall time",
+            partial(build, anew=True),
+            speedup=1,
+            wall=True,
+        ),
+    ]
+
+
+ROWS = [*rows("E1", "GCN", 2.5), *rows("E2", "GraphSAGE", 3), *rows("E3", "GAT", 5)]

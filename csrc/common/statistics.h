@@ -1,0 +1,134 @@
+/* Softmax, logsumexp, the standard deviation, and their gradients.
+ *
+ * Each takes one pass over a group for a summary of two numbers, which merges in any split. That
+ * concludes in the group's result, or in two terms from which a second pass gives each entry's. */
+#ifndef SO_COMMON_STATISTICS_H
+#define SO_COMMON_STATISTICS_H
+
+#include <math.h>
+
+#include "common/types.h"
+
+typedef enum so_summary_kind {
+    SO_EXPONENTIALS, /* the maximum, and the sum of exp(x - maximum) */
+    SO_MOMENTS,      /* the mean, and the sum of squared deviations */
+    SO_PRODUCTS,     /* the sum of grad * x */
+    SO_GRADIENTS     /* the sum of grad, and whether any x is above -inf */
+} so_summary_kind;
+
+typedef struct so_statistic {
+    int32_t kind; /* a scatterops_statistic_kind */
+    bool backward;
+    double correction;
+} so_statistic;
+
+typedef struct so_statistic_job {
+    so_statistic statistic;
+    scatterops_array out, src;
+    scatterops_array grad; /* for a backward pass: by entry with the strides of src, or by group */
+    so_entries runs;       /* sorted */
+    so_entries entries;    /* in the caller's order, with ids */
+} so_statistic_job;
+
+SO_INLINE bool so_is_softmax(so_statistic statistic) {
+    return statistic.kind <= SCATTEROPS_LOG_SOFTMAX;
+}
+
+/* Whether there is a second pass. */
+SO_INLINE bool so_is_by_entry(so_statistic statistic) {
+    return statistic.backward || so_is_softmax(statistic);
+}
+
+SO_INLINE so_summary_kind so_summary_for(so_statistic statistic) {
+    if (statistic.backward && so_is_softmax(statistic))
+        return statistic.kind == SCATTEROPS_SOFTMAX ? SO_PRODUCTS : SO_GRADIENTS;
+    return statistic.kind == SCATTEROPS_STD ? SO_MOMENTS : SO_EXPONENTIALS;
+}
+
+/* The result of an entry in no group. */
+SO_INLINE float so_ungrouped_value(so_statistic statistic) {
+    return statistic.kind == SCATTEROPS_LOG_SOFTMAX && !statistic.backward ? -INFINITY : 0;
+}
+
+/* For summaries of type S. `single` tells that float32 is exact enough for an exponential. */
+#define SO_SUMMARIES(S)                                                                            \
+    typedef struct so_summary_##S {                                                                \
+        S first, second;                                                                           \
+    } so_summary_##S;                                                                              \
+                                                                                                   \
+    SO_INLINE S so_exp_##S(S x, bool single) {                                                     \
+        return single ? (S)expf((float)x) : (S)exp((double)x);                                     \
+    }                                                                                              \
+                                                                                                   \
+    SO_INLINE so_summary_##S so_summary_of_##S(so_summary_kind kind, S x, S grad) {                \
+        const so_summary_##S summary = {                                                           \
+            kind == SO_PRODUCTS    ? grad * x                                                      \
+            : kind == SO_GRADIENTS ? grad                                                          \
+                                   : x,                                                            \
+            (S)(kind == SO_GRADIENTS ? x != -INFINITY : kind == SO_EXPONENTIALS)};                 \
+        return summary;                                                                            \
+    }                                                                                              \
+                                                                                                   \
+    /* `count` is that of `a`, and `share` the part of all the entries that are in `b`. */         \
+    SO_INLINE so_summary_##S so_merge_##S(so_summary_kind kind, so_summary_##S a,                  \
+                                          so_summary_##S b, S count, S share, bool single) {       \
+        so_summary_##S both = {a.first + b.first, a.second + b.second};                            \
+        const S step = a.first == b.first ? 0 : b.first - a.first;                                 \
+        if (kind == SO_EXPONENTIALS) {                                                             \
+            const S fall = so_exp_##S(step > 0 ? -step : step, single);                            \
+            both.first = step > 0 ? b.first : a.first;                                             \
+            both.second =                                                                          \
+                (step > 0 ? a.second : b.second) * fall + (step > 0 ? b.second : a.second);        \
+        } else if (kind == SO_MOMENTS) {                                                           \
+            both.first = a.first + step * share;                                                   \
+            both.second +=                                                                         \
+                step * step * count * share + (both.first - both.first); /* NaN for inf */         \
+        }                                                                                          \
+        return both;                                                                               \
+    }                                                                                              \
+                                                                                                   \
+    /* The result is `first`, unless there is a second pass. `grad` is that of the group's result. \
+     */                                                                                            \
+    SO_INLINE so_summary_##S so_conclude_##S(so_statistic statistic, so_summary_##S summary,       \
+                                             int64_t count, S grad) {                              \
+        const so_summary_kind kind = so_summary_for(statistic);                                    \
+        const so_summary_##S zeros = {0, 0};                                                       \
+        if (kind == SO_MOMENTS) {                                                                  \
+            const S freedom = (S)((double)count - statistic.correction);                           \
+            if (freedom <= 0 || summary.second == 0)                                               \
+                return zeros;                                                                      \
+            const S deviation = (S)sqrt((double)(summary.second / freedom));                       \
+            summary.first = statistic.backward ? summary.first : deviation;                        \
+            summary.second = grad / (freedom * deviation);                                         \
+        } else if (kind == SO_EXPONENTIALS && !so_is_by_entry(statistic)) {                        \
+            summary.first += (S)log((double)summary.second);                                       \
+        } else if (kind == SO_EXPONENTIALS) {                                                      \
+            if (summary.first == -INFINITY && summary.second == summary.second)                    \
+                return zeros;                                                                      \
+            const S sum = summary.first == INFINITY ? (S)NAN : summary.second;                     \
+            summary.second = statistic.kind == SCATTEROPS_LOG_SOFTMAX                              \
+                                 ? (S)log((double)sum)                                             \
+                                 : (statistic.backward ? grad : 1) / sum;                          \
+        }                                                                                          \
+        return summary;                                                                            \
+    }                                                                                              \
+                                                                                                   \
+    /* `grad` is that of the entry's result. */                                                    \
+    SO_INLINE S so_entry_result_##S(so_statistic statistic, so_summary_##S terms, S x, S grad,     \
+                                    bool single) {                                                 \
+        const so_summary_kind kind = so_summary_for(statistic);                                    \
+        if (kind == SO_PRODUCTS)                                                                   \
+            return x * (grad - terms.first);                                                       \
+        if (kind == SO_GRADIENTS)                                                                  \
+            return terms.second > 0 ? grad - so_exp_##S(x, single) * terms.first : 0;              \
+        if (kind == SO_MOMENTS)                                                                    \
+            return terms.second == 0 ? 0 : (x - terms.first) * terms.second;                       \
+        if (statistic.kind == SCATTEROPS_LOG_SOFTMAX)                                              \
+            return x - terms.first - terms.second;                                                 \
+        return so_exp_##S(x - terms.first, single) * terms.second;                                 \
+    }
+SO_SUMMARIES(float)  /* NOLINT(misc-redundant-expression) */
+SO_SUMMARIES(double) /* NOLINT(misc-redundant-expression) */
+#undef SO_SUMMARIES
+
+#endif

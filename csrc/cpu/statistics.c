@@ -1,0 +1,147 @@
+/* Softmax and its kin, as common/statistics.h describes. One thread takes a whole run through both
+ * passes, while its rows are in the cache, with summaries in float64. */
+#include "cpu/strip.h"
+
+enum { ROWS_AHEAD = 12 };
+
+static const scatterops_scalar one = {.real = 1, .integer = 1};
+
+/* Some columns of the job's arrays. */
+typedef struct columns {
+    const so_statistic_job *job;
+    const so_strip_loops *loops;
+    so_columns out, src, grad;
+    int width;
+    bool single;
+} columns;
+
+static inline __attribute__((always_inline)) double value_at(const so_strip *strip, int at,
+                                                             bool single) {
+    return single ? strip->values.as_float[at] : strip->values.as_double[at];
+}
+
+static inline __attribute__((always_inline)) void set_value(so_strip *strip, int at, double value,
+                                                            bool single) {
+    if (single)
+        strip->values.as_float[at] = (float)value;
+    else
+        strip->values.as_double[at] = value;
+}
+
+/* Loads an entry's values, and its gradients if the summary has them. */
+static inline void load_entry(const columns *part, so_summary_kind kind, int64_t row, so_strip *x,
+                              so_strip *grad) {
+    part->loops->load(x, &part->src, row);
+    if (kind == SO_PRODUCTS || kind == SO_GRADIENTS)
+        part->loops->load(grad, &part->grad, row);
+}
+
+static inline void look_ahead(const so_statistic_job *job, int64_t place) {
+    if (place + ROWS_AHEAD >= job->runs.length)
+        return;
+    const int64_t row = so_row_at(&job->runs, place + ROWS_AHEAD);
+    __builtin_prefetch(so_address(&job->src, 0, row, 0));
+    if (so_is_by_entry(job->statistic))
+        __builtin_prefetch(so_address(&job->out, 0, row, 0));
+}
+
+/* Inlined with `kind` a constant. */
+static inline __attribute__((always_inline)) void take_run(const columns *part, so_run run,
+                                                           so_summary_kind kind) {
+    const so_statistic_job *job = part->job;
+    const so_statistic statistic = job->statistic;
+    const bool single = part->single;
+    const bool with_grad = kind == SO_PRODUCTS || kind == SO_GRADIENTS;
+    so_summary_double summaries[SO_STRIP_WIDTH];
+    so_strip x;
+    so_strip grad;
+    const int width = x.width = grad.width = part->width;
+    int64_t count = 0;
+    do {
+        const double share = kind == SO_MOMENTS ? 1 / (double)(count + 1) : 0;
+        look_ahead(job, run.first + count);
+        load_entry(part, kind, so_row_at(&job->runs, run.first + count), &x, &grad);
+        for (int at = 0; at < width; ++at) {
+            const so_summary_double own = so_summary_of_double(
+                kind, value_at(&x, at, single), with_grad ? value_at(&grad, at, single) : 0);
+            summaries[at] =
+                count ? so_merge_double(kind, summaries[at], own, (double)count, share, single)
+                      : own;
+        }
+    } while (++count < run.last - run.first);
+
+    const bool group_grad = statistic.backward && !with_grad;
+    if (group_grad)
+        part->loops->load(&grad, &part->grad, run.group);
+    for (int at = 0; at < width; ++at) {
+        summaries[at] = so_conclude_double(statistic, summaries[at], count,
+                                           group_grad ? value_at(&grad, at, single) : 0);
+        set_value(&x, at, summaries[at].first, single);
+    }
+    if (!so_is_by_entry(statistic)) {
+        part->loops->store(&part->out, run.group, &x);
+        return;
+    }
+    for (int64_t place = run.first; place < run.last; ++place) {
+        const int64_t row = so_row_at(&job->runs, place);
+        load_entry(part, kind, row, &x, &grad);
+        for (int at = 0; at < width; ++at)
+            set_value(&x, at,
+                      so_entry_result_double(statistic, summaries[at], value_at(&x, at, single),
+                                             with_grad ? value_at(&grad, at, single) : 0, single),
+                      single);
+        part->loops->store(&part->out, row, &x);
+    }
+}
+
+static columns columns_of(const so_statistic_job *job, int64_t outer, int64_t inner) {
+    columns part = {job,
+                    &so_loops[job->src.dtype],
+                    so_columns_of(&job->out, outer, inner, &one),
+                    so_columns_of(&job->src, outer, inner, &one),
+                    .width = (int)so_min(SO_STRIP_WIDTH, job->src.inner - inner),
+                    .single = job->src.dtype != SCATTEROPS_FLOAT64};
+    if (job->grad.data)
+        part.grad = so_columns_of(&job->grad, outer, inner, &one);
+    return part;
+}
+
+static void runs_task(int64_t first, int64_t last, void *state) {
+    const so_statistic_job *job = state;
+    const so_summary_kind kind = so_summary_for(job->statistic);
+    for (so_run run = so_before_runs(&job->runs, first, last); so_next_run(&job->runs, &run, last);)
+        for (int64_t outer = 0; outer < job->src.outer; ++outer)
+            for (int64_t inner = 0; inner < job->src.inner; inner += SO_STRIP_WIDTH) {
+                const columns part = columns_of(job, outer, inner);
+                if (kind == SO_EXPONENTIALS)
+                    take_run(&part, run, SO_EXPONENTIALS);
+                else
+                    take_run(&part, run, kind);
+            }
+}
+
+static inline void set_if_ungrouped(const so_statistic_job *job, int64_t entry) {
+    if (so_within(so_get(job->entries.group, entry), job->entries.size))
+        return;
+    for (int64_t outer = 0; outer < job->src.outer; ++outer)
+        for (int64_t inner = 0; inner < job->src.inner; inner += SO_STRIP_WIDTH) {
+            const columns part = columns_of(job, outer, inner);
+            so_strip strip;
+            strip.width = part.width;
+            for (int at = 0; at < part.width; ++at)
+                set_value(&strip, at, so_ungrouped_value(job->statistic), part.single);
+            part.loops->store(&part.out, entry, &strip);
+        }
+}
+
+SO_CPU_TASK(ungrouped_task, so_statistic_job, set_if_ungrouped)
+
+scatterops_status so_cpu_statistic(so_call *call, const so_statistic_job *given) {
+    so_statistic_job job = *given;
+    SO_TRY(so_need_ids(call, &job.runs));
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    so_cpu_will_fill(&job.out);
+    SO_TRY(so_cpu_for(call, job.entries.length, SO_ELEMENTS_PER_TASK, ungrouped_task, &job));
+    return so_cpu_for_rows(call, job.runs.length, &job.src, runs_task, &job);
+}

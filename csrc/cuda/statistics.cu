@@ -1,0 +1,213 @@
+/* Softmax and its kin, as common/statistics.h describes. The tile kernel makes the summaries, and
+ * leaves each group's terms in a table for the second pass, which goes in the caller's order. */
+#include "cuda/tiles.cuh"
+
+/* One struct for each type of summary. */
+#define FORMULAS(S)                                                                                \
+    template <>                                                                                    \
+    struct formulas<S> {                                                                           \
+        typedef so_summary_##S summary;                                                            \
+        template <typename... All>                                                                 \
+        static __device__ summary of(All... all) {                                                 \
+            return so_summary_of_##S(all...);                                                      \
+        }                                                                                          \
+        template <typename... All>                                                                 \
+        static __device__ summary merge(All... all) {                                              \
+            return so_merge_##S(all...);                                                           \
+        }                                                                                          \
+        template <typename... All>                                                                 \
+        static __device__ summary conclude(All... all) {                                           \
+            return so_conclude_##S(all...);                                                        \
+        }                                                                                          \
+        template <typename... All>                                                                 \
+        static __device__ S entry_result(All... all) {                                             \
+            return so_entry_result_##S(all...);                                                    \
+        }                                                                                          \
+    };
+template <typename S>
+struct formulas;
+FORMULAS(float)
+FORMULAS(double)
+#undef FORMULAS
+
+/* As so_partial. Moments are float64, as float32 would lose deviations from a large mean. */
+template <typename Number, so_summary_kind KIND, int V>
+struct summarizing {
+    typedef Number number;
+    typedef std::conditional_t<KIND == SO_MOMENTS, double, typename Number::accumulator> S;
+    typedef formulas<S> math;
+    typedef so_pack<typename math::summary, V> value_pack;
+    static constexpr int vector = V, widest = Number::vector < 4 ? Number::vector : 4;
+    static constexpr bool chooses = false, is_bulky = KIND == SO_MOMENTS;
+    static constexpr bool single = sizeof(S) == sizeof(float);
+    static constexpr bool with_grad = KIND == SO_PRODUCTS || KIND == SO_GRADIENTS;
+
+    value_pack values;
+    uint32_t count;
+
+    struct row {
+        so_stored<Number, V> x, grad;
+    };
+    struct shared {
+        value_pack values[SO_BLOCK];
+        __device__ so_slots slots() {
+            return {values};
+        }
+    };
+
+    /* Tells the compiler which formulas a statistic with this summary can have. */
+    static __device__ __forceinline__ so_statistic narrowed(so_statistic statistic) {
+        __builtin_assume(so_summary_for(statistic) == KIND);
+        return statistic;
+    }
+
+    static __device__ __forceinline__ row read(const char *address, int64_t grad_offset) {
+        typedef so_stored<Number, V> pack;
+        return {so_load<pack>(address), with_grad ? so_load<pack>(address + grad_offset) : pack()};
+    }
+
+    static __device__ __forceinline__ summarizing of_row(row given, typename Number::accumulator,
+                                                         int32_t) {
+        summarizing part = {.count = 1};
+#pragma unroll
+        for (int at = 0; at < V; ++at)
+            part.values.at[at] =
+                math::of(KIND, Number::widen(given.x.at[at]), Number::widen(given.grad.at[at]));
+        return part;
+    }
+
+    static __device__ __forceinline__ summarizing load(so_slots slots, int64_t slot,
+                                                       uint32_t count) {
+        return {((const value_pack *)slots.values)[slot], count};
+    }
+
+    __device__ __forceinline__ void store(so_slots slots, int64_t slot) const {
+        ((value_pack *)slots.values)[slot] = values;
+    }
+
+    __device__ __forceinline__ void append(const summarizing &later) {
+        const S share = KIND == SO_MOMENTS ? (S)later.count / (count + later.count) : 0;
+#pragma unroll
+        for (int at = 0; at < V; ++at) {
+            const auto both =
+                math::merge(KIND, values.at[at], later.values.at[at], (S)count, share, single);
+            values.at[at] = count ? both : later.values.at[at];
+        }
+        count += later.count;
+    }
+};
+
+/* ---- Kernels ---- */
+
+template <typename Number, so_summary_kind KIND, int V>
+static __device__ __forceinline__ void finish(const tile_plan &plan, const worker &self, int64_t id,
+                                              summarizing<Number, KIND, V> run) {
+    typedef decltype(run) Partial;
+    const so_statistic statistic = Partial::narrowed(plan.statistic);
+    so_stored<Number, V> grad = {};
+    if (!Partial::with_grad && statistic.backward)
+        grad = so_load<so_stored<Number, V>>(so_address(plan.arg, self.outer, id, self.pack));
+    so_values<Number, V> results;
+#pragma unroll
+    for (int at = 0; at < V; ++at) {
+        run.values.at[at] = Partial::math::conclude(statistic, run.values.at[at], run.count,
+                                                    Number::widen(grad.at[at]));
+        results.at[at] = run.values.at[at].first;
+    }
+    char *out = so_address(plan.out, self.outer, id, self.pack);
+    if (so_is_by_entry(statistic))
+        *(typename Partial::value_pack *)out = run.values;
+    else
+        so_write_out<Number, V>(out, results, false);
+}
+
+struct spread_plan {
+    so_rows out, src, terms;
+    so_entries entries;
+    so_statistic statistic;
+    int64_t grad_offset, packs, total;
+};
+
+template <typename Partial>
+static __global__ void __launch_bounds__(SO_BLOCK)
+    spread(const __grid_constant__ spread_plan plan) {
+    typedef typename Partial::number Number;
+    if (so_thread() >= plan.total)
+        return;
+    const int64_t row = (uint64_t)so_thread() / plan.packs, pack = so_thread() - row * plan.packs;
+    const int64_t outer = row < plan.entries.length ? 0 : row / plan.entries.length;
+    const int64_t entry = row - outer * plan.entries.length;
+    const auto given = Partial::read(so_address(plan.src, outer, entry, pack), plan.grad_offset);
+    const int64_t id = so_get(plan.entries.group, entry);
+    const bool grouped = so_within(id, plan.entries.size);
+    typename Partial::value_pack terms = {};
+    if (grouped)
+        terms = so_load<decltype(terms)>(so_address(plan.terms, outer, id, pack));
+    so_values<Number, Partial::vector> results;
+#pragma unroll
+    for (int at = 0; at < Partial::vector; ++at)
+        results.at[at] =
+            grouped ? Partial::math::entry_result(Partial::narrowed(plan.statistic), terms.at[at],
+                                                  Number::widen(given.x.at[at]),
+                                                  Number::widen(given.grad.at[at]), Partial::single)
+                    : so_ungrouped_value(plan.statistic);
+    so_write_out<Number, Partial::vector>(so_address(plan.out, outer, entry, pack), results, false);
+}
+
+/* ---- Launchers ---- */
+
+template <typename Partial>
+static scatterops_status launch_passes(so_call *call, const so_statistic_job *job) {
+    constexpr int V = Partial::vector;
+    const scatterops_array &src = job->src;
+    const int64_t grad_offset =
+        Partial::with_grad ? (intptr_t)job->grad.data - (intptr_t)src.data : 0;
+    so_reduce_job summaries = {.out = job->out, .src = src, .arg = job->grad, .runs = job->runs};
+    if (!so_is_by_entry(job->statistic))
+        return launch_tiles<Partial, false>(call, &summaries, job->statistic);
+
+    const int64_t size = job->runs.size, bytes = sizeof(typename Partial::math::summary);
+    summaries.out = {so_take(call, src.outer * size * src.inner * bytes),
+                     Partial::single ? SCATTEROPS_BYTES8 : SCATTEROPS_BYTES16,
+                     src.outer,
+                     size,
+                     src.inner,
+                     size * src.inner,
+                     src.inner,
+                     1};
+    SO_TRY((launch_tiles<Partial, false>(call, &summaries, job->statistic, grad_offset)));
+    const spread_plan plan = {so_rows_of(job->out, V),
+                              so_rows_of(src, V),
+                              so_rows_of(summaries.out, V),
+                              job->entries,
+                              job->statistic,
+                              grad_offset,
+                              src.inner / V,
+                              src.outer * src.rows * src.inner / V};
+    return so_launch(call, spread<Partial>, so_blocks(plan.total, SO_BLOCK), SO_BLOCK, plan);
+}
+
+template <typename Number, so_summary_kind KIND>
+static scatterops_status launch_summary(so_call *call, const so_statistic_job *job) {
+    constexpr int V = summarizing<Number, KIND, 1>::widest;
+    return so_packs(job->out, V) && so_packs(job->src, V) && so_packs(job->grad, V)
+               ? launch_passes<summarizing<Number, KIND, V>>(call, job)
+               : launch_passes<summarizing<Number, KIND, 1>>(call, job);
+}
+
+template <typename Number>
+static scatterops_status launch_statistic(so_call *call, const so_statistic_job *job) {
+    static constexpr decltype(&so_cuda_statistic) by_kind[] = {
+        launch_summary<Number, SO_EXPONENTIALS>, launch_summary<Number, SO_MOMENTS>,
+        launch_summary<Number, SO_PRODUCTS>, launch_summary<Number, SO_GRADIENTS>};
+    return by_kind[so_summary_for(job->statistic)](call, job);
+}
+
+scatterops_status so_cuda_statistic(so_call *call, const so_statistic_job *job) {
+#define NUMBER(NAME, name, ...)                                                                    \
+    if (job->src.dtype == SCATTEROPS_##NAME)                                                       \
+        return launch_statistic<so_##name>(call, job);
+    SO_FLOATS(NUMBER)
+#undef NUMBER
+    __builtin_unreachable(); /* the API layer checked it */
+}
