@@ -37,7 +37,8 @@ memcheck_slice := cuda and (width_64 or width_33 or several_long or last_dimensi
     or every_path or (many_tiles and 512 and masked) or (long_narrow and 8-hot) \
     or (every_cloud and crowded) or (dynamic_voxels and batch) or any_dtype or test_ravel \
     or every_integer_type or (every_dtype and 150001) or (every_spread and hot) \
-    or (test_pairs and (round or layouts)) or (test_indexing and (columns or rows_of))) \
+    or (test_pairs and (round or layouts)) or (test_indexing and (columns or rows_of)) \
+    or test_heads or test_even_groups) \
     and not (against_the_reference or test_in_place)
 memcheck: $(VENV)/.installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \

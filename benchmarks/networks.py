@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 
-from benchmarks.rows import Case, Inputs, Row, extra_bytes
+from benchmarks.rows import Case, Inputs, Row, captured, extra_bytes
 from examples import layers
 from scatterops import Edges
 
@@ -52,7 +52,7 @@ def step(network: Any, x: Tensor, edges: Any, labels: Tensor) -> tuple[Tensor, .
     return out.detach(), *torch.autograd.grad(loss, list(network.parameters()))
 
 
-def training(inputs: Inputs, kind: str, anew: bool = False) -> Case:
+def training(inputs: Inputs, kind: str, anew: bool = False, replayed: bool = False) -> Case:
     """With `anew`, both take the edges afresh in each step. Otherwise GCNConv caches them too."""
     nodes = inputs.count(NODES)
     if inputs.data is not None and inputs.shrink == 1:
@@ -68,8 +68,10 @@ def training(inputs: Inputs, kind: str, anew: bool = False) -> Case:
     if inputs.shrink == 1 and not anew:
         peers["PyG, compiled"] = partial(step, torch.compile(theirs), x, ends, labels)
 
-    def ours() -> dict[str, Tensor]:
+    def eagerly() -> dict[str, Tensor]:
         return named(network, step(network, x, build(ends, nodes) if anew else edges, labels))
+
+    ours = captured(eagerly) if replayed and x.is_cuda else eagerly
 
     def check() -> None:
         torch.testing.assert_close(ours(), named(theirs, peers["PyG"]()), atol=1e-4, rtol=1e-3)
@@ -87,6 +89,12 @@ def rows(name: str, kind: str, speedup: float) -> list[Row]:
     build = partial(training, kind=kind)
     return [
         Row(name, f"{kind} step on tolokers, wall time", build, speedup=speedup, wall=True),
+        Row(
+            f"{name}g",
+            f"{name} as a graph replay, wall time",
+            partial(build, replayed=True),
+            wall=True,
+        ),
         Row(
             f"{name}n",
             f"{name} with new Edges, wall time",

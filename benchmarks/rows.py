@@ -74,3 +74,13 @@ def extra_bytes(ours: Callable[[], Any]) -> int:
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     del result
     return extra
+
+
+def captured(function: Callable[[], Any]) -> Callable[[], Any]:
+    """The function as the replay of a CUDA graph, which gives the same tensors each time."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    # `function` keeps the graph's inputs alive.
+    return lambda _=function: graph.replay() or result

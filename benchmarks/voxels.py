@@ -9,7 +9,7 @@ from torch import Tensor
 
 import scatterops
 from benchmarks.padding import number_by_sorting, pad_by_sorting
-from benchmarks.rows import Case, Inputs, Row
+from benchmarks.rows import Case, Inputs, Row, captured
 from examples.pillars import SENSORS, Sensor, read_frame, synthetic_frame
 from scatterops import Groups, VoxelGrid
 
@@ -81,10 +81,7 @@ def replayed(inputs: Inputs) -> Case:
     case = one_frame(inputs, FINE, static=True)
     if inputs.device.type != "cuda":
         return case
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        voxels = scatterops.voxelize(**case.arguments)
-    return replace(case, ours=lambda: graph.replay() or voxels)
+    return replace(case, ours=captured(partial(scatterops.voxelize, **case.arguments)))
 
 
 def batch(inputs: Inputs) -> Case:

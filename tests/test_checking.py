@@ -115,6 +115,22 @@ def test_right_pairs_pass_and_wrong_ones_raise(monkeypatch, device):
         pairs.add_()
 
 
+def test_right_messages_pass_and_wrong_ones_raise(monkeypatch, device):
+    ends, x = torch.randint(-1, 9, (2, 500), device=device), torch.randn(9, 4, device=device)
+    edges = scatterops.Edges.__new__(scatterops.Edges)
+    _checking.run(scatterops.Edges.__init__, edges, *ends, 9)
+    weight = torch.randn(500, device=device)
+    for reduce in ("max", "mean"):
+        _checking.run(scatterops.gather_scatter, x.half(), edges, reduce, weight=weight)
+    for step, name, arguments in [
+        ("gather_scatter", "gather_scatter", (x, edges)),
+        ("statistic", "scatter_softmax", (weight, edges.dst)),
+    ]:
+        spoil(monkeypatch, step, lambda _, given: given[0])
+        with pytest.raises(RuntimeError, match=f"{name}: the result differs"):
+            _checking.run(getattr(scatterops, name), *arguments)
+
+
 def test_a_bad_index_raises_at_once(device):
     with pytest.raises(IndexError, match="gather: index holds 5"):
         gather(torch.ones(2, device=device), torch.tensor([5], device=device))

@@ -123,7 +123,7 @@ def gather_scatter(
         raise _arguments.wrong_shape(name, "x", x, f"a row for each of {edges.size[0]} sources")
     if weight is not None:
         weight = _weights(name, weight, x, edges._sides[0].shape[0])
-    out: Tensor = _messages.gather_scatter(x, weight, reduce, *edges._sides)
+    out: Tensor = _messages.gather_scatter(x, weight, reduce, name, *edges._sides)
     return out
 
 

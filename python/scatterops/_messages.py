@@ -48,13 +48,17 @@ group_edges = define(
 )
 
 
-def _fake_gather_scatter(x: Tensor, weight: Tensor | None, reduce: str, *sides: Tensor) -> Tensor:
+def _fake_gather_scatter(
+    x: Tensor, weight: Tensor | None, reduce: str, label: str, *sides: Tensor
+) -> Tensor:
     return x.new_empty(sides[6].shape[0] - 1, *x.shape[1:])
 
 
-def _gather_scatter(x: Tensor, weight: Tensor | None, reduce: str, *sides: Tensor) -> Tensor:
-    out = _fake_gather_scatter(x, weight, reduce, *sides)
-    _native.gather_scatter(out, None, x, weight, reduce, sides[5:])
+def _gather_scatter(
+    x: Tensor, weight: Tensor | None, reduce: str, label: str, *sides: Tensor
+) -> Tensor:
+    out = _fake_gather_scatter(x, weight, reduce, label, *sides)
+    _native.gather_scatter(out, None, x, weight, reduce, label, sides[5:])
     return out
 
 
@@ -64,10 +68,10 @@ def _fake_with_arg(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _with_arg(
-    x: Tensor, weight: Tensor | None, reduce: str, *sides: Tensor
+    x: Tensor, weight: Tensor | None, reduce: str, label: str, *sides: Tensor
 ) -> tuple[Tensor, Tensor]:
-    results = _fake_with_arg(x, weight, reduce, *sides)
-    _native.gather_scatter(*results, x, weight, reduce, sides[5:])
+    results = _fake_with_arg(x, weight, reduce, label, *sides)
+    _native.gather_scatter(*results, x, weight, reduce, label, sides[5:])
     return results
 
 
@@ -85,9 +89,11 @@ class _Sum(_torch_private.Function):  # type: ignore[misc]
     """Or a mean. The gradient of `x` goes back along the edges."""
 
     @staticmethod
-    def forward(ctx: Any, run: Any, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
-        ctx.reduce = rest[0]
-        _gradients.save(ctx, None, None if weight is None else x, weight, *rest[1:])
+    def forward(ctx: Any, run: Any, x: Tensor, weight: Tensor | None, rest: Any) -> Any:
+        """The sides never change, so they are kept without the cost of saving ten tensors."""
+        ctx.reduce, ctx.sides = rest[0], rest[2:]
+        if weight is not None:
+            _gradients.save(ctx, None, x, weight)
         ctx.set_materialize_grads(False)
         return run(x, weight, *rest)
 
@@ -95,25 +101,27 @@ class _Sum(_torch_private.Function):  # type: ignore[misc]
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return _gradients.only(ctx)
-        (_, x, weight, *sides), grad = ctx.saved_tensors, _gradients.dense(grad)
+        saved: Any = ctx.saved_tensors or (None,) * 3
+        _, x, weight = saved
+        sides, grad = ctx.sides, _gradients.dense(grad)
         if ctx.reduce == "mean":
             counts = sides[6].diff().clamp(1)
             grad = (widened(grad) / counts.view(counts.shape[0], *[1] * (grad.dim() - 1))).to(
                 grad.dtype
             )
         _, of_x, of_weight = ctx.needs_input_grad[:3]
-        to_x = gather_scatter(grad, weight, "sum", *_reversed(sides)) if of_x else None
+        to_x = gather_scatter(grad, weight, "sum", "", *_reversed(sides)) if of_x else None
         return _gradients.only(
             ctx, to_x, edge_dots(grad, x, weight.shape[1], *sides) if of_weight else None
         )
 
     @_gradients.nestable
     def jvp(ctx: Any, _: None, of_x: Tensor | None, of_weight: Tensor | None, *__: Any) -> Any:
-        _, x, weight, *sides = ctx.saved_tensors
-        total = 0 if of_x is None else gather_scatter(of_x, primal(weight), ctx.reduce, *sides)
+        (_, x, weight), sides = ctx.saved_tensors or (None,) * 3, ctx.sides
+        total = 0 if of_x is None else gather_scatter(of_x, primal(weight), ctx.reduce, "", *sides)
         if of_weight is None:
             return total
-        return total + gather_scatter(primal(x), of_weight, ctx.reduce, *sides)
+        return total + gather_scatter(primal(x), of_weight, ctx.reduce, "", *sides)
 
 
 class _Dots(_torch_private.Function):  # type: ignore[misc]
@@ -126,8 +134,8 @@ class _Dots(_torch_private.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _, own, x, *sides = ctx.saved_tensors
-        to_own = gather_scatter(x, grad, "sum", *sides)
-        return _gradients.only(ctx, to_own, gather_scatter(own, grad, "sum", *_reversed(sides)))
+        to_own = gather_scatter(x, grad, "sum", "", *sides)
+        return _gradients.only(ctx, to_own, gather_scatter(own, grad, "sum", "", *_reversed(sides)))
 
     @_gradients.nestable
     def jvp(ctx: Any, _: None, of_own: Tensor, of_x: Tensor, *__: Any) -> Any:
@@ -148,7 +156,7 @@ class _Choice(_torch_private.Function):  # type: ignore[misc]
     def forward(ctx: Any, run: Any, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
         out, arg = run(x, weight, *rest)
         ctx.shape, ctx.dtype = x.shape, x.dtype
-        _gradients.save(ctx, None, None if weight is None else x, weight, arg, rest[1])
+        _gradients.save(ctx, None, None if weight is None else x, weight, arg, rest[2])
         ctx.set_materialize_grads(False)
         return out, arg
 
@@ -198,13 +206,15 @@ class _Choice(_torch_private.Function):  # type: ignore[misc]
         return total.view(arg.shape).to(ctx.dtype), None
 
 
-def _differentiate(run: Any, x: Tensor, weight: Tensor | None, reduce: str, *sides: Tensor) -> Any:
+def _differentiate(
+    run: Any, x: Tensor, weight: Tensor | None, reduce: str, label: str, *sides: Tensor
+) -> Any:
     if reduce in _gradients.CHOICES:
-        return gather_scatter_with_arg(x, weight, reduce, *sides)[0]
-    return _Sum.apply(run, x, weight, reduce, *sides)
+        return gather_scatter_with_arg(x, weight, reduce, label, *sides)[0]
+    return _Sum.apply(run, x, weight, (reduce, label, *sides))
 
 
-_MESSAGES = f"Tensor x, Tensor? weight, str reduce, {_SIDES}"
+_MESSAGES = f"Tensor x, Tensor? weight, str reduce, str label, {_SIDES}"
 gather_scatter = define(
     f"gather_scatter({_MESSAGES}) -> Tensor", _gather_scatter, _fake_gather_scatter, _differentiate
 )

@@ -125,6 +125,7 @@ int main(void) {
     test_indexing();
     test_histograms();
     test_pairs();
+    test_edges();
     end_tests();
     return 0;
 }

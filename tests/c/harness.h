@@ -49,5 +49,6 @@ void test_voxels(void);
 void test_indexing(void);
 void test_histograms(void);
 void test_pairs(void);
+void test_edges(void);
 
 #endif

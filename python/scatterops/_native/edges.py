@@ -6,7 +6,7 @@ from torch import Tensor
 
 from scatterops._capi import ffi, lib
 from scatterops._native.calls import call
-from scatterops._native.rows import FILL
+from scatterops._native.rows import FILL, runs_guess
 from scatterops._native.structs import (
     NULL,
     OPTIONS_BYTES,
@@ -35,21 +35,19 @@ def group_edges(sides: Index, src: Tensor, dst: Tensor, sources: int, targets: i
 
 
 def gather_scatter(
-    out: Tensor, arg: Tensor | None, x: Tensor, weight: Tensor | None, reduce: str, side: Index
+    out: Tensor,
+    arg: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    reduce: str,
+    label: str,
+    side: Index,
 ) -> None:
     (_x, rows), (_weight, weights) = matrix(x), (None, NULL) if weight is None else matrix(weight)
     args: Any = NULL if arg is None else ffi.new("scatterops_array[]", fresh(arg))
     options = [(OPTIONS_BYTES, REDUCTIONS[reduce], FILL, True, NULL, args)]
-    call(
-        lib.scatterops_gather_scatter,
-        "gather_scatter",
-        x,
-        fresh(out),
-        rows,
-        _side(side),
-        weights,
-        options,
-    )
+    arguments = fresh(out), rows, _side(side), weights, options
+    call(lib.scatterops_gather_scatter, label, x, *arguments, guess=runs_guess(x, side[4].numel()))
 
 
 def edge_dots(out: Tensor, own: Tensor, x: Tensor, side: Index) -> None:

@@ -30,7 +30,7 @@ REPLACE: int = lib.SCATTEROPS_REPLACE
 UPDATE: int = lib.SCATTEROPS_UPDATE
 
 _SHORT = 1 << 16  # up to so many entries, asking C for the size of the workspace is a cost
-_SHORT_BYTES = 1 << 25  # likewise for rows by a Groups
+_SHORT_RUNS = 1 << 21  # likewise for those of a Groups
 _ID_TYPES = {dtype: NUMBER_TYPES[dtype] for dtype in (torch.int32, torch.int64)}
 
 # For `common_call`: by reduction, and then by whether it is deterministic.
@@ -47,9 +47,11 @@ def _around(shape: list[int], dim: int) -> tuple[int, int]:
     return math.prod(shape[:dim]) if dim else 1, math.prod(shape[dim + 1 :])
 
 
-def _tile_guess(src: Tensor) -> int:
-    """Bytes that let a short call reduce runs."""
-    return src.nbytes // 10 + 4096 if src.is_cuda and src.nbytes <= _SHORT_BYTES else 0
+def runs_guess(src: Tensor, length: int) -> int:
+    """Bytes that let a short call reduce so many rows like those of `src`, by a `Groups`."""
+    if not src.is_cuda or length > _SHORT_RUNS:
+        return 0
+    return min(src.nbytes // max(src.shape[0], 1) // 32 + 1, 16) * length + 4096
 
 
 def common_call(
@@ -93,7 +95,7 @@ def common_call(
         sorts = options and options.deterministic and length <= _SHORT
         guess = 16 * length + src.nbytes // 10 + 4096 if sorts else 0
     else:
-        entries, guess = index_struct(groups, size)[1], _tile_guess(src)
+        entries, guess = index_struct(groups, size)[1], runs_guess(src, length)
     call(function, label, src, target, source, entries, options or NULL, guess=guess)
     return out
 
@@ -169,7 +171,7 @@ def scatter(
     options = [
         (OPTIONS_BYTES, REDUCTIONS[reduce], mode, deterministic, scalar(alpha, factor), args)
     ]
-    guess = 0 if index[1] is None else _tile_guess(src)
+    guess = 0 if index[1] is None or dim else runs_guess(src, src.shape[0])
     call(lib.scatterops_scatter, label, src, target, source, entries, options, guess=guess)
     if out is not None:
         write_back(out, result)
