@@ -47,13 +47,9 @@ SO_FLOATS(NUMBER) /* NOLINT(bugprone-macro-parentheses) */
 #undef NUMBER
 
 static void dot_task(int64_t first, int64_t last, void *state) {
-#define NUMBER(NAME, name, ...) [SCATTEROPS_##NAME] = dots_##name,
-    static void (*const dots[])(const so_dot_job *, int64_t, int64_t,
-                                int64_t) = {SO_FLOATS(NUMBER)};
-#undef NUMBER
     const so_dot_job *job = state;
     const int64_t fetched = so_min(so_row_bytes(&job->x), SO_PREFETCH_BYTES);
-    const int64_t ahead = job->x.data ? so_rows_ahead(fetched) : last;
+    const int64_t ahead = job->x.data ? so_rows_ahead(so_max(fetched, 1)) : last;
     for (int64_t place = first; place < last; ++place) {
         const int64_t row = so_safe_group(job->neighbours[place], job->x.rows);
         const int64_t group = so_safe_group(so_get(job->runs.group, place), job->runs.size);
@@ -61,7 +57,11 @@ static void dot_task(int64_t first, int64_t last, void *state) {
             so_prefetch(so_address(&job->x, 0,
                                    so_safe_entry(job->neighbours[place + ahead], job->x.rows), 0),
                         fetched);
-        dots[job->x.dtype](job, so_row_at(&job->runs, place), row < 0 ? -1 : group, row);
+#define NUMBER(NAME, name, ...)                                                                    \
+    if (job->x.dtype == SCATTEROPS_##NAME)                                                         \
+        dots_##name(job, so_row_at(&job->runs, place), row < 0 ? -1 : group, row);
+        SO_FLOATS(NUMBER)
+#undef NUMBER
     }
 }
 
