@@ -65,7 +65,8 @@ def training(inputs: Inputs, kind: str, anew: bool = False, replayed: bool = Fal
     (network, theirs), build = both_networks(kind, inputs.device, **options), KINDS[kind][2]
     edges = build(ends, nodes)
     peers = {"PyG": partial(step, theirs, x, ends, labels)}
-    if inputs.shrink == 1 and not anew:
+    # Compiled by PyTorch 2.11, the backward pass of GATConv fails with a misaligned address.
+    if inputs.shrink == 1 and not anew and kind != "GAT":
         peers["PyG, compiled"] = partial(step, torch.compile(theirs), x, ends, labels)
 
     def eagerly() -> dict[str, Tensor]:
