@@ -6,9 +6,9 @@
 
 #include "cpu/cpu.h"
 
-/* malloc maps a block of FRESH_BYTES or more anew each time, and its page faults then take longer
- * than the kernel. */
-enum { FRESH_BYTES = 32 << 20, HUGE_PAGE_BYTES = 2 << 20 };
+/* malloc often maps a block of FRESH_BYTES or more anew, and its page faults then take longer than
+ * the kernel. */
+enum { FRESH_BYTES = 8 << 20, HUGE_PAGE_BYTES = 2 << 20 };
 
 void so_cpu_will_fill(const scatterops_array *out) {
     const int64_t bytes = out->outer * out->rows * so_row_bytes(out);

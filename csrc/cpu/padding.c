@@ -24,11 +24,14 @@ static void look_ahead(const so_pad_job *job, so_span span, int64_t slot, int64_
                            so_member(job, span, slot + ROWS_AHEAD) * job->src.row_stride * bytes);
 }
 
+/* Zeros are written beforehand, for many groups at once. */
+static bool pads_with_zeros(const so_pad_job *job) {
+    return !job->mean && job->out.data && !job->pattern[0] && !job->pattern[1];
+}
+
 static void write_padding(const so_pad_job *job, char *to, size_t bytes) {
-    if (!job->pattern[0] && !job->pattern[1]) {
-        memset(to, 0, bytes);
+    if (pads_with_zeros(job))
         return;
-    }
     for (; bytes >= sizeof job->pattern; bytes -= sizeof job->pattern, to += sizeof job->pattern)
         memcpy(to, job->pattern, sizeof job->pattern);
     memcpy(to, job->pattern, bytes);
@@ -81,9 +84,14 @@ typedef struct dealing {
 /* Groups are dealt round, as the early ones are the fuller in order of first appearance. */
 static inline void finish_hand(const dealing *deal, int64_t hand) {
     const int64_t size = deal->job.lists.size;
-    for (int64_t first = hand * deal->groups; first < size; first += deal->hands * deal->groups)
-        for (int64_t group = first; group < so_min(first + deal->groups, size); ++group)
+    const int64_t bytes = deal->job.capacity * so_row_bytes(&deal->job.out);
+    for (int64_t first = hand * deal->groups; first < size; first += deal->hands * deal->groups) {
+        const int64_t last = so_min(first + deal->groups, size);
+        if (pads_with_zeros(&deal->job))
+            memset((char *)deal->job.out.data + first * bytes, 0, (size_t)((last - first) * bytes));
+        for (int64_t group = first; group < last; ++group)
             finish_group(&deal->job, group);
+    }
 }
 
 SO_CPU_TASK(pad_task, dealing, finish_hand)
