@@ -50,6 +50,30 @@ SO_INLINE float so_ungrouped_value(so_statistic statistic) {
     return statistic.kind == SCATTEROPS_LOG_SOFTMAX && !statistic.backward ? -INFINITY : 0;
 }
 
+#ifdef __CUDACC__
+SO_INLINE float so_short_exp(float x) {
+    return expf(x);
+}
+#else
+/* Exact to float32, as expf is, but a loop over it vectorises. */
+SO_INLINE double so_short_exp(double x) {
+    const double limit = 200;        /* far past the range of float32 */
+    const double rounder = 0x1.8p52; /* a sum with it has the nearest integer as its last bits */
+    const double bounded = x < -limit ? -limit : x > limit ? limit : x;
+    union {
+        double value;
+        uint64_t bits;
+    } power = {bounded * 1.4426950408889634 + rounder};
+    const double rest = bounded - (power.value - rounder) * 0.6931471805599453;
+    power.bits = (power.bits + 1023) << 52;
+    const double square = rest * rest; /* Taylor's series, in two halves that overlap in time */
+    const double low = (1 + rest) + square * (1.0 / 2 + rest * (1.0 / 6));
+    const double high =
+        (1.0 / 24 + rest * (1.0 / 120)) + square * (1.0 / 720 + rest * (1.0 / 5040));
+    return x < -limit ? 0 : (low + square * square * high) * power.value;
+}
+#endif
+
 /* For summaries of type S. `single` tells that float32 is exact enough for an exponential. */
 #define SO_SUMMARIES(S)                                                                            \
     typedef struct so_summary_##S {                                                                \
@@ -57,7 +81,7 @@ SO_INLINE float so_ungrouped_value(so_statistic statistic) {
     } so_summary_##S;                                                                              \
                                                                                                    \
     SO_INLINE S so_exp_##S(S x, bool single) {                                                     \
-        return single ? (S)expf((float)x) : (S)exp((double)x);                                     \
+        return single ? (S)so_short_exp(x) : (S)exp((double)x);                                    \
     }                                                                                              \
                                                                                                    \
     SO_INLINE so_summary_##S so_summary_of_##S(so_summary_kind kind, S x, S grad) {                \

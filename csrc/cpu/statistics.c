@@ -45,12 +45,11 @@ static inline void look_ahead(const so_statistic_job *job, int64_t place) {
         __builtin_prefetch(so_address(&job->out, 0, row, 0));
 }
 
-/* Inlined with `kind` a constant. */
+/* Inlined with constants for `statistic` and `single`, so that its loops vectorise. */
 static inline __attribute__((always_inline)) void take_run(const columns *part, so_run run,
-                                                           so_summary_kind kind) {
+                                                           so_statistic statistic, bool single) {
     const so_statistic_job *job = part->job;
-    const so_statistic statistic = job->statistic;
-    const bool single = part->single;
+    const so_summary_kind kind = so_summary_for(statistic);
     const bool with_grad = kind == SO_PRODUCTS || kind == SO_GRADIENTS;
     so_summary_double summaries[SO_STRIP_WIDTH];
     so_strip x;
@@ -94,6 +93,22 @@ static inline __attribute__((always_inline)) void take_run(const columns *part, 
     }
 }
 
+SO_VECTORISED __attribute__((flatten)) static void take_any_run(const columns *part, so_run run) {
+    const so_statistic given = part->job->statistic;
+#define EXPONENTIAL(KIND, BACKWARD)                                                                \
+    if (part->single && given.kind == SCATTEROPS_##KIND && given.backward == (BACKWARD)) {         \
+        take_run(part, run, (so_statistic){SCATTEROPS_##KIND, BACKWARD, 0}, true);                 \
+        return;                                                                                    \
+    }
+    EXPONENTIAL(SOFTMAX, false)
+    EXPONENTIAL(LOG_SOFTMAX, false)
+    EXPONENTIAL(LOG_SOFTMAX, true)
+    EXPONENTIAL(LOGSUMEXP, false)
+    EXPONENTIAL(LOGSUMEXP, true)
+#undef EXPONENTIAL
+    take_run(part, run, given, part->single);
+}
+
 static columns columns_of(const so_statistic_job *job, int64_t outer, int64_t inner) {
     columns part = {job,
                     &so_loops[job->src.dtype],
@@ -108,15 +123,11 @@ static columns columns_of(const so_statistic_job *job, int64_t outer, int64_t in
 
 static void runs_task(int64_t first, int64_t last, void *state) {
     const so_statistic_job *job = state;
-    const so_summary_kind kind = so_summary_for(job->statistic);
     for (so_run run = so_before_runs(&job->runs, first, last); so_next_run(&job->runs, &run, last);)
         for (int64_t outer = 0; outer < job->src.outer; ++outer)
             for (int64_t inner = 0; inner < job->src.inner; inner += SO_STRIP_WIDTH) {
                 const columns part = columns_of(job, outer, inner);
-                if (kind == SO_EXPONENTIALS)
-                    take_run(&part, run, SO_EXPONENTIALS);
-                else
-                    take_run(&part, run, kind);
+                take_any_run(&part, run);
             }
 }
 

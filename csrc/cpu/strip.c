@@ -3,6 +3,8 @@
 
 #include "common/types.h"
 
+enum { HELD_BYTES = 256 };
+
 /* Asks for the row that comes some way after `place`. */
 static inline __attribute__((always_inline)) void prefetch(const so_columns *from,
                                                            const so_entries *runs, int64_t place,
@@ -32,27 +34,53 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
             statement;                                                                             \
         }
 
+/* Runs `statement` for each place, with its `entry`, the `row` that it reads and its `alpha`. */
+#define FOR_PLACES(T, A, statement)                                                                \
+    const A common = SO_SCALAR(A, *from->alpha);                                                   \
+    const so_entries entries = *runs;                                                              \
+    prefetch(from, &entries, first - 1, width, sizeof(T)); /* for the row that was loaded */       \
+    for (int64_t place = first; place < last; ++place) {                                           \
+        const int64_t entry = so_row_at(&entries, place);                                          \
+        const int64_t row = from->neighbours ? so_source_at(from, &entries, place) : entry;        \
+        const A alpha =                                                                            \
+            from->weights ? *(const A *)(from->weights + entry * from->weight_stride) : common;    \
+        prefetch(from, &entries, place, width, sizeof(T));                                         \
+        statement                                                                                  \
+    }
+
 #define DEFINE_FOLD(function, T, A, widen, statement)                                              \
     SO_VECTORISED static void function(so_strip *restrict strip, const so_columns *from,           \
                                        const so_entries *runs, int64_t first, int64_t last) {      \
-        const A common = SO_SCALAR(A, *from->alpha);                                               \
         const int width = strip->width;                                                            \
         A *values = strip->values.as_##A;                                                          \
-        const so_entries entries = *runs;                                                          \
-        prefetch(from, &entries, first - 1, width, sizeof(T)); /* for the row that was loaded */   \
-        for (int64_t place = first; place < last; ++place) {                                       \
-            const int64_t entry = so_row_at(&entries, place);                                      \
-            const int64_t row = from->neighbours ? so_source_at(from, &entries, place) : entry;    \
-            const A alpha = from->weights                                                          \
-                                ? *(const A *)(from->weights + entry * from->weight_stride)        \
-                                : common;                                                          \
-            prefetch(from, &entries, place, width, sizeof(T));                                     \
-            FOR_ROW(T, A, widen, statement)                                                        \
-        }                                                                                          \
+        FOR_PLACES(T, A, FOR_ROW(T, A, widen, statement))                                          \
     }
 
+/* Contiguous rows are taken HELD_BYTES of accumulators at a time, which stay in registers. */
 #define DEFINE_COMBINING(REDUCE, op, identity, name, T, A, widen)                                  \
-    DEFINE_FOLD(fold_##name##_##REDUCE, T, A, widen, values[at] = values[at] op value)
+    DEFINE_FOLD(any_##name##_##REDUCE, T, A, widen, values[at] = values[at] op value)              \
+    SO_VECTORISED static void fold_##name##_##REDUCE(                                              \
+        so_strip *restrict strip, const so_columns *given, const so_entries *runs, int64_t first,  \
+        int64_t last) {                                                                            \
+        enum { width = HELD_BYTES / sizeof(A) };                                                   \
+        if (given->inner_stride != 1 || strip->width % width) {                                    \
+            any_##name##_##REDUCE(strip, given, runs, first, last);                                \
+            return;                                                                                \
+        }                                                                                          \
+        for (int start = 0; start < strip->width; start += width) {                                \
+            so_columns part = *given;                                                              \
+            const so_columns *from = &part;                                                        \
+            part.data = (T *)given->data + start;                                                  \
+            part.inner_stride = 1;                                                                 \
+            A *values = strip->values.as_##A + start;                                              \
+            A held[width];                                                                         \
+            for (int at = 0; at < width; ++at)                                                     \
+                held[at] = values[at];                                                             \
+            FOR_PLACES(T, A, FOR_ROW(T, A, widen, held[at] = held[at] op value))                   \
+            for (int at = 0; at < width; ++at)                                                     \
+                values[at] = held[at];                                                             \
+        }                                                                                          \
+    }
 
 #define DEFINE_CHOOSING(REDUCE, stays, name, T, A, widen)                                          \
     DEFINE_FOLD(fold_##name##_##REDUCE, T, A, widen, {                                             \
