@@ -17,8 +17,8 @@ targets := $(or $(strip $(foreach a,$(architectures:+PTX=),$(call code,$(a),sm))
 includes := -I../include -I.
 compile_c := $(CC) -std=c11 -O3 -fPIC -fwrapv -ffp-contract=off -fno-trapping-math -Wall \
     -Wextra $(includes) $(CFLAGS)
-compile_cu := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-Wall --fmad=false $(targets) $(includes) \
-    $(NVCCFLAGS)
+compile_cu := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-Wall --fmad=false -Xfatbin=-compress-all \
+    $(targets) $(includes) $(NVCCFLAGS)
 link_flags := --version-script=exports.map -z defs -soname libscatterops.so
 
 sources := $(wildcard api/*.c cpu/*.c)

@@ -11,19 +11,19 @@
 #include <cuda_fp16.h>
 
 SO_INLINE float so_from_float16(uint16_t bits) {
-    return __half2float(__ushort_as_half(bits));
+    return __half2float(__half_raw{bits});
 }
 
 SO_INLINE uint16_t so_to_float16(float value) {
-    return __half_as_ushort(__float2half_rn(value));
+    return __half_raw(__float2half_rn(value)).x;
 }
 
 SO_INLINE float so_from_bfloat16(uint16_t bits) {
-    return __bfloat162float(__ushort_as_bfloat16(bits));
+    return __bfloat162float(__nv_bfloat16_raw{bits});
 }
 
 SO_INLINE uint16_t so_to_bfloat16(float value) {
-    return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+    return __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;
 }
 
 #else

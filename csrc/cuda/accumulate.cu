@@ -155,7 +155,7 @@ static __device__ __forceinline__ void finish(const sum_plan &plan, int64_t firs
 /* ---- Kernels ---- */
 
 template <typename Number, int V>
-static __global__ void __launch_bounds__(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
+static __global__ void SO_RESIDENT(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
     add_rows(const __grid_constant__ sum_plan plan) {
     typedef so_sum_type<Number> T;
     __shared__ uint4 memory[SO_SUM_CACHE_BYTES / sizeof(uint4)];
@@ -264,9 +264,9 @@ static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job
         grid.x = (unsigned)so_max(grid.x, clearing);
         plan.one_launch = true;
         void *parameters[] = {&plan};
-        return so_cuda_status(call->label,
-                              cudaLaunchCooperativeKernel(add_rows<Number, V>, grid, SO_SUM_THREADS,
-                                                          parameters, 0, so_stream(call)));
+        return so_cuda_status(call->label, cudaLaunchCooperativeKernel(
+                                               (const void *)add_rows<Number, V>, grid,
+                                               SO_SUM_THREADS, parameters, 0, so_stream(call)));
     }
     SO_TRY(so_clear(call, sums.data, plan.elements * sizeof(T)));
     SO_TRY(so_clear(call, plan.counts, sums.rows * sizeof *plan.counts));

@@ -37,6 +37,20 @@ scatterops_status so_cuda_status(const char *label, cudaError_t error);
 
 enum { SO_WARP = 32, SO_MAX_GRID_Y = 65535 };
 
+/* The threads that a processor holds. */
+#if __CUDA_ARCH__ == 750
+#define SO_MOST_THREADS 1024
+#elif __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10
+#define SO_MOST_THREADS 2048
+#else
+#define SO_MOST_THREADS 1536
+#endif
+
+/* Caps a kernel's registers so that a processor holds so many blocks, or as many as it can. */
+#define SO_RESIDENT(threads, blocks)                                                               \
+    __launch_bounds__(                                                                             \
+        threads, (blocks) * (threads) <= SO_MOST_THREADS ? (blocks) : SO_MOST_THREADS / (threads))
+
 static inline cudaStream_t so_stream(const so_call *call) {
     return (cudaStream_t)call->context->stream;
 }
@@ -65,8 +79,9 @@ static scatterops_status so_launch(so_call *call, void (*kernel)(Parameters...),
     if (call->sizing || grid.x == 0)
         return SCATTEROPS_OK;
     void *pointers[] = {&parameters...};
-    return so_cuda_status(call->label, cudaLaunchKernel(kernel, grid, block.threads, pointers,
-                                                        block.shared_bytes, so_stream(call)));
+    return so_cuda_status(call->label,
+                          cudaLaunchKernel((const void *)kernel, grid, block.threads, pointers,
+                                           block.shared_bytes, so_stream(call)));
 }
 
 /* Likewise while sizing, or for no memory. */

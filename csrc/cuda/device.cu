@@ -14,12 +14,34 @@ const char *scatterops_build_info(void) {
     return text;
 }
 
+#define TEXT(value) #value
+#define NUMBER(macro) TEXT(macro)
+
+/* What to install, where the build and the machine do not go together. */
+static const char *advice_for(cudaError_t error) {
+    switch (error) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+        return "; it has no kernels for this GPU, so install scatterops from source on this "
+               "machine, "
+               "or with the GPU's architecture in TORCH_CUDA_ARCH_LIST";
+    case cudaErrorInsufficientDriver:
+    case cudaErrorCallRequiresNewerDriver:
+    case cudaErrorUnsupportedPtxVersion:
+        return "; install an NVIDIA driver for CUDA " NUMBER(__CUDACC_VER_MAJOR__) "." NUMBER(
+            __CUDACC_VER_MINOR__) " or later, or install scatterops from source with the nvcc of "
+                                  "the CUDA version that nvidia-smi shows";
+    default:
+        return "";
+    }
+}
+
 scatterops_status so_cuda_status(const char *label, cudaError_t error) {
     if (error == cudaSuccess)
         return SCATTEROPS_OK;
     (void)cudaGetLastError(); /* or CUB would report it again in the next call */
-    return so_fail(label, SCATTEROPS_ERROR_CUDA, "CUDA failed: %s (this build is %s)",
-                   cudaGetErrorString(error), scatterops_build_info());
+    return so_fail(label, SCATTEROPS_ERROR_CUDA, "CUDA failed: %s (this build is %s)%s",
+                   cudaGetErrorString(error), scatterops_build_info(), advice_for(error));
 }
 
 static scatterops_status switch_device(so_call *call, int from, int to) {

@@ -102,7 +102,7 @@ struct wider {
 };
 
 template <typename Sample>
-static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
+static __global__ void SO_RESIDENT(SO_BIN_THREADS, 1)
     find_extremes(const __grid_constant__ bin_plan plan) {
     typedef std::conditional_t<std::is_same_v<typename Sample::value, float>, float, double> E;
     typedef cub::BlockReduce<so_extremes, SO_BIN_THREADS> reducer;
@@ -141,7 +141,7 @@ static __device__ __forceinline__ void count_by(const bin_plan &plan, const Find
 }
 
 template <typename Sample, typename Finder, typename Counter>
-static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
+static __global__ void SO_RESIDENT(SO_BIN_THREADS, 1)
     count_samples(const __grid_constant__ bin_plan plan) {
     count_by<Sample, Counter>(plan, Finder(plan));
 }
@@ -149,7 +149,7 @@ static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
 /* Where at most the nearest edge is in doubt, a sample needs no branch. Its bin starts at that
  * edge, or is the one before. Samples outside, and NaN, go to a counter at either end. */
 template <typename Sample, typename Finder>
-static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
+static __global__ void SO_RESIDENT(SO_BIN_THREADS, 1)
     count_evenly(const __grid_constant__ bin_plan plan) {
     typedef typename Finder::edge E;
     const Finder finder(plan);
@@ -185,7 +185,7 @@ static __global__ void __launch_bounds__(SO_BIN_THREADS, 1)
 }
 
 template <typename Sample, typename Finder>
-static __global__ void __launch_bounds__(SO_BIN_THREADS, 2)
+static __global__ void SO_RESIDENT(SO_BIN_THREADS, 2)
     write_bins(const __grid_constant__ bin_plan plan) {
     const Finder finder(plan);
     so_each_sample<Sample, false>(plan.job.samples, [&](auto x, int64_t position) {

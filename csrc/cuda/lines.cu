@@ -129,7 +129,7 @@ static __device__ __forceinline__ void take_entries(typename Kind::cell *cells,
 }
 
 template <typename Kind>
-static __global__ void __launch_bounds__(SO_LINE_THREADS, SO_LINE_BLOCKS_PER_SM)
+static __global__ void SO_RESIDENT(SO_LINE_THREADS, SO_LINE_BLOCKS_PER_SM)
     scatter_lines(const __grid_constant__ line_plan plan) {
     typedef typename Kind::stored T;
     __shared__ typename Kind::cell cells[SO_LINES_BYTES / sizeof(typename Kind::cell)];

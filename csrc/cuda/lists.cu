@@ -200,7 +200,7 @@ static __device__ __forceinline__ void rank_long_list(const list_plan &plan, int
 }
 
 /* The first blocks take the long lists, so that those start first. */
-static __global__ void __launch_bounds__(SO_BLOCK, SO_LIST_BLOCKS_PER_SM)
+static __global__ void SO_RESIDENT(SO_BLOCK, SO_LIST_BLOCKS_PER_SM)
     rank_lists(const __grid_constant__ list_plan plan) {
     if (blockIdx.x >= plan.long_blocks)
         return rank_short_list(plan, so_thread() - plan.long_blocks * SO_BLOCK);

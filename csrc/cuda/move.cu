@@ -108,7 +108,7 @@ static __device__ __forceinline__ void find_routes(route *routes, Mover &mover,
 }
 
 template <typename Mover>
-static __global__ void __launch_bounds__(SO_BLOCK, SO_MOVE_BLOCKS_PER_SM)
+static __global__ void SO_RESIDENT(SO_BLOCK, SO_MOVE_BLOCKS_PER_SM)
     move(const __grid_constant__ move_plan plan) {
     __shared__ route routes[SO_MOVE_ROWS];
     __shared__ Mover mover;

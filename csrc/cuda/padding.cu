@@ -111,7 +111,7 @@ static __device__ __forceinline__ void write_tile(const pad_plan &plan) {
 
 /* Without tiles, the blocks only describe. */
 template <typename Word, int V>
-static __global__ void __launch_bounds__(SO_BLOCK, SO_PAD_BLOCKS_PER_SM)
+static __global__ void SO_RESIDENT(SO_BLOCK, SO_PAD_BLOCKS_PER_SM)
     pad(const __grid_constant__ pad_plan plan) {
     if (plan.total > 0)
         write_tile<Word, V>(plan);

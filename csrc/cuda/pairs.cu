@@ -135,7 +135,7 @@ static __device__ __forceinline__ void combine_piece(const so_pair_work &work, c
 }
 
 template <int SLOTS>
-static __global__ void __launch_bounds__(SO_BLOCK, SO_PAIR_BLOCKS_PER_SM)
+static __global__ void SO_RESIDENT(SO_BLOCK, SO_PAIR_BLOCKS_PER_SM)
     transfer(const __grid_constant__ pair_table<SLOTS> table) {
     int at = so_first_pair(&table.work, table.slots, blockIdx.x);
     const uint32_t end_block = table.slots[at].pair.end_block;
@@ -165,6 +165,6 @@ scatterops_status so_cuda_transfer(so_call *call, const so_pair_table *table) {
                              ? (const void *)transfer<SO_PAIR_FEW_SLOTS>
                              : (const void *)transfer<SO_TABLE_SLOTS>;
     void *parameters[] = {(void *)table};
-    return so_cuda_status(call->label, cudaLaunchKernel(kernel, table->work.blocks, SO_BLOCK,
-                                                        parameters, 0, so_stream(call)));
+    return so_cuda_status(call->label, cudaLaunchKernel((const void *)kernel, table->work.blocks,
+                                                        SO_BLOCK, parameters, 0, so_stream(call)));
 }

@@ -29,7 +29,7 @@ static __global__ void __launch_bounds__(rank_tile::threads)
 }
 
 /* `before` holds the running totals of the counts; a lone tile has none. */
-static __global__ void __launch_bounds__(rank_tile::threads, SO_RANK_BLOCKS_PER_SM)
+static __global__ void SO_RESIDENT(rank_tile::threads, SO_RANK_BLOCKS_PER_SM)
     rank_tiles(so_rank_job job, const uint32_t *before, so_recorder recorder) {
     constexpr int OWN = rank_tile::ranker::BINS_TRACKED_PER_THREAD;
     __shared__ rank_tile::ranker::TempStorage storage;

@@ -232,7 +232,7 @@ static __device__ __forceinline__ bool join_teams(Partial &run, int team, const 
 }
 
 template <typename Partial, bool LINKED>
-static __global__ void __launch_bounds__(SO_BLOCK, SO_TILE_BLOCKS_PER_SM - Partial::is_bulky)
+static __global__ void SO_RESIDENT(SO_BLOCK, SO_TILE_BLOCKS_PER_SM - Partial::is_bulky)
     reduce_tiles(const __grid_constant__ tile_plan plan) {
     __shared__ tile_index tile;
     alignas(step_batch) __shared__ uint32_t entries[LINKED ? SO_TILE_ENTRIES : 1];

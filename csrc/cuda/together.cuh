@@ -7,7 +7,7 @@
 
 #include "cuda/cuda.cuh"
 
-#define SO_TOGETHER __launch_bounds__(SO_TOGETHER_THREADS, SO_TOGETHER_BLOCKS_PER_SM)
+#define SO_TOGETHER SO_RESIDENT(SO_TOGETHER_THREADS, SO_TOGETHER_BLOCKS_PER_SM)
 
 static __device__ __forceinline__ void so_wait_for_grid() {
     cooperative_groups::this_grid().sync();
@@ -44,9 +44,9 @@ static scatterops_status so_launch_together(so_call *call, void (*kernel)(Plan),
                                            &each, kernel, SO_TOGETHER_THREADS, 0)));
     const unsigned blocks = min(so_blocks(items, SO_TOGETHER_THREADS), processors * each);
     void *parameters[] = {&plan};
-    return so_cuda_status(call->label,
-                          cudaLaunchCooperativeKernel(kernel, blocks, SO_TOGETHER_THREADS,
-                                                      parameters, 0, so_stream(call)));
+    return so_cuda_status(call->label, cudaLaunchCooperativeKernel((const void *)kernel, blocks,
+                                                                   SO_TOGETHER_THREADS, parameters,
+                                                                   0, so_stream(call)));
 }
 
 #endif

@@ -26,7 +26,7 @@ struct batch {
 };
 
 template <int N>
-static __global__ void __launch_bounds__(SO_BLOCK, blocks_per_sm<N>)
+static __global__ void SO_RESIDENT(SO_BLOCK, blocks_per_sm<N>)
     ravel(const __grid_constant__ so_ravel_job job, so_recorder recorder) {
     const batch<N> own(job.tuples, recorder);
 #pragma unroll
@@ -35,7 +35,7 @@ static __global__ void __launch_bounds__(SO_BLOCK, blocks_per_sm<N>)
 }
 
 template <typename Word, int N>
-static __global__ void __launch_bounds__(SO_BLOCK, blocks_per_sm<N>)
+static __global__ void SO_RESIDENT(SO_BLOCK, blocks_per_sm<N>)
     look_up(so_rows out, so_rows src, const __grid_constant__ so_tuples tuples,
             so_recorder recorder) {
     const batch<N> own(tuples, recorder);
