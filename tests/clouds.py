@@ -1,7 +1,10 @@
 """The table of point clouds that both devices run."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
@@ -79,3 +82,15 @@ CLOUDS = [
 ]
 
 each_cloud = pytest.mark.parametrize("cloud", CLOUDS, ids=lambda one: one.name.replace(" ", "_"))
+
+
+def real_frame(data, at, device):
+    """Its points as they are stored, and its setting with mmcv's results."""
+    setting = json.loads((data / "lidar" / "expected.json").read_text())[at]
+    stored = torch.from_numpy(np.fromfile(data / "lidar" / setting["file"], setting["dtype"]))
+    return stored.view(-1, setting["columns"]).to(device), setting
+
+
+def assert_digests(voxels, setting):
+    for part, name in zip(voxels, ("features", "coords", "counts"), strict=True):
+        assert hashlib.sha256(part.cpu().numpy().tobytes()).hexdigest() == setting["sha256"][name]

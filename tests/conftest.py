@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import scatterops
 
-pytest.register_assert_rewrite("cases")
+pytest.register_assert_rewrite("cases", "clouds")
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,5 +1,8 @@
 """Fast, reproducible gather, scatter, histograms and voxelization for PyTorch."""
 
+import importlib
+from types import ModuleType
+
 from scatterops import reference
 from scatterops._edges import Edges, gather_scatter
 from scatterops._faults import check
@@ -14,7 +17,7 @@ from scatterops._indexing import (
     scatter_nd,
     scatter_nd_,
 )
-from scatterops._library import build_info
+from scatterops._library import build_info, get_include, get_library_dir
 from scatterops._padding import from_padded, to_padded
 from scatterops._pairs import TensorPairs, add_many_, copy_many_
 from scatterops._scatter import scatter, scatter_, scatter_max, scatter_min
@@ -42,6 +45,8 @@ __all__ = [
     "gather_elements",
     "gather_nd",
     "gather_scatter",
+    "get_include",
+    "get_library_dir",
     "group_rank",
     "histogram",
     "points_to_voxels",
@@ -62,3 +67,10 @@ __all__ = [
     "voxel_coords",
     "voxelize",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`compat` is imported when it is first used."""
+    if name != "compat":
+        raise AttributeError(f"module 'scatterops' has no attribute {name!r}")
+    return importlib.import_module("scatterops.compat")

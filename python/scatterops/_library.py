@@ -1,4 +1,6 @@
-"""The library's statuses as exceptions, and what it was built with."""
+"""The library's statuses as exceptions, what it was built with, and where its files are."""
+
+from pathlib import Path
 
 from scatterops._capi import ffi, lib
 
@@ -19,3 +21,13 @@ def raise_for(status: int) -> None:
 def build_info() -> str:
     """The back ends of this build: "CPU only", or the CUDA version and architectures."""
     return str(ffi.string(lib.scatterops_build_info()).decode())
+
+
+def get_include() -> str:
+    """The folder of scatterops.h, for a C or C++ compiler."""
+    return str(Path(get_library_dir(), "include"))
+
+
+def get_library_dir() -> str:
+    """The folder of libscatterops.so."""
+    return str(Path(__file__).resolve().parent)

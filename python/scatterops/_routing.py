@@ -15,13 +15,13 @@ INDEX = "Tensor ids, Tensor? offsets, Tensor? sorted_ids, Tensor? order"
 CLOUD = "Tensor points, float[] grid, Tensor? offsets"
 
 _LIBRARY = torch.library.Library("scatterops", "DEF")
-_PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are in memory of its own: no subclass, wrapper, lazy zero or meta."""
     try:
-        return type(tensor) in _PLAIN_CLASSES and (
+        return type(tensor) in PLAIN_CLASSES and (
             tensor.data_ptr() != 0 or (tensor.numel() == 0 and not tensor.is_meta)
         )
     except RuntimeError:
@@ -81,6 +81,11 @@ def define(
         return kernel(*arguments)
 
     return call
+
+
+def define_composite(schema: str, function: Callable[..., Any]) -> None:
+    """Registers an operator that only calls others, and so has their derivatives."""
+    _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
 
 
 def has_derivative(tensor: Tensor) -> bool:

@@ -1,0 +1,21 @@
+"""Stand-ins for torch_scatter, PyG's helpers, mmcv and spconv, over this library's operations."""
+
+import sys
+
+from scatterops.compat import mmcv, spconv, torch_scatter
+from scatterops.compat._pyg import patch_pyg, unpatch_pyg
+
+__all__ = ["install", "mmcv", "patch_pyg", "spconv", "torch_scatter", "unpatch_pyg"]
+
+
+def install() -> None:
+    """Makes `import torch_scatter` and its submodules give `compat.torch_scatter`.
+
+    Call it first: a module that has imported the real package already keeps that.
+    """
+    sys.modules["torch_scatter"] = torch_scatter
+    for name in ("scatter", "segment_coo", "segment_csr", "utils", "composite"):
+        sys.modules[f"torch_scatter.{name}"] = sys.modules[f"{torch_scatter.__name__}.{name}"]
+    for name in ("softmax", "logsumexp", "std"):  # one module holds all three here
+        sys.modules[f"torch_scatter.composite.{name}"] = torch_scatter.composite
+        setattr(torch_scatter.composite, name, torch_scatter.composite)

@@ -1,0 +1,135 @@
+"""PyG's `scatter`, `segment`, `softmax` and row lookup, on this library's kernels."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import scatterops
+from scatterops import _native, _routing
+from scatterops.compat.torch_scatter import segment_csr
+
+_REDUCTIONS = {
+    **{name: name for name in ("sum", "mean", "min", "max")},
+    **{"add": "sum", "mul": "prod", "amin": "min", "amax": "max", "any": "assign"},
+}
+
+# PyG's own functions, by name, from the first patch on.
+_theirs: dict[str, Callable[..., Tensor]] = {}
+
+
+def _served(src: Any, index: Any) -> Tensor | None:
+    """The plain index, unless the call is left to PyG.
+
+    A compiler fuses PyG's own code across a whole layer, and an exporter knows only that.
+    """
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return None
+    if type(src) not in _routing.PLAIN_CLASSES or not isinstance(index, Tensor):
+        return None
+    if src.dtype not in _native.NUMBER_TYPES or src.layout is not torch.strided:
+        return None
+    if not (src.is_cuda or src.is_cpu):
+        return None
+    return index.as_tensor() if hasattr(index, "as_tensor") else index  # of an Index
+
+
+def _from_front(dim: int, src: Tensor) -> int:
+    """Dimension 0 has the shortest way to the kernels."""
+    return 0 if dim == -src.dim() else dim
+
+
+def scatter(
+    src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum"
+) -> Tensor:
+    """As `torch_geometric.utils.scatter`."""
+    ids = _served(src, index)
+    if ids is None or reduce not in _REDUCTIONS:
+        return _theirs["scatter"](src, index, dim, dim_size, reduce)
+    if reduce == "mean" and not src.is_floating_point():
+        return scatterops.scatter(src.double(), ids, dim, dim_size, reduce).to(
+            torch.get_default_dtype()
+        )
+    return scatterops.scatter(src, ids, _from_front(dim, src), dim_size, _REDUCTIONS[reduce])
+
+
+def segment(src: Tensor, ptr: Tensor, reduce: str = "sum") -> Tensor:
+    """As `torch_geometric.utils.segment`."""
+    offsets = _served(src, ptr)
+    if offsets is None or reduce not in (*_REDUCTIONS, "prod") or reduce == "any":
+        return _theirs["segment"](src, ptr, reduce)
+    ours = _REDUCTIONS.get(reduce, reduce)
+    return segment_csr(src, offsets, None, "mul" if ours == "prod" else ours)
+
+
+def softmax(
+    src: Tensor,
+    index: Tensor | None = None,
+    ptr: Tensor | None = None,
+    num_nodes: int | None = None,
+    dim: int = 0,
+) -> Tensor:
+    """As `torch_geometric.utils.softmax`."""
+    given = _served(src, index if ptr is None else ptr)
+    if given is None or not src.is_floating_point():
+        return _theirs["softmax"](src, index, ptr, num_nodes, dim)
+    if src.is_cuda and torch.is_autocast_enabled("cuda"):  # under which PyG's exp gives float32
+        src = src.to(torch.promote_types(src.dtype, torch.float32))
+    if ptr is None:
+        out = scatterops.scatter_softmax(src, given, dim, num_nodes)
+    else:
+        groups = scatterops.Groups.from_offsets(given.reshape(-1), src.shape[dim])
+        out = scatterops.scatter_softmax(src, groups, dim)
+    return out.clone() if out.requires_grad else out  # PyG's result may be changed in place
+
+
+def _index_select(self, src: Tensor, index: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
+    if torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return src.index_select(self.node_dim, index)
+    else:  # TorchScript does not read this branch
+        ids = _served(src, index)
+        if ids is None:
+            return _theirs["_index_select"](self, src, index)
+        return scatterops.gather(src, ids, _from_front(self.node_dim, src))
+
+
+def _rebind(old: Callable[..., Tensor], new: Callable[..., Tensor]) -> None:
+    """In every module that holds `old` by name: PyG's, those that it generates, and the user's."""
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType) and module is not sys.modules[__name__]:
+            names = vars(module)
+            names.update({name: new for name, value in list(names.items()) if value is old})
+
+
+def patch_pyg() -> contextlib.ExitStack:
+    """Sends PyG's aggregation, softmax and row lookup to this library, until `unpatch_pyg()`.
+
+    Layers that exist already are reached too. As a `with` block, it undoes itself.
+    """
+    from torch_geometric import nn, utils
+
+    undo = contextlib.ExitStack()
+    if nn.MessagePassing._index_select is _index_select:
+        return undo
+    for ours in (scatter, segment, softmax):
+        theirs = _theirs[ours.__name__] = getattr(utils, ours.__name__)
+        ours.__prepare_scriptable__ = lambda theirs=theirs: theirs  # type: ignore[union-attr]
+        _rebind(theirs, ours)
+    _theirs["_index_select"] = nn.MessagePassing._index_select
+    nn.MessagePassing._index_select = _index_select
+    undo.callback(unpatch_pyg)
+    return undo
+
+
+def unpatch_pyg() -> None:
+    """Gives PyG its own functions back."""
+    if _theirs:
+        from torch_geometric.nn import MessagePassing
+
+        MessagePassing._index_select = _theirs["_index_select"]
+        for ours in (scatter, segment, softmax):
+            _rebind(ours, _theirs[ours.__name__])

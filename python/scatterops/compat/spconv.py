@@ -1,0 +1,70 @@
+"""The voxel generator of `spconv.pytorch.utils`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from scatterops import VoxelGrid, _arguments, gather, voxelize
+
+__all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
+
+
+class PointToVoxel:
+    """Hard voxelization in three dimensions. The attributes of the grid are in z, y, x order."""
+
+    def __init__(
+        self,
+        vsize_xyz: Sequence[float],
+        coors_range_xyz: Sequence[float],
+        num_point_features: int,
+        max_num_voxels: int,
+        max_num_points_per_voxel: int,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self._grid = grid = VoxelGrid(vsize_xyz, coors_range_xyz)
+        self.ndim, self.device = 3, torch.device(device)
+        self.num_point_features = num_point_features
+        self.max_num_voxels = max_num_voxels
+        self.max_num_points_per_voxel = max_num_points_per_voxel
+        self.vsize = list(grid.voxel_size[::-1])
+        self.coors_range = [*grid.point_range[2::-1], *grid.point_range[:2:-1]]
+        self.grid_size = list(grid.shape[::-1])
+        self.grid_stride = [grid.shape[1] * grid.shape[0], grid.shape[0], 1]
+
+    def __call__(
+        self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The float32 voxels, their z, y, x and their counts.
+
+        Unused slots hold zeros, or with `empty_mean` the mean of their voxel's points.
+        """
+        return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
+
+    def generate_voxel_with_id(
+        self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Likewise, and then each point's voxel, or -1."""
+        name, columns = "PointToVoxel", self.num_point_features
+        if _arguments.points(name, pc, "pc").shape[1] != columns:
+            raise _arguments.wrong_shape(name, "pc", pc, f"num_point_features columns, {columns}")
+        if pc.device.type != self.device.type:
+            _arguments.same_device(name, "pc", pc.device, self.device)
+        limits = self.max_num_points_per_voxel, self.max_num_voxels
+        features, coords, counts, inverse, _, _ = voxelize(pc.detach().float(), self._grid, *limits)
+        if empty_mean:
+            kept = counts[:, None, None]
+            used = torch.arange(limits[0], device=pc.device)[:, None] < kept
+            features = features.where(used, features.sum(1, keepdim=True) / kept)
+        return features, coords, counts, inverse
+
+
+def gather_features_by_pc_voxel_id(
+    seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0
+) -> Tensor:
+    """For each point, the row of its voxel, or `invalid_value` where it has none."""
+    ids = pc_voxel_id.to(seg_res_features.device)
+    rows = gather(seg_res_features, ids)
+    if invalid_value == 0:
+        return rows
+    return rows.masked_fill((ids < 0).view(-1, *[1] * (rows.dim() - 1)), invalid_value)

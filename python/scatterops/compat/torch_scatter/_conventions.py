@@ -1,0 +1,190 @@
+"""torch_scatter's results from ours: its `out`, empty groups, arg and dtypes.
+
+`form` tells the index: "scatter" for any ids, "coo" for rising ones, and "csr" for offsets.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import scatterops
+from scatterops import _arguments
+from scatterops._operators import resized
+from scatterops.compat.torch_scatter._layout import Layout, by_ids, by_offsets
+
+_REDUCTIONS = {
+    "sum": "sum",
+    "add": "sum",
+    "mul": "prod",
+    "mean": "mean",
+    "min": "min",
+    "max": "max",
+}
+_NAMES = {"scatter": "scatter", "coo": "segment_coo", "csr": "segment_csr"}
+_NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)
+
+
+def _checked_dim(name: str, form: str, src: Tensor, index: Tensor, dim: int) -> int:
+    _arguments.tensor(name, "index", index, _arguments.tensor(name, "src", src).device)
+    if form == "scatter":
+        return _arguments.dim(name, dim, src)
+    if not 0 < index.dim() <= src.dim():
+        raise _arguments.wrong_shape(name, "the index", index, f"1 to {src.dim()} dimensions")
+    return index.dim() - 1
+
+
+def _size_of_out(name: str, out: Tensor, src: Tensor, dim: int) -> int:
+    _arguments.tensor(name, "out", out, src.device)
+    if out.dtype != src.dtype:
+        raise TypeError(f"{name}: out is {out.dtype}, but needs the dtype of src, {src.dtype}")
+    if out.dim() != src.dim() or out.shape != resized(src, dim, out.shape[dim]):
+        need = f"that of src, {list(src.shape)}, in every dimension except {dim}"
+        raise _arguments.wrong_shape(name, "out", out, need)
+    return out.shape[dim]
+
+
+def _layout(
+    form: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None
+) -> Layout:
+    name = _NAMES[form]
+    dim = _checked_dim(name, form, src, index, dim)
+    size = size if out is None else _size_of_out(name, out, src, dim)
+    if form == "csr":
+        return _by_offsets(name, src.shape, index, size, "out")
+    return by_ids(name, src.shape, index, dim, size, form == "coo")
+
+
+def _by_offsets(
+    name: str, shape: Sequence[int], indptr: Tensor, size: int | None, holder: str
+) -> Layout:
+    layout = by_offsets(name, shape, indptr)
+    if size is not None and size != layout.size:
+        raise ValueError(f"{name}: {holder} has {size} groups, but indptr has {layout.size}")
+    return layout
+
+
+def _rows(layout: Layout, tensor: Tensor) -> Tensor:
+    return layout.merged(tensor.int() if tensor.dtype in _NARROW else tensor)
+
+
+def _result(layout: Layout, rows: Tensor, src: Tensor, out: Tensor | None) -> Tensor:
+    result = layout.split_groups(rows)
+    if out is not None:
+        return out if result is out else out.copy_(result)
+    return result if result.dtype == src.dtype else result.to(src.dtype)
+
+
+def _mean(layout: Layout, rows: Tensor, old: Tensor | None, rounding: str) -> Tensor:
+    """An old value is in the sum, but not in the count."""
+    is_float = rows.is_floating_point()
+    if old is None and (is_float or rounding == "floor"):
+        return scatterops.scatter(rows, layout.index, layout.at, layout.groups, "mean")
+    rows = rows if is_float else rows.long()
+    if old is None:
+        total = scatterops.scatter(rows, layout.index, layout.at, layout.groups)
+    else:
+        total = old.to(
+            torch.promote_types(rows.dtype, torch.float32) if is_float else rows.dtype, copy=True
+        )
+        scatterops.scatter_(total, rows, layout.index, layout.at)
+    return total.div(layout.counts().clamp(1), rounding_mode=None if is_float else rounding)
+
+
+def reduce(
+    src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
+) -> Tensor:
+    _arguments.choice(_NAMES[form], "reduce", how, _REDUCTIONS)
+    how = _REDUCTIONS[how]
+    if isinstance(src, Tensor) and src.is_complex() and how in ("sum", "mean"):
+        dim = _checked_dim(_NAMES[form], form, src, index, dim)
+        pairs = None if out is None else torch.view_as_real(out)
+        pairs = reduce(torch.view_as_real(src.resolve_conj()), index, form, dim, pairs, size, how)
+        return torch.view_as_complex(pairs) if out is None else out
+    layout = _layout(form, src, index, dim, out, size)
+    rows = _rows(layout, src)
+    old = None if out is None or form == "csr" else _rows(layout, out)
+    if how == "mean":
+        result = _mean(layout, rows, old, "floor" if form == "scatter" else "trunc")
+    elif old is None:
+        result = scatterops.scatter(rows, layout.index, layout.at, layout.groups, how)
+    else:
+        target = old if old is out else old.clone()
+        result = scatterops.scatter_(target, rows, layout.index, layout.at, how)
+    return _result(layout, result, src, out)
+
+
+def choose(
+    src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
+) -> tuple[Tensor, Tensor]:
+    layout = _layout(form, src, index, dim, out, size)
+    function = scatterops.scatter_min if how == "min" else scatterops.scatter_max
+    values, arg = function(_rows(layout, src), layout.index, layout.at, layout.groups)
+    if out is not None and form != "csr":
+        old = _rows(layout, out)
+        stays = (arg < 0) | (old <= values if how == "min" else old >= values) | (old != old)
+        values, arg = old.where(stays, values), arg.masked_fill(stays, -1)
+    return _result(layout, values, src, out), layout.split_groups(layout.positions(arg))
+
+
+def gather(src: Tensor, index: Tensor, form: str, out: Tensor | None) -> Tensor:
+    name = f"gather_{form}"
+    dim = _checked_dim(name, form, src, index, 0)
+    length = None if out is None else _size_of_out(name, out, src, dim)
+    if form == "coo":
+        if length is not None and length != index.shape[dim]:
+            raise ValueError(f"{name}: out has {length} entries, but index {index.shape[dim]}")
+        layout = by_ids(
+            name, resized(src, dim, index.shape[dim]), index, dim, src.shape[dim], False
+        )
+    else:
+        if length is None:
+            length = _arguments.read_count(index[..., -1].max()) if index.numel() else 0
+        layout = _by_offsets(name, resized(src, dim, length), index, src.shape[dim], "src")
+
+    def spread(by_group: Tensor) -> Tensor:
+        return layout.split(
+            scatterops.gather(layout.merged_groups(by_group), layout.index, layout.at)
+        )
+
+    if out is None:
+        return spread(src)
+    if form == "coo":
+        return out.copy_(spread(src))
+    ones = src.new_ones(src.shape[: dim + 1] + (1,) * (src.dim() - dim - 1), dtype=torch.bool)
+    return out.copy_(spread(src).where(spread(ones), out))
+
+
+def _std(layout: Layout, rows: Tensor, out: Tensor | None, correction: int) -> Tensor:
+    """`out` gets the squared deviations added, and the result is made from that."""
+    rows = rows if rows.is_floating_point() else rows.to(torch.get_default_dtype())
+    std = scatterops.scatter_std(
+        rows, layout.index, layout.at, layout.groups, correction=correction
+    )
+    if out is None:
+        return layout.split_groups(std)
+    freedom = (layout.counts() - correction).clamp(1)
+    squares = layout.merged(out) + std.square() * freedom
+    out.copy_(layout.split_groups(squares))
+    flat = squares == 0  # where the root has no slope
+    return layout.split_groups((squares.masked_fill(flat, 1) / freedom).sqrt().masked_fill(flat, 0))
+
+
+def statistic(
+    src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, kind: str
+) -> Tensor:
+    layout = _layout("scatter", src, index, dim, out, size)
+    if kind in ("std", "unbiased_std"):
+        return _std(layout, _rows(layout, src), out, int(kind != "std"))
+    if not src.is_floating_point():
+        raise ValueError(f"scatter_{kind}: src is {src.dtype}, but needs a float type")
+    function = getattr(scatterops, f"scatter_{kind}")
+    rows: Tensor = function(layout.merged(src), layout.index, layout.at, layout.groups)
+    if kind != "logsumexp":  # torch_scatter's result may be changed in place
+        return layout.split(rows.clone() if rows.requires_grad else rows)
+    empty = layout.counts() == 0
+    rows = rows.masked_fill(empty, 0)
+    if out is not None:
+        old = layout.merged(out).clone()
+        rows = old.where(empty, torch.logaddexp(old, rows))
+    return _result(layout, rows, src, out)

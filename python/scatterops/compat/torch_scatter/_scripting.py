@@ -1,0 +1,57 @@
+"""`_conventions` in a form that TorchScript compiles: there, each function is one operator."""
+
+import torch
+from torch import Tensor
+
+from scatterops._routing import define_composite
+from scatterops.compat.torch_scatter import _conventions
+
+_BY_GROUP = "Tensor src, Tensor index, str form, int dim, Tensor(a!)? out, int? size, str how"
+define_composite(f"compat_reduce({_BY_GROUP}) -> Tensor(a!)", _conventions.reduce)
+define_composite(f"compat_choose({_BY_GROUP}) -> (Tensor(a!), Tensor)", _conventions.choose)
+define_composite(
+    "compat_gather(Tensor src, Tensor index, str form, Tensor(a!)? out) -> Tensor(a!)",
+    _conventions.gather,
+)
+define_composite(
+    "compat_statistic(Tensor src, Tensor index, int dim, Tensor(a!)? out, int? size, str kind) "
+    "-> Tensor(a!)",
+    _conventions.statistic,
+)
+
+# TorchScript reads only the first branch of each function, and needs the `else` to see that.
+# mypy: disable-error-code="attr-defined, no-any-return"
+
+
+def reduce(
+    src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
+) -> Tensor:
+    if torch.jit.is_scripting():
+        return torch.ops.scatterops.compat_reduce(src, index, form, dim, out, size, how)
+    else:
+        return _conventions.reduce(src, index, form, dim, out, size, how)
+
+
+def choose(
+    src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
+) -> tuple[Tensor, Tensor]:
+    if torch.jit.is_scripting():
+        return torch.ops.scatterops.compat_choose(src, index, form, dim, out, size, how)
+    else:
+        return _conventions.choose(src, index, form, dim, out, size, how)
+
+
+def gather(src: Tensor, index: Tensor, form: str, out: Tensor | None) -> Tensor:
+    if torch.jit.is_scripting():
+        return torch.ops.scatterops.compat_gather(src, index, form, out)
+    else:
+        return _conventions.gather(src, index, form, out)
+
+
+def statistic(
+    src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, kind: str
+) -> Tensor:
+    if torch.jit.is_scripting():
+        return torch.ops.scatterops.compat_statistic(src, index, dim, out, size, kind)
+    else:
+        return _conventions.statistic(src, index, dim, out, size, kind)
