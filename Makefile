@@ -7,10 +7,11 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 8 --dist worksteal
 bin := $(VENV)/bin
 library_sources := $(wildcard include/*.h csrc/*/*) csrc/Makefile csrc/exports.map
 c_tests := $(wildcard tests/c/*.c)
-c_files := $(filter %.c %.h,$(library_sources)) $(wildcard tests/c/*.[ch])
+c_files := $(filter %.c %.h,$(library_sources)) $(wildcard tests/c/*.[ch] examples/*.c)
+cuda_headers = $(dir $(realpath $(shell command -v nvcc)))../include
 sanitizers := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test test-c test-c-cuda memcheck lint benchmarks
+.PHONY: demo test test-c test-c-cuda test-wheel sanitize lint benchmarks
 
 demo: $(VENV)/.installed
 	$(bin)/python -m scatterops
@@ -30,31 +31,33 @@ test-c-cuda: $(VENV)/.installed
 	nvcc -O2 -DWITH_CUDA -Iinclude $(c_tests) -o build/test_abi_cuda -Lpython/scatterops -lscatterops
 	LD_LIBRARY_PATH=python/scatterops:$$LD_LIBRARY_PATH build/test_abi_cuda
 
-# A slice of the tests that reaches every kernel. Without PyTorch's cache, each tensor is an
-# allocation whose bounds the sanitizer knows.
-memcheck_slice := cuda and (width_64 or width_33 or several_long or last_dimension \
-    or many_pairs or into_float32 or damaged_contents or 31_rows or disorder or every_byte_width \
-    or every_path or (many_tiles and 512 and masked) or (long_narrow and 8-hot) \
-    or (every_cloud and crowded) or (dynamic_voxels and batch) or any_dtype or test_ravel \
-    or every_integer_type or (every_dtype and 150001) or (every_spread and hot) \
-    or (test_pairs and (round or layouts)) or (test_indexing and (columns or rows_of)) \
-    or test_heads or test_even_groups) \
-    and not (against_the_reference or test_in_place)
-memcheck: $(VENV)/.installed
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-	    $(bin)/python -m pytest -q -k "$(memcheck_slice)"
+# A wheel of this build, installed and run outside the checkout.
+test-wheel: $(VENV)/.installed
+	rm -rf build/wheel build/lib.*
+	$(bin)/python -m pip wheel --quiet --no-deps -w build/wheel .
+	PYTHON=$(bin)/python scripts/check-install build/wheel/*.whl \
+	    "$$($(bin)/python -c 'import scatterops; print(scatterops.build_info())')"
+
+# Without PyTorch's cache, each tensor is an allocation whose bounds and contents the sanitizer knows.
+sanitize: $(VENV)/.installed
+	for tool in memcheck racecheck initcheck; do \
+	    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	        $(bin)/python -m pytest -q tests/test_every_kernel.py -k agrees || exit; \
+	done
 
 lint: $(VENV)/.installed
 	$(bin)/ruff check .
 	$(bin)/ruff format --check .
 	$(bin)/mypy
-	clang-format --dry-run --Werror $(c_files) $(wildcard csrc/cuda/*.cu csrc/cuda/*.cuh)
-	printf '%s\n' $(c_files) | xargs -I{} clang-tidy --quiet {} -- -x c -std=c11 -Iinclude -Icsrc
+	clang-format --dry-run --Werror $(c_files) $(wildcard csrc/cuda/*.cu csrc/cuda/*.cuh examples/*.cpp)
+	printf '%s\n' $(c_files) | xargs -I{} clang-tidy --quiet {} -- -x c -std=c11 -Iinclude -Icsrc \
+	    -isystem $(cuda_headers)
 
 # Measures every row, and rewrites the table and the plot in docs/.
 benchmarks: $(VENV)/.installed
 	$(bin)/python -m benchmarks.run --output docs/benchmarks.json
 	$(bin)/python -m benchmarks.report docs/benchmarks.json
+	$(bin)/python -m benchmarks.sweep docs/sweep.json
 
 $(VENV)/.installed: pyproject.toml setup.py $(library_sources) | $(bin)/python
 	$(bin)/python -m pip install --editable ".[test,lint]"

@@ -36,15 +36,20 @@ class BuildNative(build_ext):
         jobs = os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))
         subprocess.run(["make", "-C", "csrc", f"-j{jobs}", f"BUILD=../{NATIVE}"], check=True)
         write_wrapper()
+        # Some Pythons link every module with a path of their own, which a wheel must not hold.
+        self.compiler.linker_so = [part for part in self.compiler.linker_so if "-rpath" not in part]
         super().build_extension(extension)
-        self.copy_library()
+        self.copy_c_files()
 
     def copy_extensions_to_source(self) -> None:
         super().copy_extensions_to_source()
-        self.copy_library()
+        self.copy_c_files()
 
-    def copy_library(self) -> None:
-        self.copy_file(str(LIBRARY), str(Path(self.get_ext_fullpath("scatterops._capi")).parent))
+    def copy_c_files(self) -> None:
+        package = Path(self.get_ext_fullpath("scatterops._capi")).parent
+        self.mkpath(str(package / "include"))
+        self.copy_file(str(LIBRARY), str(package))
+        self.copy_file(str(HEADER), str(package / "include"))
 
 
 setup(
