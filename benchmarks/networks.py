@@ -1,6 +1,7 @@
 """Rows that take a whole graph network forward and backward, beside PyG."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 from benchmarks.rows import Case, Inputs, Row, captured, extra_bytes
 from examples import layers
 from scatterops import Edges
+from scatterops.compat import patch_pyg
 
 NODES, EDGES = 11_758, 1_038_000  # of tolokers
 WIDTH, CLASSES, HEADS = 128, 8, 4
@@ -52,21 +54,34 @@ def step(network: Any, x: Tensor, edges: Any, labels: Tensor) -> tuple[Tensor, .
     return out.detach(), *torch.autograd.grad(loss, list(network.parameters()))
 
 
-def training(inputs: Inputs, kind: str, anew: bool = False, replayed: bool = False) -> Case:
-    """With `anew`, both take the edges afresh in each step. Otherwise GCNConv caches them too."""
+def graph(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    """Features, edges and labels."""
     nodes = inputs.count(NODES)
     if inputs.data is not None and inputs.shrink == 1:
         ends = torch.from_numpy(np.load(inputs.data / "graphs" / "tolokers.npz")["edge_index"])
     else:
         ends = torch.randint(nodes, (2, inputs.count(EDGES)))
-    ends, x = ends.to(inputs.device).long(), inputs.values(NODES, WIDTH)
     labels = torch.randint(CLASSES, (nodes,), device=inputs.device)
+    return inputs.values(NODES, WIDTH), ends.to(inputs.device).long(), labels
+
+
+def moved_bytes(x: Tensor, ends: Tensor) -> int:
+    """By three aggregations and their gradients."""
+    return 6 * (ends.nbytes // 2 + 2 * x.nbytes)
+
+
+def training(
+    inputs: Inputs, kind: str, anew: bool = False, replayed: bool = False, compiled: bool = False
+) -> Case:
+    """With `anew`, both take the edges afresh in each step. Otherwise GCNConv caches them too."""
+    x, ends, labels = graph(inputs)
+    nodes = len(x)
     options = {"cached": not anew} if kind == "GCN" else {}
     (network, theirs), build = both_networks(kind, inputs.device, **options), KINDS[kind][2]
     edges = build(ends, nodes)
     peers = {"PyG": partial(step, theirs, x, ends, labels)}
     # Compiled by PyTorch 2.11, the backward pass of GATConv fails with a misaligned address.
-    if inputs.shrink == 1 and not anew and kind != "GAT":
+    if compiled and inputs.shrink == 1 and kind != "GAT":
         peers["PyG, compiled"] = partial(step, torch.compile(theirs), x, ends, labels)
 
     def eagerly() -> dict[str, Tensor]:
@@ -79,30 +94,48 @@ def training(inputs: Inputs, kind: str, anew: bool = False, replayed: bool = Fal
 
     peers["PyG"]()
     limit = extra_bytes(peers["PyG"]) // (1 if anew else 4) if x.is_cuda else 0
-    return Case(kind, {}, peers, 6 * (ends.nbytes // 2 + 2 * x.nbytes), limit, ours, check)
+    return Case(kind, {}, peers, moved_bytes(x, ends), limit, ours, check)
 
 
 def named(network: Network, results: tuple[Tensor, ...]) -> dict[str, Tensor]:
     return dict(zip(["out", *dict(network.named_parameters())], results, strict=True))
 
 
+def on_one_thread(inputs: Inputs, kind: str) -> Case:
+    one_thread = partial(torch.autograd.set_multithreading_enabled, False)
+    return replace(training(inputs, kind, compiled=True), setting=one_thread)
+
+
+def patched(inputs: Inputs, kind: str) -> Case:
+    """PyG's own network, with `patch_pyg` and without."""
+    x, ends, labels = graph(inputs)
+    theirs = partial(step, both_networks(kind, inputs.device)[1], x, ends, labels)
+    wanted = theirs()
+
+    def check() -> None:
+        torch.testing.assert_close(theirs(), wanted, atol=1e-4, rtol=1e-3)
+
+    # Beyond PyG's own peak, one call of ours may hold its workspace.
+    limit = (
+        extra_bytes(theirs) + 32 * ends.shape[1] + ends.shape[1] * WIDTH * 4 // 10
+        if x.is_cuda
+        else 0
+    )
+    return Case(kind, {}, {"PyG": theirs}, moved_bytes(x, ends), limit, theirs, check, patch_pyg)
+
+
 def rows(name: str, kind: str, speedup: float) -> list[Row]:
-    build = partial(training, kind=kind)
+    def row(suffix: str, workload: str, build: Any, speedup: float | None = None) -> Row:
+        return Row(
+            name + suffix, f"{workload}, wall time", partial(build, kind=kind), speedup, wall=True
+        )
+
     return [
-        Row(name, f"{kind} step on tolokers, wall time", build, speedup=speedup, wall=True),
-        Row(
-            f"{name}g",
-            f"{name} as a graph replay, wall time",
-            partial(build, replayed=True),
-            wall=True,
-        ),
-        Row(
-            f"{name}n",
-            f"{name} with new Edges, wall time",
-            partial(build, anew=True),
-            speedup=1,
-            wall=True,
-        ),
+        row("", f"{kind} step on tolokers", partial(training, compiled=True), speedup),
+        row("t", f"{name} with autograd on the calling thread", on_one_thread),
+        row("g", f"{name} as a graph replay", partial(training, replayed=True, compiled=True)),
+        row("n", f"{name} with new Edges", partial(training, anew=True), 1),
+        row("p", f"PyG's own {kind} under patch_pyg", patched, 1),
     ]
 
 

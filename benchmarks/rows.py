@@ -1,12 +1,18 @@
 """What a benchmark row is, and the inputs that rows are made of."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import scatterops
 
 K, M = 1 << 10, 1 << 20
 
@@ -16,11 +22,11 @@ class Inputs:
     """Makes random tensors. `shrink` divides every count of rows, for a quick run."""
 
     device: torch.device
-    shrink: int = 1
+    shrink: int | Fraction = 1
     data: Path | None = None  # the folder of real data; None: make some up
 
     def count(self, full: int) -> int:
-        return max(full // self.shrink, 2)
+        return max(full // self.shrink, min(full, 2))
 
     def values(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(self.count(rows), width, dtype=dtype, device=self.device)
@@ -30,6 +36,10 @@ class Inputs:
         length, size = self.count(length), self.count(size)
         if spread == "uniform":
             return torch.randint(size, (length,), device=self.device)
+        if spread == "sorted":
+            return torch.randint(size, (length,), device=self.device).sort().values
+        if spread == "equal":
+            return torch.full((length,), size // 2, device=self.device)
         shuffled = torch.randperm(size, device=self.device)
         if spread == "permutation":
             return shuffled
@@ -49,6 +59,11 @@ class Case:
     memory_limit: int  # bytes beyond inputs and outputs
     ours: Callable[[], Any] | None = None  # where more than that call is timed
     check: Callable[[], object] | None = None  # where its result is not all there is to compare
+    setting: Callable[[], AbstractContextManager] = nullcontext  # for ours, and not for the peers
+
+    def call(self) -> Callable[[], Any]:
+        """What is timed as ours."""
+        return self.ours or partial(attrgetter(self.operation)(scatterops), **self.arguments)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import operator
 import os
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 import scatterops
 from benchmarks import (
+    drop_ins,
     edges,
     gather,
     histogram,
@@ -30,7 +30,19 @@ from benchmarks.rows import Case, Inputs, M, Row, extra_bytes
 from scatterops._checking import before_call, compare
 from scatterops._timing import median_microseconds, wall_microseconds
 
-FAMILIES = gather, scatter, rank, voxels, padding, indexing, histogram, pairs, edges, networks
+FAMILIES = (
+    gather,
+    scatter,
+    rank,
+    voxels,
+    padding,
+    indexing,
+    histogram,
+    pairs,
+    edges,
+    networks,
+    drop_ins,
+)
 ROWS = {row.name: row for family in FAMILIES for row in family.ROWS}
 
 
@@ -55,14 +67,16 @@ def check(case: Case, ours: Callable[[], Any]) -> None:
 def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
     torch.manual_seed(0)
     case = row.build(inputs)
-    ours = case.ours or partial(operator.attrgetter(case.operation)(scatterops), **case.arguments)
-    check(case, ours)
+    ours = case.call()
     on_cuda = inputs.device.type == "cuda"
     timer = wall_microseconds if row.wall and on_cuda else median_microseconds
+    with case.setting():
+        check(case, ours)
+        time, extra = timer(ours, inputs.device), extra_bytes(ours) if on_cuda else None
     return {
         "name": row.name,
         "workload": row.workload,
-        "ours_us": round(timer(ours, inputs.device), 1),
+        "ours_us": round(time, 1),
         "peers_us": {
             name: round(timer(peer, inputs.device), 1) for name, peer in case.peers.items()
         },
@@ -70,7 +84,7 @@ def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
         "target_speedup": row.speedup if on_cuda else row.cpu_speedup,
         "target_floors": row.floors if on_cuda else None,
         "target_us": row.microseconds if on_cuda else None,
-        "extra_bytes": extra_bytes(ours) if on_cuda else None,
+        "extra_bytes": extra,
         "limit_bytes": case.memory_limit,
     }
 

@@ -85,8 +85,8 @@ def replayed(inputs: Inputs) -> Case:
 
 
 def batch(inputs: Inputs) -> Case:
-    frames = [FINE.points(inputs) for _ in range(8)]
-    offsets = torch.arange(9, device=inputs.device) * len(frames[0])
+    frames = [FINE.points(inputs) for _ in range(inputs.count(8))]
+    offsets = torch.arange(len(frames) + 1, device=inputs.device) * len(frames[0])
     limits = FINE_GRID, FINE.sensor.max_points, FINE.sensor.max_voxels
     peers = {"eight calls": lambda: [scatterops.voxelize(frame, *limits) for frame in frames]}
     return replace(case_for(torch.cat(frames), FINE.sensor, offsets=offsets), peers=peers)

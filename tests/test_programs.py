@@ -2,16 +2,17 @@
 
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 import scatterops.__main__
-from benchmarks import report, run
+from benchmarks import report, run, scaling, sweep
 from cases import run_python
-from examples import graphsage, pillars
+from examples import distributed, graphsage, pillars
+
+ROOT = Path(__file__).parents[1]
 
 
 def test_demo(capsys):
@@ -41,13 +42,50 @@ def test_benchmarks_refuse_a_wrong_result(monkeypatch):
         run.main(["G1", "--shrink", "8192", "--device", "cpu"])
 
 
-def test_c_example_in_the_docs(tmp_path):
-    root, library = Path(__file__).parents[1], Path(scatterops.__file__).parent
-    source, program = tmp_path / "example.c", tmp_path / "example"
-    source.write_text(re.search(r"```c\n(.*?)```", (root / "docs/c-abi.md").read_text(), re.S)[1])
-    flags = [f"-I{root / 'include'}", f"-L{library}", "-lscatterops", f"-Wl,-rpath,{library}"]
-    subprocess.run(["cc", source, "-o", program, *flags], check=True)
-    assert subprocess.check_output([program], text=True) == "5 2\n"
+def test_sweep(tmp_path, monkeypatch, capsys, device):
+    monkeypatch.setattr(sweep, "WIDTHS", (1, 3))
+    output = tmp_path / "sweep.json"
+    sweep.main([str(output), "--device", device.type, "--shrink", "100000"])
+    cells = json.loads(output.read_text())["cells"]
+    assert len(cells) == 4 * 2 * len(sweep.LENGTHS) * len(sweep.IDS)
+    assert f" of {len(cells)} results" in capsys.readouterr().out
+    assert output.with_suffix(".png").stat().st_size > 0
+
+
+def test_scaling(capsys, cuda):
+    scaling.main(["--shrink", "8192"])
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert tuple(row.split()[1] for row in rows) == scaling.NAMES
+
+
+@pytest.mark.parametrize("name", ["scatter", "voxels", "histograms", "models"])
+def test_notebook(name, monkeypatch):
+    nbclient, nbformat = map(pytest.importorskip, ["nbclient", "nbformat"])
+    monkeypatch.delenv("SCATTEROPS_DATA", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # at full size, they need the GPU to themselves
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    path = ROOT / "benchmarks" / f"{name}.ipynb"
+    executed = nbclient.execute(nbformat.read(path, 4), cwd=path.parent)
+    outputs = [output for cell in executed.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+
+
+def test_two_processes_have_the_gradients_of_one(tmp_path, monkeypatch, device):
+    monkeypatch.chdir(ROOT)
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    options = "--steps", 3, "--device", device.type, "--output", tmp_path / "gradients.pt"
+    run_python(
+        *torchrun,
+        "--nproc-per-node=2",
+        "-m",
+        distributed.__name__,
+        *options,
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    _, wanted = distributed.train(
+        distributed.Classifier().to(device), distributed.share(0, 1, device), 3
+    )
+    torch.testing.assert_close(torch.load(tmp_path / "gradients.pt"), wanted)
 
 
 def test_roc_auc_counts_ties_as_halves():

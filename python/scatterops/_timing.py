@@ -32,14 +32,15 @@ def _on_cuda(function: Callable[[], object], runs: int) -> list[float]:
     return [start.elapsed_time(end) * 1e3 for start, end in events]
 
 
-def median_microseconds(function: Callable[[], object], device: torch.device) -> float:
-    """The median of 5 to 41 runs, as many as fit in about 0.1 s, after two to warm up.
+def microseconds(function: Callable[[], object], device: torch.device, runs: int) -> list[float]:
+    """On CUDA the runs are queued together and timed by events, with the L2 cache flushed first."""
+    return (_on_cuda if device.type == "cuda" else _on_cpu)(function, runs)
 
-    On CUDA the runs are queued together and timed by events, with the L2 cache flushed before each.
-    """
-    timer = _on_cuda if device.type == "cuda" else _on_cpu
-    estimate = min(timer(function, 2))
-    return statistics.median(timer(function, min(max(int(1e5 / (estimate + 1)), 5), 41)))
+
+def median_microseconds(function: Callable[[], object], device: torch.device) -> float:
+    """The median of 5 to 41 runs, as many as fit in about 0.1 s, after two to warm up."""
+    runs = min(max(int(1e5 / (min(microseconds(function, device, 2)) + 1)), 5), 41)
+    return statistics.median(microseconds(function, device, runs))
 
 
 def wall_microseconds(function: Callable[[], object], device: torch.device) -> float:

@@ -1,0 +1,39 @@
+"""Rows that sum through `compat.torch_scatter`, whose original calls `scatter_add_` for that."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.rows import Case, Inputs, K, M, Row, memory_limit
+from scatterops.compat.torch_scatter import scatter_sum
+from scatterops.compat.torch_scatter.utils import broadcast
+
+BATCHES = 16
+
+
+def batched(inputs: Inputs, width: int, by_element: bool = False) -> Case:
+    length, size = inputs.count(256 * K), inputs.count(M // 64)
+    src = torch.randn(BATCHES, length, width, device=inputs.device)
+    shape = src.shape[: 2 + by_element]
+    index = Inputs(inputs.device).ids(shape.numel(), size).view(shape)
+
+    def peer() -> Tensor:
+        return src.new_zeros(BATCHES, size, width).scatter_add_(1, broadcast(index, src, 1), src)
+
+    ours = partial(scatter_sum, src, index, 1, dim_size=size)
+    return Case(
+        "scatter_sum",
+        {},
+        {"scatter_add_": peer},
+        src.nbytes + index.nbytes + BATCHES * size * width * 4,
+        memory_limit(index.numel(), BATCHES * size, src),
+        ours,
+        lambda: torch.testing.assert_close(ours(), peer(), atol=0.01, rtol=1e-4),
+    )
+
+
+ROWS = [
+    Row("D1", "torch_scatter sum of 16 x 256k x 64, an id a row", partial(batched, width=64)),
+    Row("D2", "16 x 256k x 4, an id an element", partial(batched, width=4, by_element=True)),
+]

@@ -1,0 +1,151 @@
+"""Times `gather` and the sum beside PyTorch over a grid of shapes and ids, and draws a heat map."""
+
+import argparse
+import itertools
+import json
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from torch import Tensor
+from tqdm import tqdm
+
+import scatterops
+from benchmarks.rows import Inputs
+from scatterops._timing import microseconds
+
+WIDTHS = (1, 3, 16, 33, 100, 1024)
+LENGTHS = (10**3, 3 * 10**4, 10**6, 10**7, 10**8)
+IDS = [
+    (1, "equal"),
+    *itertools.product([10**3], ["uniform", "Zipf", "sorted"]),
+    *itertools.product([10**5, 10**7], ["uniform", "Zipf", "sorted", "equal"]),
+]
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+OPERATIONS = ("gather", "sum")
+MAX_BYTES = 8 << 30  # of a cell's rows, groups and ids in float32
+
+Cell = dict[str, Any]
+
+
+def widths_for(length: int, size: int) -> list[int]:
+    return [width for width in WIDTHS if 4 * width * (length + size) + 8 * length < MAX_BYTES]
+
+
+def timed(function: Callable[[], Tensor], device: torch.device) -> float:
+    """The median of 3 to 9 runs after the first, or the lesser of two that take over 5 ms each."""
+    first = microseconds(function, device, 1)[0]
+    runs = 1 if first > 5e3 else min(max(int(3e3 / first), 3), 9)
+    median = statistics.median(microseconds(function, device, runs))
+    return round(min(first, median) if runs == 1 else median, 1)
+
+
+def measure(index: Tensor, size: int, width: int) -> list[Cell]:
+    """Values are -1, 0 and 1, so that float32 sums are exact in any order."""
+    device, cells = index.device, []
+    values = torch.randint(-1, 2, (len(index), width), dtype=torch.float32, device=device)
+    sums = values.new_zeros(size, width).index_add_(0, index, values)
+    for name, dtype in DTYPES.items():
+        for operation, (ours, *peers) in calls(values.to(dtype), sums.to(dtype), index).items():
+            if not torch.equal(ours(), sums.to(dtype) if operation == "sum" else peers[0]()):
+                raise RuntimeError(f"{operation} is wrong for {name} {list(values.shape)}, {size}")
+            times = {
+                "ours_us": timed(ours, device),
+                "peer_us": min(timed(one, device) for one in peers),
+            }
+            cells.append({"operation": operation, "dtype": name, "width": width, **times})
+    return cells
+
+
+def calls(src: Tensor, table: Tensor, index: Tensor) -> dict[str, list[Callable[[], Tensor]]]:
+    """Ours, and then the peers."""
+    spread = index[:, None].expand_as(src)
+    return {
+        "gather": [lambda: scatterops.gather(table, index), lambda: table.index_select(0, index)],
+        "sum": [
+            lambda: scatterops.scatter(src, index, 0, len(table)),
+            lambda: torch.zeros_like(table).index_add_(0, index, src),
+            lambda: torch.zeros_like(table).scatter_add_(0, spread, src),
+        ],
+    }
+
+
+def sweep(inputs: Inputs) -> list[Cell]:
+    torch.manual_seed(0)
+    cells = []
+    for length, (size, spread) in tqdm(list(itertools.product(LENGTHS, IDS)), unit="index"):
+        index, place = (
+            inputs.ids(length, size, spread),
+            {"length": length, "size": size, "ids": spread},
+        )
+        for width in widths_for(length, size):
+            cells += [{**place, **cell} for cell in measure(index, inputs.count(size), width)]
+    return cells
+
+
+def ratio(cell: Cell) -> float:
+    return cell["peer_us"] / cell["ours_us"]
+
+
+def is_missed(cell: Cell) -> bool:
+    return ratio(cell) < (0.7 if cell["peer_us"] < 50 else 0.9)
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    cells = results["cells"]
+    rows = sorted({(cell["width"], cell["length"]) for cell in cells})
+    figure = Figure(figsize=(13, 15), layout="constrained")
+    panels = figure.subplots(2, 2, sharex=True, sharey=True)
+    for axes, kind in zip(panels.flat, itertools.product(OPERATIONS, DTYPES), strict=True):
+        ratios = torch.full((len(rows), len(IDS)), torch.nan)
+        for cell in (one for one in cells if (one["operation"], one["dtype"]) == kind):
+            y, x = (
+                rows.index((cell["width"], cell["length"])),
+                IDS.index((cell["size"], cell["ids"])),
+            )
+            value = ratios[y, x] = ratio(cell)
+            box = {"fill": False, "edgecolor": "black", "pad": 2} if is_missed(cell) else None
+            ink = "white" if value > 5 else "black"
+            axes.text(
+                x,
+                y,
+                f"{value:.{int(value < 10)}f}",
+                ha="center",
+                va="center",
+                size=8,
+                c=ink,
+                bbox=box,
+            )
+        image = axes.imshow(ratios, cmap="RdBu", norm=LogNorm(0.1, 10), aspect="auto")
+        axes.set_title(", ".join(kind))
+        axes.set_xticks(range(len(IDS)), [f"{size:,} {ids}" for size, ids in IDS], rotation=90)
+        axes.set_yticks(range(len(rows)), [f"{length:,} x {width}" for width, length in rows])
+    figure.supxlabel("groups, and their ids")
+    figure.supylabel("entries x width")
+    figure.suptitle(f"Speed-up over PyTorch {results['torch']}, {results['device']}")
+    figure.colorbar(image, ax=panels, shrink=0.4)
+    figure.savefig(path, dpi=90)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("output", type=Path, help="the JSON file to write; the .png goes beside it")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    parser.add_argument("--shrink", type=int, default=1, help="divides the entries and the groups")
+    options = parser.parse_args(argv)
+    name = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    about = {"device": name, "torch": torch.__version__, "shrink": options.shrink}
+    cells = sweep(Inputs(torch.device(options.device), options.shrink))
+    lines = ",\n".join(map(json.dumps, cells))
+    options.output.write_text(f'{json.dumps(about)[:-1]}, "cells": [\n{lines}\n]}}\n')
+    plot({**about, "cells": cells}, options.output.with_suffix(".png"))
+    missed = list(filter(is_missed, cells))
+    print(f"{len(missed)} of {len(cells)} results are under the limit", *missed, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
