@@ -7,7 +7,9 @@ groups. Add one here for a new operation, and all modes are tested on it.
 import pytest
 import torch
 
+import scatterops
 from cases import REDUCTIONS
+from clouds import GRID
 
 
 def _fresh(reduce):
@@ -155,6 +157,27 @@ def inputs(device, length=11, size=5):
     ids = torch.randint(size - 1, (length,), device=device)
     ids[0] = -1
     return torch.randn(length, 3, dtype=torch.float64, device=device), ids, size
+
+
+def everything(src, ids, size):
+    """Results of the core on rows of any width and dtype."""
+    groups = scatterops.Groups(ids, size)
+    return [
+        *(
+            scatterops.scatter(src, index, 0, size, how)
+            for how in REDUCTIONS
+            for index in (ids, groups)
+        ),
+        *scatterops.scatter_max(src, ids, 0, size),
+        scatterops.scatter_(src.new_ones(size, src.size(1)), src, ids, alpha=0.1),
+        scatterops.gather(src, ids),
+        scatterops.group_rank(ids, size),
+        scatterops.group_rank(ids),
+        groups.order,
+        *scatterops.to_padded(src, ids, size, 2),
+        scatterops.Groups.from_keys(ids * 7, order="first").index,
+        *scatterops.voxelize(src[:, :1] * src.new_tensor([1, 2, 0.1]), GRID, 5, 70, reduce="mean"),
+    ]
 
 
 def with_gradient(function, src, *rest):

@@ -4,18 +4,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from cases import REDUCTIONS, Case, assert_same
-from clouds import GRID
-from scatterops import (
-    Groups,
-    gather,
-    group_rank,
-    scatter,
-    scatter_,
-    scatter_max,
-    to_padded,
-    voxelize,
-)
+from cases import Case, assert_same
+from models import everything
 
 
 @pytest.fixture(autouse=True)
@@ -23,22 +13,6 @@ def _restore_threads():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-
-
-def everything(src, ids, size):
-    groups = Groups(ids, size)
-    return [
-        *(scatter(src, index, 0, size, how) for how in REDUCTIONS for index in (ids, groups)),
-        *scatter_max(src, ids, 0, size),
-        scatter_(src.new_ones(size, src.size(1)), src, ids, alpha=0.1),
-        gather(src, ids),
-        group_rank(ids, size),
-        group_rank(ids),
-        groups.order,
-        *to_padded(src, ids, size, 2),
-        Groups.from_keys(ids * 7, order="first").index,
-        *voxelize(src[:, :1] * src.new_tensor([1, 2, 0.1]), GRID, 5, 70, reduce="mean"),
-    ]
 
 
 def arguments(size, width, dtype):

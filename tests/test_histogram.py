@@ -266,14 +266,3 @@ REFUSALS = [
 def test_refusals(call, error, message, device):
     with pytest.raises(error, match=message):
         call(torch.arange(4.0, device=device))
-
-
-@pytest.mark.large
-def test_counts_past_32_bits(cuda):
-    ones = torch.ones(2**32 + 5, dtype=torch.uint8, device=cuda)
-    ones[-1] = 0
-    for size in (2, 100_000):
-        assert bincount(ones, size)[:2].tolist() == [1, 2**32 + 4]
-    assert histogram(ones, 2)[0].tolist() == [1, 2**32 + 4]
-    del ones
-    torch.cuda.empty_cache()

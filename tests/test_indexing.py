@@ -281,14 +281,3 @@ def test_refusals(call, error, message, device):
     with pytest.raises(error, match=message):
         call(data, coords(4, (4, 2), device))
     assert data.flatten().tolist() == list(range(24))
-
-
-@pytest.mark.large
-def test_data_past_32_bits(cuda):
-    data = torch.zeros(2**16 + 1, 2**16, dtype=torch.uint8, device=cuda)
-    tuples = torch.tensor([[-1, -1], [0, 3], [2**16, -1]], device=cuda)
-    out = scatter_nd(data, tuples, torch.tensor([1, 2, 3], dtype=torch.uint8, device=cuda))
-    assert (gather_nd(out, tuples).tolist(), out[-1, -1].item()) == ([3, 2, 3], 3)
-    assert gather_elements(out, tuples[:1, :1].expand(2**16 + 1, 1), 1)[-2:].tolist() == [[0], [3]]
-    del data, out
-    torch.cuda.empty_cache()

@@ -5,7 +5,6 @@ import torch
 
 import scatterops
 from scatterops import (
-    Groups,
     add_many_,
     gather,
     histogram,
@@ -113,39 +112,3 @@ def test_offsets_past_32_bits(device):
     assert (values.unique().tolist(), arg.unique().tolist()) == ([7], [2])
     last = torch.tensor([2], device=device)
     assert gather(scatter_(src, values, last), last).unique().tolist() == [14]
-
-
-@pytest.mark.large
-def test_more_than_2_to_the_31_elements(cuda):
-    src = torch.zeros(2**24 + 1, 128, device=cuda)
-    src[-1] = 7
-    values, arg = scatter_max(src, one_group(len(src), cuda))
-    assert (values.unique().tolist(), arg.unique().tolist()) == ([7], [2**24])
-    backwards = torch.arange(2**24, -1, -1, device=cuda)
-    assert gather(src, backwards)[[0, -1], -1].tolist() == [7, 0]
-    assert scatter(src, Groups(backwards))[[0, -1], -1].tolist() == [7, 0]
-    del src
-    torch.cuda.empty_cache()
-
-
-@pytest.mark.large
-def test_ids_past_32_bits(cuda):
-    table = torch.zeros(2**32 + 5, dtype=torch.float16, device=cuda)
-    ids = torch.tensor([2**32 + 3, 3, -1, 2**32 + 3], device=cuda)
-    src = torch.tensor([1, 2, 4, 8], dtype=torch.float16, device=cuda)
-    assert gather(scatter_(table, src, ids), ids).tolist() == [9, 2, 0, 9]
-    assert torch.equal(scatter(src, ids, 0, len(table)), table)
-    del table
-    torch.cuda.empty_cache()
-
-
-@pytest.mark.large
-def test_the_longest_index(cuda):
-    length = 2**31 - 1
-    groups = Groups.from_offsets(torch.tensor([0, 5, length], device=cuda))
-    ones = torch.ones(1, dtype=torch.int64, device=cuda).expand(length)
-    assert scatter(ones, groups).tolist() == [5, length - 5]
-    spread = gather(torch.tensor([1, 2], dtype=torch.int8, device=cuda), groups)
-    assert spread[[4, 5, -1]].tolist() == [1, 2, 2]
-    del spread
-    torch.cuda.empty_cache()

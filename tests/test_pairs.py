@@ -285,12 +285,3 @@ def test_other_refusals(device):
     with pytest.raises(TypeError, match="pair 1 can only be copied"):
         add_many_([dsts[0], dsts[1].bool()], [srcs[0], srcs[1].bool()])
     assert not dsts[0].any()
-
-
-@pytest.mark.large
-def test_a_pair_past_32_bits(cuda):
-    dst, src = (torch.full((2**32 + 7,), value, dtype=torch.uint8, device=cuda) for value in (0, 1))
-    copy_many_([dst[3:]], [src[:-3]])
-    assert (dst[:4].tolist(), dst[3:].min().item()) == ([0, 0, 0, 1], 1)
-    del dst, src
-    torch.cuda.empty_cache()

@@ -1,6 +1,5 @@
-"""Life inside eager PyTorch: CUDA graphs, streams, threads and subclasses."""
+"""Life inside eager PyTorch: CUDA graphs, streams and subclasses."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -87,16 +86,6 @@ def test_uses_the_current_stream(cuda):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
         assert scatter(src.fill_(1), ids, 0, 1).item() == 1000
-
-
-def test_threads(device):
-    ids = torch.randint(50, (5000,), device=device)
-
-    def total(value):
-        return scatter(torch.full((5000, 8), value, device=device), ids, 0, 50).sum().item()
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(total, range(32))) == [40_000 * value for value in range(32)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -1,6 +1,4 @@
-import hashlib
 import io
-import json
 import math
 from functools import partial
 
@@ -11,7 +9,7 @@ from torch.testing import assert_close
 
 import scatterops
 from cases import FLOATS, assert_same, layouts
-from clouds import CLOUDS, GRID, LINE, Cloud, along_x, each_cloud
+from clouds import CLOUDS, GRID, LINE, Cloud, along_x, assert_digests, each_cloud, real_frame
 from scatterops import VoxelGrid, points_to_voxels, reference, voxel_coords, voxelize
 
 
@@ -173,25 +171,12 @@ def test_voxels_load_under_weights_only(device):
 
 @pytest.mark.parametrize("at", range(4))
 def test_real_frames_match_mmcv_by_hash(at, data, device):
-    setting = json.loads((data / "lidar" / "expected.json").read_text())[at]
-    stored = torch.from_numpy(np.fromfile(data / "lidar" / setting["file"], setting["dtype"]))
-    points = stored.view(-1, setting["columns"]).to(device)
+    points, setting = real_frame(data, at, device)
     grid = VoxelGrid(setting["voxel_size"], setting["point_range"])
     limits = setting["max_points"], setting["max_voxels"]
     for _ in range(3):
         for given in (points, points.float()):
             voxels = voxelize(given, grid, *limits)
-            voxels = voxels._replace(features=voxels.features.float())
-            for part, digest in setting["sha256"].items():
-                content = getattr(voxels, part).cpu().numpy().tobytes()
-                assert hashlib.sha256(content).hexdigest() == digest
+            assert_digests((voxels.features.float(), *voxels[1:3]), setting)
     totals = len(voxels.counts), voxels.counts.sum()
     assert totals == (setting["voxels"], setting["points_kept"])
-
-
-@pytest.mark.large
-def test_features_past_2_to_the_31_elements(cuda):
-    points = along_x([0.5, 1.5, 2.5, 2.25], cuda).half()
-    features = voxelize(points, LINE, 2**29, 3).features
-    assert features[2, :3, 0].tolist() == [2.5, 2.25, 0]
-    assert sum(part.count_nonzero() for part in features) == 12

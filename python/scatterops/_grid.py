@@ -8,7 +8,6 @@ from torch import Tensor
 
 from scatterops import _arguments, _grouping, _native, _torch_private
 from scatterops._checking import checked
-from scatterops._library import MAX_LENGTH
 
 Points = Tensor | Sequence[Tensor]
 
@@ -64,7 +63,7 @@ def _joined(name: str, frames: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         if frame.shape[1] != first.shape[1]:
             raise _arguments.wrong_shape(name, f"points[{at}]", frame, f"{first.shape[1]} columns")
         ends.append(ends[-1] + frame.shape[0])
-    _arguments.count(name, "the number of points", ends[-1], MAX_LENGTH)
+    _arguments.check_length(name, "points", ends[-1])
     if _torch_private.is_watched() or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         # A CUDA graph cannot hold a copy from the host.
         offsets = torch.stack([first.new_full((), end, dtype=torch.int64) for end in ends])
