@@ -58,7 +58,7 @@ REFUSED = [
     (TypeError, "voxelize: points is torch.int32", lambda a: a.voxelize(a.points.int())),
     (TypeError, "voxelize: points is ndarray", lambda a: a.voxelize(a.points.cpu().numpy())),
     (ValueError, "voxelize: points has 2147483648 entries", lambda a: a.voxelize(a.many)),
-    (ValueError, "voxelize: the number of points is", lambda a: a.voxelize([a.many[1:]] * 2)),
+    (ValueError, "voxelize: points has 4294967294", lambda a: a.voxelize([a.many[1:]] * 2)),
     (TypeError, "voxelize: grid is tuple", lambda a: a.voxelize(grid=SIZE)),
     (ValueError, "voxelize: max_points is 0", lambda a: a.voxelize(max_points=0)),
     (ValueError, "voxelize: max_voxels is -1", lambda a: a.voxelize(max_voxels=-1)),

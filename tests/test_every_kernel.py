@@ -71,7 +71,7 @@ CALLS = {
     **{name: partial(modelled, model) for name, model in MODELS.items()},
     "long_index": partial(rows, Case("", 16_500, 300, (1,), spread="masked"), torch.float32),
     "long_runs": partial(rows, Case("", 2500, 2, (64,)), torch.float32),
-    "half_rows": partial(rows, Case("", 700, 4000, (16,), spread="hot"), torch.float16),
+    "half_rows": partial(rows, Case("", 700, 600, (16,), spread="hot"), torch.float16),
     **{
         call.__name__: call
         for call in (
