@@ -34,6 +34,8 @@ objects := $(sources:%=$(BUILD)/%.o)
 all: $(BUILD)/libscatterops.so
 	@echo "scatterops: built $(if $(NVCC),with CUDA,without nvcc and so for the CPU only)"
 
+objects: $(objects)
+
 $(BUILD)/libscatterops.so: $(objects) exports.map $(BUILD)/link.command
 	$(link) -shared $(link_flags:%=-Xlinker %) -o $@ $(objects) -lm
 
@@ -50,6 +52,6 @@ $(BUILD)/%.command: FORCE
 	@mkdir -p $(@D)
 	@echo '$($*)' | cmp -s - $@ || echo '$($*)' > $@
 
-.PHONY: all FORCE
+.PHONY: all objects FORCE
 .PRECIOUS: $(BUILD)/%.command
 -include $(objects:.o=.d)

@@ -5,8 +5,10 @@
  * refuses its arguments has changed nothing.
  *
  * Each operation has a twin, NAME_workspace, that checks the same arguments and gives the bytes of
- * scratch memory that the operation needs. The answer depends on types and layouts, never on data.
- */
+ * scratch memory that the operation needs. The answer depends on types, layouts and the context's
+ * device and threads, and never on data.
+ *
+ * A struct that starts with struct_size may gain fields at its end; the others never change. */
 #ifndef SCATTEROPS_H
 #define SCATTEROPS_H
 
@@ -265,8 +267,8 @@ scatterops_scatter_workspace(const scatterops_context *context, const scatterops
 /* Edges, grouped by one of their ends. */
 typedef struct scatterops_edges {
     size_t struct_size;      /* sizeof(scatterops_edges) */
-    scatterops_index groups; /* with an order */
     int32_t *neighbours;     /* [length] the other end of the edge at each sorted place */
+    scatterops_index groups; /* with an order; last, so that it can grow */
 } scatterops_edges;
 
 /* Takes the ends of the edges as two plain indices, and fills both as scatterops_group would. An

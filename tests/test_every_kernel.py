@@ -41,10 +41,17 @@ def heads(device):
 
 
 def many_sums(device):
-    case = Case("", 20_000, 70_000, (32,))
-    return scatterops.scatter(
-        case.src(torch.half, "cpu").to(device), case.ids(device), 0, case.size
-    )
+    cases = [
+        Case("", 20_000, 20_000, (32,)),
+        Case("", 1100, 3000, (1024,)),
+        Case("", 100, 20_000, (33,)),
+        Case("", 2100, 21, (9,)),
+    ]
+    return [
+        scatterops.scatter(case.src(dtype, "cpu").to(device), case.ids(device), 0, case.size)
+        for case in cases
+        for dtype in (torch.half, torch.float32)
+    ]
 
 
 def many_ranks(device):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -28,6 +30,30 @@ def test_every_type(case, reduce, device):
         want = reference.scatter(*arguments)
         for deterministic in (False, True):
             assert_same(scatter(*arguments, deterministic=deterministic), want, reduce)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("few rows of many", 300, 40_000, (20,), spread="masked"),
+        Case("few wide rows of many", 1100, 3000, (1024,), spread="hot"),
+        Case("many ragged rows", 40_001, 30_001, (33,), spread="masked"),
+        Case("millions of triples", (4 << 20) + 1, 1001, (3,), spread="masked"),
+        Case("sums just past the cache", 25_200_005, 6_300_001),
+    ],
+    ids=lambda case: case.name.replace(" ", "_"),
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_sums_and_means(case, dtype, device):
+    src, ids = case.src(dtype, device), case.ids(device)
+    spare = ids.where(ids >= 0, case.size)
+    sums = src.new_zeros(case.size + 1, *case.inner, dtype=torch.float32)
+    sums = sums.index_add_(0, spare, src.float())[:-1]
+    counts = spare.bincount(minlength=case.size + 1)[:-1].clamp(1).view(-1, *[1] * len(case.inner))
+    for deterministic in (False, True):
+        call = partial(scatter, src, ids, 0, case.size, deterministic=deterministic)
+        assert_same(call("sum"), sums.to(dtype))
+        assert_same(call("mean"), (sums / counts).to(dtype), "mean")
 
 
 @each_case

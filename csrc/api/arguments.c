@@ -171,7 +171,7 @@ scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scala
                            1, 1);
 }
 
-scatterops_status so_check_pair(so_call *call, const scatterops_array *out,
+scatterops_status so_check_rows(so_call *call, const scatterops_array *out,
                                 const scatterops_array *src, const scatterops_index *index,
                                 bool scatters) {
     SO_REQUIRE(call, so_takes(out->dtype, src->dtype), TYPE,

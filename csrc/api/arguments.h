@@ -55,7 +55,7 @@ scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scala
 
 /* Checks that `index` connects the rows of `out` and `src`, and that their types go together.
  * `scatters` tells that `src` has a row for each entry and `out` for each group. */
-scatterops_status so_check_pair(so_call *call, const scatterops_array *out,
+scatterops_status so_check_rows(so_call *call, const scatterops_array *out,
                                 const scatterops_array *src, const scatterops_index *index,
                                 bool scatters);
 

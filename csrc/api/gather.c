@@ -23,7 +23,7 @@ static scatterops_status check_gather(so_arguments *arguments, gather_job *job,
     SO_TRY(so_check_array(arguments, "out", SO_WRITE, out, &job->move.out));
     SO_TRY(so_check_array(arguments, "src", SO_READ, src, &job->move.src));
     SO_TRY(so_check_index(arguments, "index", SO_READ, job->index));
-    return so_check_pair(arguments->call, out, src, job->index, false);
+    return so_check_rows(arguments->call, out, src, job->index, false);
 }
 
 static scatterops_status gather(const scatterops_context *context, const scatterops_array *out,

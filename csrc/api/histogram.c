@@ -3,7 +3,7 @@
 #include "api/arguments.h"
 
 /* The dtype that holds a sample's value, or -1 for one that is no sample. */
-static int32_t kind_of(int32_t dtype) {
+static int32_t value_type(int32_t dtype) {
 #define SAMPLE(NAME, name, T, A, ...)                                                              \
     if (dtype == SCATTEROPS_##NAME)                                                                \
         return SO_DTYPE_##A;
@@ -16,7 +16,7 @@ static scatterops_status check_samples(so_arguments *arguments, const scatterops
                                        so_bin_job *job) {
     so_call *call = arguments->call;
     SO_TRY(so_check_array(arguments, "samples", SO_READ, given, &job->samples));
-    SO_REQUIRE(call, kind_of(given->dtype) >= 0, TYPE,
+    SO_REQUIRE(call, value_type(given->dtype) >= 0, TYPE,
                "samples is opaque bytes, but needs numbers");
     return so_check_shape(call, "samples", given, 1, given->rows, 1);
 }
@@ -42,7 +42,7 @@ static scatterops_status check_bins(so_arguments *arguments, const scatterops_bi
     const int32_t dtype = job->samples.dtype;
     SO_REQUIRE(call,
                bins->dtype == SCATTEROPS_FLOAT64 ||
-                   (bins->dtype == SCATTEROPS_FLOAT32 && kind_of(dtype) == SCATTEROPS_FLOAT32) ||
+                   (bins->dtype == SCATTEROPS_FLOAT32 && value_type(dtype) == SCATTEROPS_FLOAT32) ||
                    (bins->dtype == SCATTEROPS_INT64 && dtype == SCATTEROPS_INT64 && given),
                TYPE, "edges is %s, which samples of %s cannot be compared in; use float64",
                so_dtype_name(bins->dtype), so_dtype_name(dtype));
@@ -90,7 +90,7 @@ static scatterops_status bincount(const scatterops_context *context, int64_t *co
     so_bin_job job = {.bins = {.count = count, .dtype = SCATTEROPS_INT64}, .counts = counts};
     SO_TRY(so_begin_checks(&arguments, &call, context, "bincount"));
     SO_TRY(check_samples(&arguments, samples, &job));
-    SO_REQUIRE(&call, kind_of(samples->dtype) == SCATTEROPS_INT64, TYPE,
+    SO_REQUIRE(&call, value_type(samples->dtype) == SCATTEROPS_INT64, TYPE,
                "samples is %s, but needs integers", so_dtype_name(samples->dtype));
     SO_TRY(so_check_count(&call, "the number of bins", count, 0));
     SO_TRY(so_check_vector(&arguments, "counts", SO_WRITE, counts, SCATTEROPS_INT64, count, 1));

@@ -33,7 +33,7 @@ static scatterops_status gather_nd(const scatterops_context *context, const scat
     SO_TRY(so_check_array(&arguments, "out", SO_WRITE, out, &job.rows.out));
     SO_TRY(so_check_array(&arguments, "src", SO_READ, src, &job.rows.src));
     SO_TRY(so_check_tuples(&arguments, tuples, &job.rows.tuples, &job.index));
-    SO_TRY(so_check_pair(&call, out, src, &job.index, false));
+    SO_TRY(so_check_rows(&call, out, src, &job.index, false));
     return so_finish(&call, request, gather_steps, &job);
 }
 

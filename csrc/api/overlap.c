@@ -46,15 +46,6 @@ static void simplify(equation *sum) {
         sum->count = kept + 1;
 }
 
-static int64_t gcd(int64_t a, int64_t b) {
-    while (b) {
-        const int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 /* NOLINTNEXTLINE(misc-no-recursion): the depth is at most MAX_TERMS */
 static bool search(equation *sum, int count, int64_t target) {
     if (count == 0)
@@ -75,7 +66,7 @@ static bool reaches(equation *sum, int64_t target) {
      * settles interleaved slices at once. */
     int64_t step = 0;
     for (int at = sum->count - 1; at >= 0; --at) {
-        step = gcd(sum->terms[at].stride, step);
+        step = so_gcd(sum->terms[at].stride, step);
         if (target % step > sum->terms[at].below)
             return false;
     }

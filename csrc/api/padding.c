@@ -78,20 +78,11 @@ typedef struct unpad_job {
     const scatterops_index *index;
 } unpad_job;
 
-static int64_t common_divisor(int64_t a, int64_t b) {
-    while (b) {
-        const int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return so_max(a, 1);
-}
-
 /* A gather, from `padded` seen as rows at a step that divides both of its strides. */
 static scatterops_status unpad_steps(so_call *call, const void *state) {
     const unpad_job *job = state;
     const scatterops_array *padded = &job->padded;
-    const int64_t step = common_divisor(padded->outer_stride, padded->row_stride);
+    const int64_t step = so_max(so_gcd(padded->outer_stride, padded->row_stride), 1);
     const so_ids places = so_take_ids(call, job->index->length, true);
     so_place_job place = {places.data, so_entries_of(job->index), padded->rows,
                           padded->outer_stride / step, padded->row_stride / step};

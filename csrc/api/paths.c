@@ -3,14 +3,17 @@
 
 #include "common/reducers.h"
 #include "common/types.h"
+#include "cuda/tuning.h"
 
 enum {
     /* CUDA. Bytes are those of the sums, which are float32 for half types. */
     ATOMIC_ROW_BYTES = 64,           /* atomics beat the sort on rows up to so wide */
     ATOMIC_CACHED_ROW_BYTES = 128,   /* or so wide, while all the sums stay in the L2 cache */
-    CACHE_BYTES = 24 << 20,          /* what does stay there */
+    ATOMIC_RAGGED_ROW_BYTES = 256,   /* or so wide, if not whole vectors, which slows the tiles */
     SHORT_BYTES = 32 << 20,          /* adding so much takes less than the sort's launches do */
     SHORT_CACHED_BYTES = 128 << 20,  /* or so much, while all the sums stay in the cache */
+    SHORT_ROW_BYTES = 128,           /* the least that a row of a half type counts as in that */
+    HALF_BYTES_PER_ENTRY = 48,       /* clearing and rounding more costs more than the sort does */
     COUNTED_IDS = 2040,              /* counting beats the sort on so many ids at any length */
     COUNTED_SHORT_WORK = 1800 << 20, /* and on more, up to this product of ids and entries */
     LISTED_FRAME = 512 << 10,        /* a crowded group's list costs by the span of its entries */
@@ -56,12 +59,18 @@ static bool suits_atomics(const scatterops_array *out, const scatterops_array *s
     const int64_t row_bytes = so_row_bytes(out) * (is_half(out->dtype) ? 2 : 1);
     const int64_t out_bytes = out->outer * out->rows * row_bytes;
     const int64_t rows = src->outer * src->rows;
-    if (out_bytes <= CACHE_BYTES)
-        return row_bytes <= ATOMIC_CACHED_ROW_BYTES || rows <= SHORT_CACHED_BYTES / row_bytes;
-    /* These take further passes over all groups. */
-    if ((mean || is_half(out->dtype)) && out->rows > 4 * src->rows)
+    const bool ragged = out->inner % 4 && options->mode == SCATTEROPS_FILL;
+    if (out_bytes <= SO_CACHE_BYTES)
+        return row_bytes <= (ragged ? ATOMIC_RAGGED_ROW_BYTES : ATOMIC_CACHED_ROW_BYTES) ||
+               rows <= SHORT_CACHED_BYTES / row_bytes;
+    /* A mean takes further passes over all groups, and so does a half type unless it is short. */
+    if (mean && out->rows > 4 * src->rows)
         return false;
-    return row_bytes <= ATOMIC_ROW_BYTES || rows <= SHORT_BYTES / row_bytes;
+    if (rows <= SHORT_BYTES / so_max(row_bytes, is_half(out->dtype) ? SHORT_ROW_BYTES : 1))
+        return true;
+    if (is_half(out->dtype) && out_bytes / HALF_BYTES_PER_ENTRY > rows)
+        return false;
+    return row_bytes <= (ragged ? ATOMIC_RAGGED_ROW_BYTES : ATOMIC_ROW_BYTES);
 }
 
 static bool accumulates(const so_call *call, const scatterops_array *out,
@@ -103,7 +112,7 @@ bool so_gathers_by_group(const scatterops_array *src, bool with_arg,
         return false;
     const int64_t row_bytes = so_row_bytes(src);
     const int64_t arg_bytes = with_arg ? src->inner * (int64_t)sizeof(int64_t) : 0;
-    return row_bytes >= BY_GROUP_ROW_BYTES && src->rows * (row_bytes + arg_bytes) >= CACHE_BYTES;
+    return row_bytes >= BY_GROUP_ROW_BYTES && src->rows * (row_bytes + arg_bytes) >= SO_CACHE_BYTES;
 }
 
 bool so_looks_up(const scatterops_array *out, const scatterops_array *src) {

@@ -107,7 +107,7 @@ scatterops_status so_check_scatter(so_arguments *arguments, so_scatter_job *job,
                                    const scatterops_array *out, const scatterops_array *src) {
     SO_TRY(so_check_array(arguments, "out", SO_WRITE, out, &job->out));
     SO_TRY(so_check_array(arguments, "src", SO_READ, src, &job->src));
-    SO_TRY(so_check_pair(arguments->call, out, src, job->index, true));
+    SO_TRY(so_check_rows(arguments->call, out, src, job->index, true));
     return so_check_options(arguments, job);
 }
 

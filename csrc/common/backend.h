@@ -89,7 +89,8 @@ typedef struct so_move_job {
     scatterops_array arg; /* with data: keep only the elements whose arg names the entry */
 } so_move_job;
 
-/* Sets the rows of the groups that have no run, or all their elements' args. */
+/* Sets the rows of the groups that have no run, or all their elements' args. It may set the other
+ * rows too. */
 typedef struct so_fill_job {
     scatterops_array out;
     so_entries runs;
@@ -118,47 +119,46 @@ typedef struct so_accumulate_job {
     scatterops_scalar alpha;
 } so_accumulate_job;
 
-/* A step that reads the caller's ids or offsets checks them: the CPU fails before it writes an
- * output, and CUDA skips and records. */
+/* X(name, parameters after the call). A step that reads the caller's ids or offsets checks them:
+ * the CPU fails before it writes an output, and CUDA skips and records. */
+#define SO_STEPS(X)                                                                                \
+    X(sort, so_sort_job *job)                                                                      \
+    /* Copy the caller's sorted ids to runs->group, or offsets to runs->offsets. */                \
+    X(copy_sorted, const so_entries *runs, so_ids ids)                                             \
+    X(copy_offsets, const so_entries *runs, so_ids offsets)                                        \
+    /* Fill runs->offsets from runs->group, or the reverse. */                                     \
+    X(find_offsets, const so_entries *runs)                                                        \
+    X(expand_offsets, const so_entries *runs)                                                      \
+    /* Rank a plain index with a counter for each id, or runs by their places. */                  \
+    X(rank_by_counting, const so_rank_job *job)                                                    \
+    X(rank_runs, const so_rank_job *job)                                                           \
+    X(list, const so_list_job *job, so_lists *lists)                                               \
+    X(number, const so_number_job *job)                                                            \
+    X(ravel, const so_ravel_job *job)                                                              \
+    X(locate, const so_locate_job *job)                                                            \
+    X(place, const so_place_job *job)                                                              \
+    X(pad, const so_pad_job *job)                                                                  \
+    X(move, const so_move_job *job)                                                                \
+    X(fill, const so_fill_job *job)                                                                \
+    X(reduce, const so_reduce_job *job)                                                            \
+    X(accumulate, const so_accumulate_job *job)                                                    \
+    X(copy, void *to, const void *from, int64_t bytes)                                             \
+    X(bin, const so_bin_job *job)                                                                  \
+    X(transfer, const so_pair_table *table)                                                        \
+    X(join, const so_join_job *job)                                                                \
+    X(dot, const so_dot_job *job)                                                                  \
+    X(statistic, const so_statistic_job *job)                                                      \
+    /* These spare a pass over ids, and the second a sort. */                                      \
+    X(look_up, const so_look_up_job *job)                                                          \
+    X(scatter_lines, const so_line_job *job)
+
 typedef struct so_backend {
     /* Make the call's device current, and put the previous one back. Null on the CPU. */
     scatterops_status (*enter)(so_call *call, int *previous);
     scatterops_status (*leave)(so_call *call, int previous);
-
-    scatterops_status (*sort)(so_call *call, so_sort_job *job);
-    /* Copy the caller's sorted ids to runs->group, or offsets to runs->offsets. */
-    scatterops_status (*copy_sorted)(so_call *call, const so_entries *runs, so_ids ids);
-    scatterops_status (*copy_offsets)(so_call *call, const so_entries *runs, so_ids offsets);
-    /* Fill runs->offsets from runs->group, or the reverse. */
-    scatterops_status (*find_offsets)(so_call *call, const so_entries *runs);
-    scatterops_status (*expand_offsets)(so_call *call, const so_entries *runs);
-
-    /* Rank a plain index with a counter for each id, or runs by their places. */
-    scatterops_status (*rank_by_counting)(so_call *call, const so_rank_job *job);
-    scatterops_status (*rank_runs)(so_call *call, const so_rank_job *job);
-    scatterops_status (*list)(so_call *call, const so_list_job *job, so_lists *lists);
-
-    scatterops_status (*number)(so_call *call, const so_number_job *job);
-    scatterops_status (*ravel)(so_call *call, const so_ravel_job *job);
-    scatterops_status (*locate)(so_call *call, const so_locate_job *job);
-    scatterops_status (*place)(so_call *call, const so_place_job *job);
-    scatterops_status (*pad)(so_call *call, const so_pad_job *job);
-
-    scatterops_status (*move)(so_call *call, const so_move_job *job);
-    scatterops_status (*fill)(so_call *call, const so_fill_job *job);
-    scatterops_status (*reduce)(so_call *call, const so_reduce_job *job);
-    scatterops_status (*accumulate)(so_call *call, const so_accumulate_job *job);
-
-    scatterops_status (*copy)(so_call *call, void *to, const void *from, int64_t bytes);
-    scatterops_status (*bin)(so_call *call, const so_bin_job *job);
-    scatterops_status (*transfer)(so_call *call, const so_pair_table *table);
-    scatterops_status (*join)(so_call *call, const so_join_job *job);
-    scatterops_status (*dot)(so_call *call, const so_dot_job *job);
-    scatterops_status (*statistic)(so_call *call, const so_statistic_job *job);
-
-    /* These spare a pass over ids, and the second a sort. */
-    scatterops_status (*look_up)(so_call *call, const so_look_up_job *job);
-    scatterops_status (*scatter_lines)(so_call *call, const so_line_job *job);
+#define SO_STEP(name, ...) scatterops_status (*(name))(so_call * call, __VA_ARGS__);
+    SO_STEPS(SO_STEP)
+#undef SO_STEP
 } so_backend;
 
 /* Gives runs that have only offsets their ids too, in workspace. */

@@ -35,4 +35,13 @@ SO_INLINE int64_t so_ceil_div(int64_t a, int64_t b) {
     return a / b + (a % b > 0);
 }
 
+SO_INLINE int64_t so_gcd(int64_t a, int64_t b) {
+    while (b) {
+        const int64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
 #endif

@@ -5,34 +5,13 @@
 #include "common/backend.h"
 #include "common/types.h"
 
-scatterops_status so_cpu_sort(so_call *call, so_sort_job *job);
-scatterops_status so_cpu_copy_sorted(so_call *call, const so_entries *runs, so_ids ids);
-scatterops_status so_cpu_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets);
-scatterops_status so_cpu_find_offsets(so_call *call, const so_entries *runs);
-scatterops_status so_cpu_expand_offsets(so_call *call, const so_entries *runs);
-scatterops_status so_cpu_rank_by_counting(so_call *call, const so_rank_job *job);
-scatterops_status so_cpu_rank_runs(so_call *call, const so_rank_job *job);
-scatterops_status so_cpu_list(so_call *call, const so_list_job *job, so_lists *lists);
-scatterops_status so_cpu_number(so_call *call, const so_number_job *job);
-scatterops_status so_cpu_ravel(so_call *call, const so_ravel_job *job);
-scatterops_status so_cpu_locate(so_call *call, const so_locate_job *job);
-scatterops_status so_cpu_place(so_call *call, const so_place_job *job);
-scatterops_status so_cpu_pad(so_call *call, const so_pad_job *job);
-scatterops_status so_cpu_move(so_call *call, const so_move_job *job);
-scatterops_status so_cpu_fill(so_call *call, const so_fill_job *job);
-scatterops_status so_cpu_reduce(so_call *call, const so_reduce_job *job);
-scatterops_status so_cpu_accumulate(so_call *call, const so_accumulate_job *job);
-scatterops_status so_cpu_copy(so_call *call, void *to, const void *from, int64_t bytes);
-scatterops_status so_cpu_bin(so_call *call, const so_bin_job *job);
-scatterops_status so_cpu_transfer(so_call *call, const so_pair_table *table);
-scatterops_status so_cpu_join(so_call *call, const so_join_job *job);
-scatterops_status so_cpu_dot(so_call *call, const so_dot_job *job);
-scatterops_status so_cpu_statistic(so_call *call, const so_statistic_job *job);
-scatterops_status so_cpu_look_up(so_call *call, const so_look_up_job *job);
-scatterops_status so_cpu_scatter_lines(so_call *call, const so_line_job *job);
+#define SO_STEP(name, ...) scatterops_status so_cpu_##name(so_call *call, __VA_ARGS__);
+SO_STEPS(SO_STEP)
+#undef SO_STEP
 
-/* Compiles a function for each instruction set, and lets the loader pick one. */
-#ifdef __x86_64__
+/* Compiles a function for each instruction set, and lets the loader pick one. It would do so
+ * before ThreadSanitizer has started, and clang cannot also flatten such a function. */
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
 #define SO_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define SO_VECTORISED

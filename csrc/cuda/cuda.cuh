@@ -7,31 +7,9 @@
 #include "common/backend.h"
 #include "cuda/tuning.h"
 
-scatterops_status so_cuda_sort(so_call *call, so_sort_job *job);
-scatterops_status so_cuda_copy_sorted(so_call *call, const so_entries *runs, so_ids ids);
-scatterops_status so_cuda_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets);
-scatterops_status so_cuda_find_offsets(so_call *call, const so_entries *runs);
-scatterops_status so_cuda_expand_offsets(so_call *call, const so_entries *runs);
-scatterops_status so_cuda_rank_by_counting(so_call *call, const so_rank_job *job);
-scatterops_status so_cuda_rank_runs(so_call *call, const so_rank_job *job);
-scatterops_status so_cuda_list(so_call *call, const so_list_job *job, so_lists *lists);
-scatterops_status so_cuda_number(so_call *call, const so_number_job *job);
-scatterops_status so_cuda_ravel(so_call *call, const so_ravel_job *job);
-scatterops_status so_cuda_locate(so_call *call, const so_locate_job *job);
-scatterops_status so_cuda_place(so_call *call, const so_place_job *job);
-scatterops_status so_cuda_pad(so_call *call, const so_pad_job *job);
-scatterops_status so_cuda_move(so_call *call, const so_move_job *job);
-scatterops_status so_cuda_fill(so_call *call, const so_fill_job *job);
-scatterops_status so_cuda_reduce(so_call *call, const so_reduce_job *job);
-scatterops_status so_cuda_accumulate(so_call *call, const so_accumulate_job *job);
-scatterops_status so_cuda_copy(so_call *call, void *to, const void *from, int64_t bytes);
-scatterops_status so_cuda_bin(so_call *call, const so_bin_job *job);
-scatterops_status so_cuda_transfer(so_call *call, const so_pair_table *table);
-scatterops_status so_cuda_join(so_call *call, const so_join_job *job);
-scatterops_status so_cuda_dot(so_call *call, const so_dot_job *job);
-scatterops_status so_cuda_statistic(so_call *call, const so_statistic_job *job);
-scatterops_status so_cuda_look_up(so_call *call, const so_look_up_job *job);
-scatterops_status so_cuda_scatter_lines(so_call *call, const so_line_job *job);
+#define SO_STEP(name, ...) scatterops_status so_cuda_##name(so_call *call, __VA_ARGS__);
+SO_STEPS(SO_STEP)
+#undef SO_STEP
 
 scatterops_status so_cuda_status(const char *label, cudaError_t error);
 

@@ -15,7 +15,8 @@ const char *scatterops_build_info(void) {
 }
 
 #define TEXT(value) #value
-#define NUMBER(macro) TEXT(macro)
+#define VERSION(major, minor) TEXT(major) "." TEXT(minor)
+#define OWN_CUDA VERSION(__CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__)
 
 /* What to install, where the build and the machine do not go together. */
 static const char *advice_for(cudaError_t error) {
@@ -23,14 +24,12 @@ static const char *advice_for(cudaError_t error) {
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction:
         return "; it has no kernels for this GPU, so install scatterops from source on this "
-               "machine, "
-               "or with the GPU's architecture in TORCH_CUDA_ARCH_LIST";
+               "machine, or with the GPU's architecture in TORCH_CUDA_ARCH_LIST";
     case cudaErrorInsufficientDriver:
     case cudaErrorCallRequiresNewerDriver:
     case cudaErrorUnsupportedPtxVersion:
-        return "; install an NVIDIA driver for CUDA " NUMBER(__CUDACC_VER_MAJOR__) "." NUMBER(
-            __CUDACC_VER_MINOR__) " or later, or install scatterops from source with the nvcc of "
-                                  "the CUDA version that nvidia-smi shows";
+        return "; install an NVIDIA driver for CUDA " OWN_CUDA " or later, or install scatterops "
+               "from source with the nvcc of the CUDA version that nvidia-smi shows";
     default:
         return "";
     }
@@ -78,32 +77,5 @@ scatterops_status so_cuda_copy(so_call *call, void *to, const void *from, int64_
                           cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, so_stream(call)));
 }
 
-const so_backend so_cuda_backend = {
-    .enter = enter,
-    .leave = leave,
-    .sort = so_cuda_sort,
-    .copy_sorted = so_cuda_copy_sorted,
-    .copy_offsets = so_cuda_copy_offsets,
-    .find_offsets = so_cuda_find_offsets,
-    .expand_offsets = so_cuda_expand_offsets,
-    .rank_by_counting = so_cuda_rank_by_counting,
-    .rank_runs = so_cuda_rank_runs,
-    .list = so_cuda_list,
-    .number = so_cuda_number,
-    .ravel = so_cuda_ravel,
-    .locate = so_cuda_locate,
-    .place = so_cuda_place,
-    .pad = so_cuda_pad,
-    .move = so_cuda_move,
-    .fill = so_cuda_fill,
-    .reduce = so_cuda_reduce,
-    .accumulate = so_cuda_accumulate,
-    .copy = so_cuda_copy,
-    .bin = so_cuda_bin,
-    .transfer = so_cuda_transfer,
-    .join = so_cuda_join,
-    .dot = so_cuda_dot,
-    .statistic = so_cuda_statistic,
-    .look_up = so_cuda_look_up,
-    .scatter_lines = so_cuda_scatter_lines,
-};
+#define STEP(name, ...) .name = so_cuda_##name,
+const so_backend so_cuda_backend = {.enter = enter, .leave = leave, SO_STEPS(STEP)};

@@ -54,8 +54,22 @@ static scatterops_status launch_fill(so_call *call, const so_fill_job *job, int6
     return so_launch(call, fill<Word>, grid, SO_BLOCK, plan);
 }
 
+/* Whether to clear all rows, and not look for the empty ones. */
+static bool suits_clearing(const scatterops_array &out, const so_entries &runs) {
+    const int64_t row_bytes = so_row_bytes(&out);
+    if (runs.size <= SO_FILL_FEW)
+        return false;
+    if (!runs.offsets && out.outer * row_bytes <= SO_FILL_NARROW_BYTES)
+        return true;
+    /* The kernel writes ragged rows at a third of the speed. */
+    return runs.length * (row_bytes % SO_VECTOR_BYTES ? 1 : SO_FILL_SPARSE) <= runs.size;
+}
+
 scatterops_status so_cuda_fill(so_call *call, const so_fill_job *job) {
     const int bytes = so_element_bytes(job->out.dtype);
+    const scatterops_array &out = job->out;
+    if (job->pattern == 0 && so_is_dense(&out) && suits_clearing(out, job->runs))
+        return so_clear(call, out.data, out.outer * out.rows * out.inner * bytes);
 #define WIDTH(width)                                                                               \
     if (so_packs(job->out, width / bytes))                                                         \
         return launch_fill<so_word<width>::type>(call, job, width / bytes);

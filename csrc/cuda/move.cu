@@ -67,7 +67,7 @@ struct picking : copying<so_pack<T, V>> {
     }
 };
 
-/* ---- Kernel ---- */
+/* ---- Kernels ---- */
 
 /* Finds the routes of every `step`th slot from `first`, a batch of them. */
 template <typename Mover>
@@ -141,6 +141,31 @@ static __global__ void SO_RESIDENT(SO_BLOCK, SO_MOVE_BLOCKS_PER_SM)
     }
 }
 
+/* A gather of rows that are one word each, whose routes are not worth sharing. */
+template <typename Word>
+static __global__ void SO_RESIDENT(SO_BLOCK, SO_MOVE_BLOCKS_PER_SM)
+    gather_words(so_rows out, so_rows src, so_entries entries, so_recorder recorder) {
+    const int64_t first = (int64_t)blockIdx.x * SO_BLOCK * SO_MOVE_BATCH + threadIdx.x;
+    int32_t places[SO_MOVE_BATCH];
+    int64_t ids[SO_MOVE_BATCH];
+    Word words[SO_MOVE_BATCH] = {};
+#pragma unroll
+    for (int at = 0; at < SO_MOVE_BATCH; ++at)
+        places[at] = (int32_t)so_min(first + at * SO_BLOCK, entries.length - 1);
+    so_get_many(ids, entries.group, places);
+#pragma unroll
+    for (int at = 0; at < SO_MOVE_BATCH; ++at)
+        if (so_within(ids[at], entries.size))
+            words[at] = so_load<Word>(so_address(src, 0, ids[at], 0));
+            /* Past the last entry, a thread takes that one again. */
+#pragma unroll
+    for (int at = 0; at < SO_MOVE_BATCH; ++at)
+        so_store(so_address(out, 0, places[at], 0), words[at]);
+#pragma unroll
+    for (int at = 0; at < SO_MOVE_BATCH; ++at)
+        so_record(recorder, so_judge_id(ids[at], places[at], entries.size));
+}
+
 /* ---- Launchers ---- */
 
 template <typename Mover>
@@ -159,8 +184,9 @@ static scatterops_status launch_move(so_call *call, const so_move_job *job, int6
     /* The grid runs down all rows before it moves across. With narrow slabs, a row that is asked
      * for again is more likely to be in the cache still. */
     const int slab = SO_MOVE_SLAB_BYTES / SO_VECTOR_BYTES;
-    const bool in_slabs =
-        !job->assign && sizeof(typename Mover::pack) == SO_VECTOR_BYTES && plan.packs % slab == 0;
+    const bool in_slabs = !job->assign && sizeof(typename Mover::pack) == SO_VECTOR_BYTES &&
+                          plan.packs % slab == 0 &&
+                          job->src.rows * so_row_bytes(&job->src) > SO_CACHE_BYTES;
     const int lanes = so_lanes(plan.packs, in_slabs ? slab : SO_BLOCK);
     const int teams = (int)so_min(SO_BLOCK / lanes, SO_MOVE_ROWS / SO_MOVE_BATCH);
     const int64_t chunks = so_max(1, so_min(so_ceil_div(plan.packs, lanes), SO_MAX_GRID_Y));
@@ -185,6 +211,17 @@ static scatterops_status launch_typed(so_call *call, const so_move_job *job) {
                        : launch_move<picking<T, V>>(call, job, V);
 }
 
+template <typename Word>
+static scatterops_status launch_copy(so_call *call, const so_move_job *job, int64_t elements) {
+    const scatterops_array &out = job->out;
+    if (job->assign || job->entries.entry.data || out.outer != 1 || out.inner != elements)
+        return launch_move<copying<Word>>(call, job, elements);
+    return so_launch(call, gather_words<Word>,
+                     so_blocks(job->entries.length, SO_BLOCK * SO_MOVE_BATCH), SO_BLOCK,
+                     so_rows_of(out, elements), so_rows_of(job->src, elements), job->entries,
+                     so_recorder_of(call));
+}
+
 scatterops_status so_cuda_move(so_call *call, const so_move_job *job) {
 #define NUMBER(NAME, name, ...)                                                                    \
     if (job->src.dtype == SCATTEROPS_##NAME && (job->scales || job->arg.data))                     \
@@ -196,7 +233,7 @@ scatterops_status so_cuda_move(so_call *call, const so_move_job *job) {
     const int bytes = so_element_bytes(job->src.dtype);
 #define WIDTH(width)                                                                               \
     if (packs(job, width / bytes))                                                                 \
-        return launch_move<copying<so_word<width>::type>>(call, job, width / bytes);
+        return launch_copy<so_word<width>::type>(call, job, width / bytes);
     SO_WIDTHS(WIDTH)
 #undef WIDTH
     __builtin_unreachable(); /* one element always packs */

@@ -94,6 +94,13 @@ static __device__ __forceinline__ void stream_strided(const so_pair &pair, const
     }
 }
 
+template <int WIDTH>
+static __device__ __forceinline__ void copy_dense(so_ends ends, int bytes) {
+    constexpr int batch = WIDTH == SO_VECTOR_BYTES ? SO_PAIR_BATCH : 2 * SO_PAIR_BATCH;
+    stream_dense<batch, WIDTH>(ends, bytes, min((int)(-(uintptr_t)ends.to % WIDTH), bytes), 1, 1,
+                               copying<typename so_word<WIDTH>::type>(), copying<uint8_t>());
+}
+
 /* Dense bytes go in the widest words that both ends can be aligned to. */
 static __device__ __forceinline__ void copy_piece(const so_pair &pair, const so_slot *slots,
                                                   so_piece piece) {
@@ -107,9 +114,7 @@ static __device__ __forceinline__ void copy_piece(const so_pair &pair, const so_
     const int bytes = (int)piece.count * pair.dst_bytes;
 #define WIDTH(width)                                                                               \
     if (((uintptr_t)ends.to ^ (uintptr_t)ends.from) % width == 0)                                  \
-        return stream_dense < width == SO_VECTOR_BYTES ? SO_PAIR_BATCH : 2 * SO_PAIR_BATCH,        \
-               width > (ends, bytes, min((int)(-(uintptr_t)ends.to % width), bytes), 1, 1,         \
-                        copying<so_word<width>::type>(), copying<uint8_t>());
+        return copy_dense<width>(ends, bytes);
     SO_WIDTHS(WIDTH)
 #undef WIDTH
 }
@@ -165,6 +170,6 @@ scatterops_status so_cuda_transfer(so_call *call, const so_pair_table *table) {
                              ? (const void *)transfer<SO_PAIR_FEW_SLOTS>
                              : (const void *)transfer<SO_TABLE_SLOTS>;
     void *parameters[] = {(void *)table};
-    return so_cuda_status(call->label, cudaLaunchKernel((const void *)kernel, table->work.blocks,
-                                                        SO_BLOCK, parameters, 0, so_stream(call)));
+    return so_cuda_status(call->label, cudaLaunchKernel(kernel, table->work.blocks, SO_BLOCK,
+                                                        parameters, 0, so_stream(call)));
 }

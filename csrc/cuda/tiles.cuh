@@ -217,16 +217,40 @@ static __device__ __forceinline__ Partial reduce_share(const tile_plan &plan, co
     return run;
 }
 
+/* Among many teams, a long run has many heads. Those that fill their shares are joined in pairs,
+ * and so on up. The whole block calls this; `fills` tells that the thread's head goes on past its
+ * share. */
+template <typename Partial>
+static __device__ __forceinline__ void join_in_pairs(bool fills, const tile_plan &plan,
+                                                     const worker &self, tile_index &tile,
+                                                     so_slots heads) {
+    for (int span = 1;
+         __syncthreads_or(fills &= !(self.team & span) && self.team + span < plan.teams);
+         span *= 2) {
+        if (!fills)
+            continue;
+        const uint32_t later = tile.head_counts[self.team + span];
+        Partial run = Partial::load(heads, threadIdx.x, span * self.share);
+        run.append(Partial::load(heads, threadIdx.x + span * plan.lanes, later));
+        run.store(heads, threadIdx.x);
+        if (self.lane == 0)
+            tile.head_counts[self.team] = run.count;
+        fills = !(tile.steps[self.team * self.share + run.count - 1] & ENDS_RUN);
+    }
+}
+
 /* Appends the heads of a run from `team` on, and returns whether the run ends within the tile. */
 template <typename Partial>
 static __device__ __forceinline__ bool join_teams(Partial &run, int team, const tile_plan &plan,
                                                   const worker &self, const tile_index &tile,
                                                   so_slots heads) {
-    for (; team < plan.teams; ++team) {
+    for (int at = team * self.share; team < plan.teams;) {
         const uint32_t count = tile.head_counts[team];
         run.append(Partial::load(heads, team * plan.lanes + self.lane, count));
-        if (tile.steps[team * self.share + count - 1] & ENDS_RUN)
+        at += count;
+        if (tile.steps[at - 1] & ENDS_RUN)
             return true;
+        team += count == self.share ? 1 : count / self.share;
     }
     return false;
 }
@@ -251,7 +275,10 @@ static __global__ void SO_RESIDENT(SO_BLOCK, SO_TILE_BLOCKS_PER_SM - Partial::is
     Partial tail = {};
     if (self.active)
         tail = reduce_share<Partial, LINKED>(plan, self, tile, entries, heads.slots());
-    __syncthreads();
+    /* With no tail, a share that ends within a run is all head. */
+    const bool fills = self.active && plan.teams > SO_TILE_FEW_TEAMS && tail.count == 0 &&
+                       !(tile.steps[(self.team + 1) * self.share - 1] & ENDS_RUN);
+    join_in_pairs<Partial>(fills, plan, self, tile, heads.slots());
 
     if (tail.count > 0) {
         const int64_t id = tile.id((self.team + 1) * self.share);

@@ -32,6 +32,16 @@ static __device__ __forceinline__ void so_clear_together(void *memory, int64_t b
     so_wait_for_grid();
 }
 
+/* The device must hold all the blocks. */
+template <typename Plan>
+static scatterops_status so_launch_at_once(so_call *call, void (*kernel)(Plan), unsigned blocks,
+                                           unsigned threads, Plan plan) {
+    void *parameters[] = {&plan};
+    return so_cuda_status(call->label,
+                          cudaLaunchCooperativeKernel((const void *)kernel, blocks, threads,
+                                                      parameters, 0, so_stream(call)));
+}
+
 /* With a thread for each item, or as many as the device holds. */
 template <typename Plan>
 static scatterops_status so_launch_together(so_call *call, void (*kernel)(Plan), int64_t items,
@@ -43,10 +53,7 @@ static scatterops_status so_launch_together(so_call *call, void (*kernel)(Plan),
     SO_TRY(so_cuda_status(call->label, cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                                            &each, kernel, SO_TOGETHER_THREADS, 0)));
     const unsigned blocks = min(so_blocks(items, SO_TOGETHER_THREADS), processors * each);
-    void *parameters[] = {&plan};
-    return so_cuda_status(call->label, cudaLaunchCooperativeKernel((const void *)kernel, blocks,
-                                                                   SO_TOGETHER_THREADS, parameters,
-                                                                   0, so_stream(call)));
+    return so_launch_at_once(call, kernel, blocks, SO_TOGETHER_THREADS, plan);
 }
 
 #endif

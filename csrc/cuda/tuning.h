@@ -4,16 +4,20 @@
 #define SO_CUDA_TUNING_H
 
 enum {
-    SO_BLOCK = 256, /* threads in a block, unless a kernel has its own number below */
+    SO_BLOCK = 256,            /* threads in a block, unless a kernel has its own number below */
+    SO_CACHE_BYTES = 24 << 20, /* what stays in the L2 cache */
 
     SO_MOVE_BATCH = 2,         /* rows that a thread has in flight */
     SO_MOVE_ROWS = 512,        /* the most rows in a block */
     SO_MOVE_MAX_BATCHES = 2,   /* that a thread takes in turn */
     SO_MOVE_MIN_BLOCKS = 4000, /* blocks shrink until there are so many */
     SO_MOVE_BLOCKS_PER_SM = 8, /* caps the registers */
-    SO_MOVE_SLAB_BYTES = 512,  /* rows of several slabs are moved a slab at a time */
+    SO_MOVE_SLAB_BYTES = 1024, /* rows of several slabs are moved a slab at a time */
 
-    SO_FILL_COLUMNS = 128, /* columns that a warp fills before another takes over */
+    SO_FILL_FEW = 32768,       /* so few groups are always tested one by one */
+    SO_FILL_SPARSE = 8,        /* with so many groups an entry, all rows are cleared */
+    SO_FILL_NARROW_BYTES = 64, /* clearing such a row costs less than finding it empty */
+    SO_FILL_COLUMNS = 128,     /* columns that a warp fills before another takes over */
 
     SO_SORT_BATCH = 4,         /* ids that a thread checks and copies for the sort */
     SO_SORT_SHORT_IDS = 65536, /* a short index among so many ids is sorted in one launch */
@@ -60,14 +64,21 @@ enum {
     SO_SUM_BLOCKS_PER_SM = 2,   /* all that there are; each goes on until the rows run out */
     SO_SUM_BATCH = 4,           /* rows that a thread has in flight */
     SO_SUM_CACHE_BYTES = 36864, /* of a block's hot sums */
-    SO_SUM_ROWS_PER_SLOT = 2,   /* a block with few rows has a smaller cache */
-    SO_SUM_CLEARS = 16,         /* the most sums that a thread clears, in a call of one launch */
-    SO_SUM_COPIES = 32,         /* the most slots for one id */
-    SO_SUM_MIN_FOLLOWERS = 12,  /* threads of a warp that repeat an id, before it merges them */
+    SO_SUM_ROWS_PER_SLOT = 8,   /* a block with few rows has a smaller cache */
+    SO_SUM_FEW_ROWS = 2048,     /* so few do without the cache */
+    SO_SUM_SHIFTED = 8,         /* the narrowest ragged rows that are worth shifting into vectors */
+    SO_SUM_MANY_ROWS = 4 << 20, /* of so many, any but scalars and pairs are */
+    SO_SUM_HALVES = 4, /* entries a group, from which it pays to add half the groups at a time */
+    SO_SUM_ENTRY_BYTES = 256,     /* as dear to move as a row is to reach at random */
+    SO_SUM_CLEARS = 4,            /* the most packs that a thread clears, in a call of one launch */
+    SO_SUM_SMALL_BYTES = 2 << 20, /* so few sums are cleared whole, however few are named */
+    SO_SUM_COPIES = 32,           /* the most slots for one id */
+    SO_SUM_MIN_FOLLOWERS = 12,    /* threads of a warp that repeat an id, before it merges them */
 
     SO_DOT_BATCH = 2, /* packs of each row that a thread has in flight */
 
     SO_TILE_BATCH = 4,          /* rows that a thread has in flight */
+    SO_TILE_FEW_TEAMS = 16,     /* the heads of so few are joined in turn */
     SO_TILE_LANES = 64,         /* the most threads across one row */
     SO_TILE_ENTRIES = 1024,     /* the most entries in a tile */
     SO_TILE_MIN_ENTRIES = 128,  /* keeps the partial results under a tenth of the source */

@@ -76,8 +76,7 @@ class Groups:
         """
         name = "Groups.from_keys"
         rows = _key_rows.as_rows(name, keys)
-        if order not in ("sorted", "first"):
-            raise ValueError(f"{name}: order is {order!r}, but needs to be 'sorted' or 'first'")
+        _arguments.choice(name, "order", order, ("sorted", "first"))
         if mask is not None:
             _key_rows.check_mask(name, mask, rows)
         if size is not None:

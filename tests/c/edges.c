@@ -25,8 +25,8 @@ static scatterops_index make_ends(int64_t length) {
 }
 
 static scatterops_edges make_side(int64_t length) {
-    scatterops_edges side = {sizeof side, make_ends(length),
-                             guarded_vector(SCATTEROPS_INT32, length)};
+    scatterops_edges side = {sizeof side, guarded_vector(SCATTEROPS_INT32, length),
+                             make_ends(length)};
     side.groups.sorted_ids = guarded_vector(SCATTEROPS_INT32, length);
     side.groups.order = guarded_vector(SCATTEROPS_INT32, length);
     side.groups.offsets = guarded_vector(SCATTEROPS_INT32, NODES + 1);

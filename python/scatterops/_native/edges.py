@@ -24,7 +24,7 @@ _EDGES_BYTES = ffi.sizeof("scatterops_edges")
 
 def _side(side: Index) -> Struct:
     (groups,) = index_struct(side[:4], side[1].numel() - 1)[1]
-    return [(_EDGES_BYTES, groups, buffer(side[4], groups[1]))]
+    return [(_EDGES_BYTES, buffer(side[4], groups[1]), groups)]
 
 
 def group_edges(sides: Index, src: Tensor, dst: Tensor, sources: int, targets: int) -> None:

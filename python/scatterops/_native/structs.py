@@ -78,7 +78,7 @@ def fresh(tensor: Tensor) -> Struct:
 
 
 def optional(tensor: Tensor | None) -> tuple[Tensor | None, Any]:
-    """As `_matrix`, with a pointer that can be a field of another struct."""
+    """As `matrix`, with a pointer that can be a field of another struct."""
     if tensor is None:
         return None, NULL
     tensor, struct = matrix(tensor)
