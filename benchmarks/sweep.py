@@ -5,6 +5,7 @@ import itertools
 import json
 import statistics
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,9 @@ IDS = [
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 OPERATIONS = ("gather", "sum")
 MAX_BYTES = 8 << 30  # of a cell's rows, groups and ids in float32
+# Contended atomics can take a peer minutes. So it first takes these parts of a long index. If
+# one takes three times our time for the whole, its time is left at that lower bound.
+LONG, PARTS = 10**4, (10_000, 300, 20)
 
 Cell = dict[str, Any]
 
@@ -44,32 +48,44 @@ def timed(function: Callable[[], Tensor], device: torch.device) -> float:
     return round(min(first, median) if runs == 1 else median, 1)
 
 
+def peer_time(operation: Callable[[int], Tensor], index: Tensor, ours: float) -> tuple[float, bool]:
+    """Of an operation on so many entries, and whether it was cut short."""
+    for part in (*(PARTS if len(index) >= LONG else ()), 1):
+        time = timed(partial(operation, len(index) // part), index.device)
+        if time > 3 * ours:
+            break
+    return time, part > 1
+
+
 def measure(index: Tensor, size: int, width: int) -> list[Cell]:
     """Values are -1, 0 and 1, so that float32 sums are exact in any order."""
     device, cells = index.device, []
     values = torch.randint(-1, 2, (len(index), width), dtype=torch.float32, device=device)
     sums = values.new_zeros(size, width).index_add_(0, index, values)
     for name, dtype in DTYPES.items():
-        for operation, (ours, *peers) in calls(values.to(dtype), sums.to(dtype), index).items():
-            if not torch.equal(ours(), sums.to(dtype) if operation == "sum" else peers[0]()):
-                raise RuntimeError(f"{operation} is wrong for {name} {list(values.shape)}, {size}")
-            times = {
-                "ours_us": timed(ours, device),
-                "peer_us": min(timed(one, device) for one in peers),
-            }
+        src, table = values.to(dtype), sums.to(dtype)
+        for operation, (ours, *peers) in calls(src, table, index).items():
+            if not torch.equal(ours(), table if operation == "sum" else table[index]):
+                raise RuntimeError(f"{operation} is wrong for {name} {list(src.shape)}, {size}")
+            time = timed(ours, device)
+            peer, cut_short = min(peer_time(peer, index, time) for peer in peers)
+            times = {"ours_us": time, "peer_us": peer, "peer_cut_short": cut_short}
             cells.append({"operation": operation, "dtype": name, "width": width, **times})
     return cells
 
 
-def calls(src: Tensor, table: Tensor, index: Tensor) -> dict[str, list[Callable[[], Tensor]]]:
-    """Ours, and then the peers."""
+def calls(src: Tensor, table: Tensor, index: Tensor) -> dict[str, list[Callable[..., Tensor]]]:
+    """Ours, and then the peers, which take the first `n` entries."""
     spread = index[:, None].expand_as(src)
     return {
-        "gather": [lambda: scatterops.gather(table, index), lambda: table.index_select(0, index)],
+        "gather": [
+            lambda: scatterops.gather(table, index),
+            lambda n: table.index_select(0, index[:n]),
+        ],
         "sum": [
             lambda: scatterops.scatter(src, index, 0, len(table)),
-            lambda: torch.zeros_like(table).index_add_(0, index, src),
-            lambda: torch.zeros_like(table).scatter_add_(0, spread, src),
+            lambda n: torch.zeros_like(table).index_add_(0, index[:n], src[:n]),
+            lambda n: torch.zeros_like(table).scatter_add_(0, spread[:n], src[:n]),
         ],
     }
 
@@ -113,7 +129,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
             axes.text(
                 x,
                 y,
-                f"{value:.{int(value < 10)}f}",
+                f"{'>' * cell['peer_cut_short']}{value:.{int(value < 10)}f}",
                 ha="center",
                 va="center",
                 size=8,
