@@ -53,9 +53,11 @@ class GAT(nn.Module):
         self.bias = nn.Parameter(torch.zeros(heads * outputs))
 
     def forward(self, x: Tensor, edges: Edges) -> Tensor:
-        x = self.lin(x).unflatten(1, self.att_src.shape[1:])
-        scores = gather((x * self.att_src).sum(2), edges.src) + gather(
-            (x * self.att_dst).sum(2), edges.dst
-        )
+        # Folded into the weights, the attention vectors score the nodes in one product.
+        weights = self.lin.weight.unflatten(0, self.att_src.shape[1:])
+        vectors = torch.cat([self.att_src, self.att_dst])
+        of_src, of_dst = (x @ (vectors[..., None] * weights).sum(2).flatten(0, 1).T).chunk(2, 1)
+        scores = gather(of_src, edges.src) + gather(of_dst, edges.dst)
+        x = self.lin(x).unflatten(1, weights.shape[:2])
         attention = scatter_softmax(leaky_relu(scores, 0.2), edges.dst)
         return gather_scatter(x, edges, weight=attention).flatten(1) + self.bias
