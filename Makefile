@@ -2,16 +2,19 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+FUZZ_SECONDS ?= 600
+FUZZ_UNDER ?= address
 PYTEST_FLAGS ?= -n auto --maxprocesses 8 --dist worksteal
 
 bin := $(VENV)/bin
 library_sources := $(wildcard include/*.h csrc/*/*) csrc/Makefile csrc/exports.map
 c_tests := $(wildcard tests/c/*.c)
-c_files := $(filter %.c %.h,$(library_sources)) $(wildcard tests/c/*.[ch] examples/*.c)
+c_files := $(filter %.c %.h,$(library_sources)) $(wildcard tests/*/*.[ch] examples/*.c)
 cuda_headers = $(dir $(realpath $(shell command -v nvcc)))../include
-sanitizers := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+address := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+thread := -O1 -g -fsanitize=thread
 
-.PHONY: demo test test-c test-c-cuda test-wheel sanitize lint benchmarks
+.PHONY: demo test test-c test-c-address test-c-thread test-c-cuda test-wheel sanitize fuzz lint benchmarks
 
 demo: $(VENV)/.installed
 	$(bin)/python -m scatterops
@@ -19,12 +22,14 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed test-c
 	$(bin)/python -m pytest -q $(PYTEST_FLAGS)
 
-# The C ABI, in a build without CUDA, under AddressSanitizer and UndefinedBehaviorSanitizer.
-test-c:
-	$(MAKE) -s -C csrc BUILD=../build/sanitized NVCC= CFLAGS="$(sanitizers)"
-	$(CC) -std=c11 -Wall -Wextra $(sanitizers) -Iinclude $(c_tests) -o build/sanitized/test_abi \
-	    -Lbuild/sanitized -lscatterops -lm
-	LD_LIBRARY_PATH=build/sanitized build/sanitized/test_abi
+# The C ABI, in builds without CUDA: under ASan and UBSan, and under TSan.
+test-c: test-c-address test-c-thread
+
+test-c-address test-c-thread: test-c-%:
+	$(MAKE) -s -C csrc BUILD=../build/$* NVCC= CFLAGS="$($*)"
+	$(CC) -std=c11 -Wall -Wextra $($*) -Iinclude $(c_tests) -o build/$*/test_abi \
+	    -Lbuild/$* -lscatterops -lm -pthread
+	LD_LIBRARY_PATH=build/$* build/$*/test_abi
 
 # The same program on the GPU.
 test-c-cuda: $(VENV)/.installed
@@ -45,6 +50,15 @@ sanitize: $(VENV)/.installed
 	        $(bin)/python -m pytest -q tests/test_every_kernel.py -k agrees || exit; \
 	done
 
+# Needs clang and its libFuzzer. The corpus, and any input that fails, stay in build/fuzz.
+fuzz:
+	$(MAKE) -s -C csrc BUILD=../build/fuzz NVCC= CC=clang \
+	    CFLAGS="$($(FUZZ_UNDER)) -fsanitize=fuzzer-no-link" objects
+	clang -std=c11 -Wall -Wextra $($(FUZZ_UNDER)) -fsanitize=fuzzer -Iinclude -Icsrc tests/fuzz/*.c \
+	    build/fuzz/*/*.o -lm -o build/fuzz/operations
+	cd build/fuzz && mkdir -p corpus && \
+	    ./operations corpus -max_len=256 -len_control=0 -timeout=20 -max_total_time=$(FUZZ_SECONDS)
+
 lint: $(VENV)/.installed
 	$(bin)/ruff check .
 	$(bin)/ruff format --check .
@@ -58,6 +72,7 @@ benchmarks: $(VENV)/.installed
 	$(bin)/python -m benchmarks.run --output docs/benchmarks.json
 	$(bin)/python -m benchmarks.report docs/benchmarks.json
 	$(bin)/python -m benchmarks.sweep docs/sweep.json
+	$(bin)/python -m benchmarks.scaling
 
 $(VENV)/.installed: pyproject.toml setup.py $(library_sources) | $(bin)/python
 	$(bin)/python -m pip install --editable ".[test,lint]"

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "threads.h"
+
 #ifdef WITH_CUDA
 #include <cuda_runtime_api.h>
 #endif
@@ -29,16 +31,8 @@ void expect(bool holds, const char *text, const char *file, int line) {
     abort();
 }
 
-/* The smallest ranges that it may choose, last first. */
-static int32_t backwards(int64_t begin, int64_t end, int64_t grain, scatterops_task task,
-                         void *state) {
-    for (; end > begin; end -= grain)
-        task(end - grain > begin ? end - grain : begin, end, state);
-    return 0;
-}
-
 void begin_tests(void) {
-    context.parallel_for = backwards;
+    context.parallel_for = on_two_threads;
     context.threads = 2;
 #ifdef WITH_CUDA
     context.device = 0;
