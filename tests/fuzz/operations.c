@@ -158,6 +158,7 @@ static scatterops_edges *edges_for(shape of) {
 
 static void messages(shape of) {
     of.outer = 1;
+    imaginary |= (double)of.length * (double)of.inner > 1e6; /* no memory bounds this work */
     shape sources = of;
     sources.size = pick_count();
     const scatterops_edges *by_src = edges_for(sources);
