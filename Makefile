@@ -3,7 +3,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ_SECONDS ?= 600
-FUZZ_UNDER ?= address
 PYTEST_FLAGS ?= -n auto --maxprocesses 8 --dist worksteal
 
 bin := $(VENV)/bin
@@ -51,13 +50,18 @@ sanitize: $(VENV)/.installed
 	done
 
 # Needs clang and its libFuzzer. The corpus, and any input that fails, stay in build/fuzz.
-fuzz:
-	$(MAKE) -s -C csrc BUILD=../build/fuzz NVCC= CC=clang \
-	    CFLAGS="$($(FUZZ_UNDER)) -fsanitize=fuzzer-no-link" objects
-	clang -std=c11 -Wall -Wextra $($(FUZZ_UNDER)) -fsanitize=fuzzer -Iinclude -Icsrc tests/fuzz/*.c \
-	    build/fuzz/*/*.o -lm -o build/fuzz/operations
-	cd build/fuzz && mkdir -p corpus && \
-	    ./operations corpus -max_len=256 -len_control=0 -timeout=20 -max_total_time=$(FUZZ_SECONDS)
+# TSan only replays the corpus, as threads race on the counters that guide the search.
+fuzz: build/fuzz/address/operations build/fuzz/thread/operations
+	cd build/fuzz && mkdir -p corpus && address/operations corpus -max_len=256 -len_control=0 \
+	    -timeout=20 -max_total_time=$(FUZZ_SECONDS)
+	cd build/fuzz && find corpus -type f -exec thread/operations {} +
+
+build/fuzz/address/operations: coverage := -fsanitize=fuzzer-no-link
+build/fuzz/%/operations: $(library_sources) $(wildcard tests/fuzz/* tests/c/*.h)
+	$(MAKE) -s -C csrc BUILD=../$(@D) NVCC= CC=clang CFLAGS="$($*) $(coverage)" objects
+	cd $(@D) && clang -std=c11 -Wall -Wextra $($*) $(coverage) -I$(CURDIR)/include -I$(CURDIR)/csrc \
+	    -c $(abspath $(wildcard tests/fuzz/*.c))
+	clang $($*) -fsanitize=fuzzer $(@D)/*.o $(@D)/*/*.o -lm -o $@
 
 lint: $(VENV)/.installed
 	$(bin)/ruff check .
