@@ -99,7 +99,7 @@ class Call:
             index = index[(None,) * dim]
         index = index[(..., *[None] * (len(shape) - index.dim()))].expand(shape)
         if self.how == "gather":
-            return src.gather(dim, index)
+            return src.gather(dim, index.long())
         lines, ids = src.movedim(dim, -1).cpu(), index.movedim(dim, -1).cpu()
         olds = None if old is None or self.form == "csr" else old.movedim(dim, -1).cpu()
         out = lines.new_zeros(*lines.shape[:-1], SIZE if self.takes_out else shape[dim])

@@ -134,7 +134,8 @@ def test_layers_that_exist_already(name, calls, device):
 def test_a_patched_model_still_compiles(mode):
     if mode == "script" and not hasattr(torch.jit, "save"):
         pytest.skip("needs TorchScript")
-    layer, x, ends = layer_and_inputs("GCN", "cpu")
+    # PyG's GCN drops self-loops by a mask, which breaks the graph in PyTorch 2.6.
+    layer, x, ends = layer_and_inputs("GCN" if mode == "script" else "GraphSAGE", "cpu")
     wanted = layer(x, ends)
     with patch_pyg():
         compiler = partial(torch.compile, fullgraph=True, backend="aot_eager")
