@@ -244,6 +244,18 @@ def test_compiled_calls_change_their_inputs(backend, device):
     assert (a.tolist(), b.tolist()) == ([2, 2, 2], [14, 16, 16])
 
 
+def test_a_decomposed_export_keeps_overlapping_sums(device):
+    class Sums(torch.nn.Module):
+        def forward(self, src):
+            total = src * 10
+            add_many_([total, total[1:], total], [src, src[:2], src])
+            return total
+
+    src = torch.tensor([1.0, 2, 3], device=device)
+    program = torch.export.export(Sums(), (src,)).run_decompositions()
+    assert program.module()(src).tolist() == [12, 25, 38]
+
+
 # Each takes a target and a source of [2, 3] float32, and gives those of pair 1.
 MISMATCHES = [
     (lambda d, s: (d, s.t()), ValueError, r"pair 1: the source has shape \[3, 2\]"),

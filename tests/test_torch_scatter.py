@@ -199,6 +199,18 @@ def test_compiled(call, device):
     ours_and_loops(call, src, index, old if call.name == "gather_csr" else None, Compiled())
 
 
+def test_a_mean_into_out_is_exported_and_loaded(device):
+    class Mean(torch.nn.Module):
+        def forward(self, src, index):
+            return ts.scatter_mean(src, index, out=src.new_ones(2))
+
+    given = torch.tensor([1.0, 2, 4], device=device), torch.tensor([0, 1, 0], device=device)
+    stored = io.BytesIO()
+    torch.export.save(torch.export.export(Mean(), given, strict=False), stored)
+    stored.seek(0)
+    assert torch.export.load(stored).module()(*given).tolist() == [3, 3]
+
+
 def test_install():
     program = """
 import scatterops, torch

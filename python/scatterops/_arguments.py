@@ -251,6 +251,13 @@ def fill(operation: str, value: object, src: Tensor) -> complex:
     return number  # type: ignore[no-any-return]
 
 
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Avoids `torch.promote_types`, which PyTorch 2.6 exports as a node that it cannot load."""
+    if not dtype.is_floating_point:
+        return torch.int64
+    return torch.float32 if dtype in _HALF_TYPES else dtype
+
+
 def takes(out: torch.dtype, src: torch.dtype) -> bool:
     """Whether an output of one dtype may take a source of the other."""
     return out == src or (out == torch.float32 and src in _HALF_TYPES)

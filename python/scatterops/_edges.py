@@ -100,7 +100,7 @@ def _weights(name: str, weight: Tensor, x: Tensor, length: int) -> Tensor:
     elif x.dim() < 2 or weight.shape != (length, x.shape[1]):
         need = f"one for each edge, [{length}], or for each edge and head, [{length}, x.size(1)]"
         raise _arguments.wrong_shape(name, "weight", weight, need)
-    wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.int64
+    wide = _arguments.accumulator(x.dtype)
     return weight if weight.dtype == wide else weight.to(wide)
 
 

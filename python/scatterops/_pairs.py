@@ -26,6 +26,7 @@ _copy = define(f"copy_many_({_PAIRS}) -> ()", _copy_many, lambda *_: None)
 _add = define(
     f"add_many_({_PAIRS}, Scalar alpha, Tensor? factor) -> ()", _add_many, lambda *_: None
 )
+_torch_private.export_pair_by_pair(torch.ops.scatterops.add_many_.default)
 
 
 def _by_reference(alpha: _arguments.Alpha | None, dsts: _Tensors, srcs: _Tensors) -> None:

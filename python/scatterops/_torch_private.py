@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import _C, Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
@@ -71,6 +72,20 @@ def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
             return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
     return run
+
+
+def export_pair_by_pair(operator: Any) -> None:
+    """For an operator that takes targets and their sources. To decompose an exported program, an
+    older PyTorch copies each target on its own, so that of two that overlap only one is kept."""
+
+    def rule(mode: Any, function: Any, types: Any, arguments: Any, options: Any) -> None:
+        dsts, srcs, *rest = arguments
+        single = [([dst], [src]) for dst, src in zip(dsts, srcs, strict=True)]
+        for lists in single if mode.export else [(dsts, srcs)]:
+            mode.__torch_dispatch__(function, types, (*lists, *rest), options)
+
+    if torch.__version__ < "2.11":
+        torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule)
 
 
 def constant_in_graphs(function: Constant) -> Constant:

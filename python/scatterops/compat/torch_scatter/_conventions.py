@@ -84,9 +84,7 @@ def _mean(layout: Layout, rows: Tensor, old: Tensor | None, rounding: str) -> Te
     if old is None:
         total = scatterops.scatter(rows, layout.index, layout.at, layout.groups)
     else:
-        total = old.to(
-            torch.promote_types(rows.dtype, torch.float32) if is_float else rows.dtype, copy=True
-        )
+        total = old.to(_arguments.accumulator(rows.dtype), copy=True)
         scatterops.scatter_(total, rows, layout.index, layout.at)
     return total.div(layout.counts().clamp(1), rounding_mode=None if is_float else rounding)
 
