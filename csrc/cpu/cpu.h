@@ -42,7 +42,8 @@ scatterops_status so_cpu_for_rows(so_call *call, int64_t count, const scatterops
             function(&job, item);                                                                  \
     }
 
-/* Prepares the memory of an output that is about to be written whole. */
+/* Prepare memory, or an output, that is about to be written whole. */
+void so_cpu_will_write(void *start, int64_t bytes);
 void so_cpu_will_fill(const scatterops_array *out);
 
 /* Rows lie anywhere in memory, so loops ask for the start of one well before its turn. */
@@ -52,7 +53,11 @@ static inline int64_t so_rows_ahead(int64_t bytes) {
     return SO_LINES_AHEAD / so_ceil_div(bytes, SO_LINE_BYTES);
 }
 
-static inline __attribute__((always_inline)) void so_prefetch(const char *start, int64_t bytes) {
+/* Starts a function that only prefetches. gcc finds no effect in one, and drops each call to it
+ * that it has not inlined by then. */
+#define SO_PREFETCHER static inline __attribute__((always_inline)) void
+
+SO_PREFETCHER so_prefetch(const char *start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += SO_LINE_BYTES)
         __builtin_prefetch(start + at);
 }

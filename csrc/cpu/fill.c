@@ -10,13 +10,17 @@
  * the kernel. */
 enum { FRESH_BYTES = 8 << 20, HUGE_PAGE_BYTES = 2 << 20 };
 
-void so_cpu_will_fill(const scatterops_array *out) {
-    const int64_t bytes = out->outer * out->rows * so_row_bytes(out);
-    if (bytes < FRESH_BYTES || !so_is_dense(out))
+void so_cpu_will_write(void *start, int64_t bytes) {
+    if (bytes < FRESH_BYTES)
         return;
-    const int64_t skipped = (int64_t)(-(uintptr_t)out->data % HUGE_PAGE_BYTES);
+    const int64_t skipped = (int64_t)(-(uintptr_t)start % HUGE_PAGE_BYTES);
     const int64_t length = (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-    (void)madvise((char *)out->data + skipped, (size_t)length, MADV_HUGEPAGE); /* only advice */
+    (void)madvise((char *)start + skipped, (size_t)length, MADV_HUGEPAGE); /* only advice */
+}
+
+void so_cpu_will_fill(const scatterops_array *out) {
+    if (so_is_dense(out))
+        so_cpu_will_write(out->data, out->outer * out->rows * so_row_bytes(out));
 }
 
 static void fill_rows(const so_fill_job *job, int64_t first, int64_t last) {

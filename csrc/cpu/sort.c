@@ -1,7 +1,7 @@
 /* A radix sort of ids, whose cost does not depend on the number of groups. */
 #include "cpu/digits.h"
 
-enum { MAX_DIGIT_BITS = 11 };
+enum { MAX_DIGIT_BITS = 11, PLACES_AHEAD = SO_LINE_BYTES / sizeof(int32_t) };
 
 typedef struct sort_pass {
     so_digits digits;
@@ -19,17 +19,22 @@ static void find_starts(const so_digits *digits) {
         }
 }
 
+/* Each digit is a stream of writes. They are too many for the processor to see ahead by itself. */
 static void place_task(int64_t first, int64_t last, void *state) {
     const so_digits digits = ((const sort_pass *)state)->digits;
     const so_ids to_ids = ((const sort_pass *)state)->to.group;
     int32_t *to_entries = ((const sort_pass *)state)->to.entry.data;
     const int32_t *entries = digits.from.entry.data;
+    const int64_t id_bytes = to_ids.wide ? sizeof(int64_t) : sizeof(int32_t);
     for (int64_t chunk = first; chunk < last; ++chunk) {
         int32_t *next = so_counts_of(&digits, chunk);
         const int64_t end = so_chunk_start(&digits, chunk + 1);
         for (int64_t at = so_chunk_start(&digits, chunk); at < end; ++at) {
             const int64_t id = so_get(digits.from.group, at);
             const int32_t place = next[so_digit_of(&digits, id)]++;
+            const int64_t soon = so_min(place + PLACES_AHEAD, digits.from.length - 1);
+            __builtin_prefetch((char *)to_ids.data + soon * id_bytes, 1);
+            __builtin_prefetch(to_entries + soon, 1);
             so_set(to_ids, place, id);
             to_entries[place] = entries ? entries[at] : (int32_t)at;
         }
@@ -56,6 +61,7 @@ scatterops_status so_cpu_sort(so_call *call, so_sort_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
     SO_TRY(so_cpu_check_ids(call, &given));
+    so_cpu_will_write(call->context->workspace, call->taken);
     if (runs->offsets)
         so_cpu_copy_ids(job->copy, job->ids, runs->length);
     for (int left = passes; left > 0; --left) {
