@@ -49,8 +49,7 @@ static inline __attribute__((always_inline)) void copy_row(const so_move_job *jo
 }
 
 /* Asks for both rows of an assignment. */
-static inline __attribute__((always_inline)) void look_ahead(const so_move_job *job, int64_t outer,
-                                                             int64_t place, int64_t bytes) {
+SO_PREFETCHER look_ahead(const so_move_job *job, int64_t outer, int64_t place, int64_t bytes) {
     const so_entries *entries = &job->entries;
     const int64_t group = so_safe_group(so_get(entries->group, place), entries->size);
     const int64_t entry = so_safe_entry(so_get(entries->entry, place), entries->length);

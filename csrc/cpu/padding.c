@@ -1,7 +1,7 @@
 /* Pads each group's rows to one capacity, or takes their mean. */
 #include "cpu/cpu.h"
 
-enum { CHUNK_BYTES = 16, SHORT_ROW_BYTES = 128, ROWS_AHEAD = 16 };
+enum { CHUNK_BYTES = 16, SHORT_ROW_BYTES = 128, ROWS_AHEAD = 32 };
 
 static void copy_row(const scatterops_array *src, char *to, int64_t row, int64_t bytes) {
     const char *from = (const char *)src->data + row * src->row_stride * bytes;
@@ -17,11 +17,14 @@ static void copy_row(const scatterops_array *src, char *to, int64_t row, int64_t
     }
 }
 
-/* Asks for the row of a later place, which is likely to be kept too. */
-static void look_ahead(const so_pad_job *job, so_span span, int64_t slot, int64_t bytes) {
-    if (span.start + slot + ROWS_AHEAD < job->lists.length)
-        __builtin_prefetch((const char *)job->src.data +
-                           so_member(job, span, slot + ROWS_AHEAD) * job->src.row_stride * bytes);
+/* Asks for both ends of the row of a later place, which is likely to be kept too. */
+SO_PREFETCHER look_ahead(const so_pad_job *job, so_span span, int64_t slot, int64_t bytes) {
+    if (span.start + slot + ROWS_AHEAD >= job->lists.length)
+        return;
+    const char *row = (const char *)job->src.data +
+                      so_member(job, span, slot + ROWS_AHEAD) * job->src.row_stride * bytes;
+    __builtin_prefetch(row);
+    __builtin_prefetch(row + (job->src.inner - 1) * job->src.inner_stride * bytes);
 }
 
 /* Zeros are written beforehand, for many groups at once. */
@@ -52,6 +55,8 @@ static void pad_group(const so_pad_job *job, int64_t group, so_span span) {
 #define NUMBER(NAME, name, T, A, widen, narrow)                                                    \
     static void average_##name(const so_pad_job *job, int64_t group, so_span span) {               \
         const scatterops_array *src = &job->src;                                                   \
+        for (int64_t slot = 0; slot < span.count; ++slot)                                          \
+            look_ahead(job, span, slot, sizeof(T));                                                \
         for (int64_t column = 0; column < src->inner; ++column) {                                  \
             double sum = 0;                                                                        \
             for (int64_t slot = 0; slot < span.count; ++slot)                                      \

@@ -36,7 +36,7 @@ static inline void load_entry(const columns *part, so_summary_kind kind, int64_t
         part->loops->load(grad, &part->grad, row);
 }
 
-static inline void look_ahead(const so_statistic_job *job, int64_t place) {
+SO_PREFETCHER look_ahead(const so_statistic_job *job, int64_t place) {
     if (place + ROWS_AHEAD >= job->runs.length)
         return;
     const int64_t row = so_row_at(&job->runs, place + ROWS_AHEAD);
