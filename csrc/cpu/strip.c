@@ -3,12 +3,12 @@
 
 #include "common/types.h"
 
-enum { HELD_BYTES = 256 };
+/* Fewer than HELD_ROWS do not repay the moves into registers and back. */
+enum { HELD_BYTES = 256, HELD_ROWS = 2 };
 
 /* Asks for the row that comes some way after `place`. */
-static inline __attribute__((always_inline)) void prefetch(const so_columns *from,
-                                                           const so_entries *runs, int64_t place,
-                                                           int64_t width, int64_t element) {
+SO_PREFETCHER prefetch(const so_columns *from, const so_entries *runs, int64_t place, int64_t width,
+                       int64_t element) {
     const int64_t bytes = from->inner_stride == 1 ? width * element : element;
     place += so_rows_ahead(bytes);
     if (runs->entry.data && place < runs->length)
@@ -48,23 +48,22 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
         statement                                                                                  \
     }
 
-#define DEFINE_FOLD(function, T, A, widen, statement)                                              \
-    SO_VECTORISED static void function(so_strip *restrict strip, const so_columns *from,           \
-                                       const so_entries *runs, int64_t first, int64_t last) {      \
+/* `statement` folds `value` into `values[at]`, and into `args[at]` if `with_args`. Contiguous rows
+ * are taken HELD_BYTES of accumulators at a time, which stay in registers. */
+#define DEFINE_FOLD(function, T, A, widen, with_args, statement)                                   \
+    SO_VECTORISED static void any_##function(so_strip *restrict strip, const so_columns *from,     \
+                                             const so_entries *runs, int64_t first,                \
+                                             int64_t last) {                                       \
         const int width = strip->width;                                                            \
         A *values = strip->values.as_##A;                                                          \
+        __attribute__((unused)) int32_t *args = strip->args;                                       \
         FOR_PLACES(T, A, FOR_ROW(T, A, widen, statement))                                          \
-    }
-
-/* Contiguous rows are taken HELD_BYTES of accumulators at a time, which stay in registers. */
-#define DEFINE_COMBINING(REDUCE, op, identity, name, T, A, widen)                                  \
-    DEFINE_FOLD(any_##name##_##REDUCE, T, A, widen, values[at] = values[at] op value)              \
-    SO_VECTORISED static void fold_##name##_##REDUCE(                                              \
-        so_strip *restrict strip, const so_columns *given, const so_entries *runs, int64_t first,  \
-        int64_t last) {                                                                            \
+    }                                                                                              \
+    SO_VECTORISED static void function(so_strip *restrict strip, const so_columns *given,          \
+                                       const so_entries *runs, int64_t first, int64_t last) {      \
         enum { width = HELD_BYTES / sizeof(A) };                                                   \
-        if (given->inner_stride != 1 || strip->width % width) {                                    \
-            any_##name##_##REDUCE(strip, given, runs, first, last);                                \
+        if (given->inner_stride != 1 || strip->width % width || last - first < HELD_ROWS) {        \
+            any_##function(strip, given, runs, first, last);                                       \
             return;                                                                                \
         }                                                                                          \
         for (int start = 0; start < strip->width; start += width) {                                \
@@ -72,21 +71,29 @@ static inline __attribute__((always_inline)) void prefetch(const so_columns *fro
             const so_columns *from = &part;                                                        \
             part.data = (T *)given->data + start;                                                  \
             part.inner_stride = 1;                                                                 \
-            A *values = strip->values.as_##A + start;                                              \
-            A held[width];                                                                         \
-            for (int at = 0; at < width; ++at)                                                     \
-                held[at] = values[at];                                                             \
-            FOR_PLACES(T, A, FOR_ROW(T, A, widen, held[at] = held[at] op value))                   \
-            for (int at = 0; at < width; ++at)                                                     \
-                values[at] = held[at];                                                             \
+            A values[width];                                                                       \
+            int32_t args[width];                                                                   \
+            for (int at = 0; at < width; ++at) {                                                   \
+                values[at] = strip->values.as_##A[start + at];                                     \
+                args[at] = with_args ? strip->args[start + at] : 0;                                \
+            }                                                                                      \
+            FOR_PLACES(T, A, FOR_ROW(T, A, widen, statement))                                      \
+            for (int at = 0; at < width; ++at) {                                                   \
+                strip->values.as_##A[start + at] = values[at];                                     \
+                if (with_args)                                                                     \
+                    strip->args[start + at] = args[at];                                            \
+            }                                                                                      \
         }                                                                                          \
     }
 
+#define DEFINE_COMBINING(REDUCE, op, identity, name, T, A, widen)                                  \
+    DEFINE_FOLD(fold_##name##_##REDUCE, T, A, widen, false, values[at] = values[at] op value)
+
 #define DEFINE_CHOOSING(REDUCE, stays, name, T, A, widen)                                          \
-    DEFINE_FOLD(fold_##name##_##REDUCE, T, A, widen, {                                             \
+    DEFINE_FOLD(fold_##name##_##REDUCE, T, A, widen, true, {                                       \
         const bool wins = SO_LATER_WINS(values[at], stays, value);                                 \
         values[at] = wins ? value : values[at];                                                    \
-        strip->args[at] = wins ? (int32_t)entry : strip->args[at];                                 \
+        args[at] = wins ? (int32_t)entry : args[at];                                               \
     })
 
 #define DEFINE_LOOPS(NAME, name, T, A, widen, narrow)                                              \
