@@ -213,6 +213,17 @@ def test_ties_nan_and_infinity(dtype, device):
         assert arg.tolist() == [0, 3, 5, 7, -1]
 
 
+@pytest.mark.parametrize("width", [33, 64, 320])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_ties_nan_and_infinity_in_wide_rows(dtype, width, device):
+    choices = torch.tensor([-1, 0, 0, 1, NAN, -INF, INF], dtype=dtype)
+    src = choices[torch.randint(len(choices), (200, width))].to(device)
+    ids = torch.randint(50, (200,)).to(device)
+    for ours, plain in ((scatter_min, reference.scatter_min), (scatter_max, reference.scatter_max)):
+        for got, want in zip(ours(src, ids, 0, 50), plain(src, ids, 0, 50), strict=True):
+            assert_same(got, want)
+
+
 def test_nan_in_a_masked_row_reaches_nothing(device):
     src, ids = torch.tensor([NAN, 2], device=device), torch.tensor([-1, 0], device=device)
     assert scatter(src, ids).tolist() == [2]
