@@ -23,11 +23,13 @@ static const char *advice_for(cudaError_t error) {
     switch (error) {
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction:
+    case cudaErrorJitCompilationDisabled:
         return "; it has no kernels for this GPU, so install scatterops from source on this "
                "machine, or with the GPU's architecture in TORCH_CUDA_ARCH_LIST";
     case cudaErrorInsufficientDriver:
     case cudaErrorCallRequiresNewerDriver:
     case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorJitCompilerNotFound:
         return "; install an NVIDIA driver for CUDA " OWN_CUDA " or later, or install scatterops "
                "from source with the nvcc of the CUDA version that nvidia-smi shows";
     default:
