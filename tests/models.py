@@ -67,7 +67,7 @@ def _keyed(ops, src, ids, size):
     keys = torch.stack([ids % 2, ids], 1)
     by_value = ops.Groups.from_keys(keys, size, mask=ids >= 0)
     by_first = ops.Groups.from_keys(ids, size, order="first")
-    places = ops.ravel_index(by_value.keys, (2, size))
+    places = ops.ravel_index(by_value.keys, (2, size)) % 7  # a large factor would magnify rounding
     return ops.scatter(src, by_value) * places[:, None] + ops.scatter(src, by_first).sin()
 
 
