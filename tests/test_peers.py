@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from clouds import each_cloud, real_frame
 from scatter_calls import STATISTICS, each_call, with_gradient
@@ -37,10 +38,19 @@ def is_comparable(call):
     return call.shapes.name != "one id a line" or call.how not in ("mean", "std")
 
 
+def run_theirs(call, theirs, src, index, out):
+    """Integers go to the CPU. On the GPU any tie wins, and a negative int8 spoils others."""
+    has_kernels = not src.is_cuda or torch.ops.torch_scatter.cuda_version() != -1
+    place = src.device if src.is_floating_point() and has_kernels else "cpu"
+    there = None if out is None else out.to(place)
+    results = call.run(theirs, src.to(place), index.to(place), there)
+    if there is not out:
+        out.copy_(there.detach())
+    return tree_map(lambda result: result.to(src.device), results)
+
+
 @each_call(is_comparable)
 def test_torch_scatter(call, theirs, device):
-    if device.type == "cuda" and torch.ops.torch_scatter.cuda_version() == -1:
-        pytest.skip("torch_scatter was built for the CPU")
     # Theirs has no gradient there.
     slopes = call.how != "logsumexp" and not (call.form == "coo" and "shared" in call.shapes.name)
     for dtype in (torch.float64, torch.int32, torch.int8)[: 1 if call.how in STATISTICS else 3]:
@@ -48,9 +58,9 @@ def test_torch_scatter(call, theirs, device):
         if call.form == "coo":  # their CPU kernel starts from the old value of group 0
             index[..., :1] = 0
         for given in (None, old)[: 1 + call.takes_out]:
-            (got, got_out), (want, want_out) = (
-                with_gradient(partial(call.run, package), src, index, given, slopes)
-                for package in (ours, theirs)
+            got, got_out = with_gradient(partial(call.run, ours), src, index, given, slopes)
+            want, want_out = with_gradient(
+                partial(run_theirs, call, theirs), src, index, given, slopes
             )
             if given is not None:
                 mend_theirs(call, got, want)
