@@ -21,6 +21,11 @@ _workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 torch.set_num_threads(max(torch.get_num_threads() // _workers, 1))
 
 
+def pytest_itemcollected(item):
+    if "cuda" in item.fixturenames:
+        item.add_marker("gpu")
+
+
 @pytest.fixture
 def cuda():
     if not torch.cuda.is_available() or "CUDA" not in scatterops.build_info():
@@ -29,7 +34,7 @@ def cuda():
     scatterops.check()
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
 
