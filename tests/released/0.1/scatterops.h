@@ -1,0 +1,615 @@
+/* scatterops: gather, scatter, histograms and voxels on raw pointers, for the CPU and CUDA.
+ *
+ * An operation never allocates, synchronises, prints or exits. It uses only the given stream,
+ * leaves the current device as it found it, and may be called from many threads at once. One that
+ * refuses its arguments has changed nothing.
+ *
+ * Each operation has a twin, NAME_workspace, that checks the same arguments and gives the bytes of
+ * scratch memory that the operation needs. The answer depends on types, layouts and the context's
+ * device and threads, and never on data.
+ *
+ * A struct that starts with struct_size may gain fields at its end; the others never change. */
+#ifndef SCATTEROPS_H
+#define SCATTEROPS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SCATTEROPS_ABI_VERSION 1
+
+/* The most entries in an index, and the most groups in a grouped one. */
+#define SCATTEROPS_MAX_LENGTH 2147483647
+
+/* The most dimensions in a scatterops_layout. */
+#define SCATTEROPS_MAX_DIMS 64
+
+/* The `device` of a call that runs on the CPU. */
+#define SCATTEROPS_CPU (-1)
+
+typedef enum scatterops_status {
+    SCATTEROPS_OK = 0,
+    SCATTEROPS_ERROR_VALUE = 1,     /* a wrong shape, pointer or option, or aliasing */
+    SCATTEROPS_ERROR_TYPE = 2,      /* a dtype that the operation does not take */
+    SCATTEROPS_ERROR_INDEX = 3,     /* an id or offset out of range or out of order */
+    SCATTEROPS_ERROR_WORKSPACE = 4, /* less workspace than the query gave */
+    SCATTEROPS_ERROR_CUDA = 5       /* a CUDA error, or a build without CUDA */
+} scatterops_status;
+
+typedef enum scatterops_dtype {
+    SCATTEROPS_FLOAT32 = 0,
+    SCATTEROPS_FLOAT64 = 1,
+    SCATTEROPS_FLOAT16 = 2,
+    SCATTEROPS_BFLOAT16 = 3,
+    SCATTEROPS_INT32 = 4,
+    SCATTEROPS_INT64 = 5,
+    /* Integers that can be copied, and be the samples of a histogram. */
+    SCATTEROPS_INT8 = 16,
+    SCATTEROPS_UINT8 = 17,
+    SCATTEROPS_INT16 = 18,
+    /* Elements of so many bytes, which can be copied but not scaled or reduced. */
+    SCATTEROPS_BYTES1 = 32,
+    SCATTEROPS_BYTES2 = 33,
+    SCATTEROPS_BYTES4 = 34,
+    SCATTEROPS_BYTES8 = 35,
+    SCATTEROPS_BYTES16 = 36
+} scatterops_dtype;
+
+typedef enum scatterops_reduce {
+    SCATTEROPS_SUM = 0,
+    SCATTEROPS_MEAN = 1, /* an integer mean floors */
+    SCATTEROPS_PROD = 2,
+    SCATTEROPS_MIN = 3, /* the first position wins a tie; the first NaN beats all else */
+    SCATTEROPS_MAX = 4,
+    SCATTEROPS_ASSIGN = 5 /* the last position wins, as a whole row */
+} scatterops_reduce;
+
+/* What a scatter does with the values that its output already holds. */
+typedef enum scatterops_mode {
+    SCATTEROPS_FILL = 0,    /* write every row; an empty group gets 0, or 1 under PROD */
+    SCATTEROPS_REPLACE = 1, /* overwrite the rows that the index names, and touch no other */
+    SCATTEROPS_UPDATE = 2   /* likewise, with the old value as entry 0 (except under ASSIGN) */
+} scatterops_mode;
+
+/* An array of outer x rows x inner elements, where an index picks among the rows. Strides count
+ * elements and are not negative. `data` is aligned to one element; it may be null in an empty
+ * array. */
+typedef struct scatterops_array {
+    void *data;
+    int32_t dtype; /* a scatterops_dtype */
+    int64_t outer, rows, inner;
+    int64_t outer_stride, row_stride, inner_stride;
+} scatterops_array;
+
+/* The group of each of `length` entries: an id from 0 to size - 1, or -1 for none.
+ *
+ * A plain index sets `ids`, `dtype` and `stride`, and leaves the rest null. A grouped index has
+ * `offsets`, and is filled by one of the scatterops_group functions; operations on it need no
+ * sort. */
+typedef struct scatterops_index {
+    size_t struct_size; /* sizeof(scatterops_index) */
+    int64_t length, size;
+    void *ids;           /* [length] */
+    int32_t dtype;       /* of ids: SCATTEROPS_INT32 or SCATTEROPS_INT64 */
+    int64_t stride;      /* of ids, in elements */
+    int32_t *sorted_ids; /* [length] rising, with -1 last */
+    int32_t *order;      /* [length] the entry at each sorted place; null where ids are sorted */
+    int32_t *offsets;    /* [size + 1] the sorted place at which each group starts */
+} scatterops_index;
+
+/* A factor. Float arrays use `real` and integer arrays `integer`, unless `data` is set: that points
+ * to one value on the call's device, a double for float64, a float for the other float types and
+ * an int64_t for integers. */
+typedef struct scatterops_scalar {
+    double real;
+    int64_t integer;
+    const void *data;
+} scatterops_scalar;
+
+/* Where CUDA kernels record the first bad id that they skip. */
+typedef struct scatterops_fault scatterops_fault;
+
+/* Runs task(first, last, state) on ranges that together cover [begin, end) once, and returns 0 when
+ * all have finished. Ranges should hold at least `grain` items. */
+typedef void (*scatterops_task)(int64_t first, int64_t last, void *state);
+typedef int32_t (*scatterops_parallel_for)(int64_t begin, int64_t end, int64_t grain,
+                                           scatterops_task task, void *state);
+
+typedef struct scatterops_context {
+    size_t struct_size;      /* sizeof(scatterops_context) */
+    int32_t device;          /* a CUDA device number, or SCATTEROPS_CPU */
+    void *stream;            /* a cudaStream_t */
+    void *workspace;         /* on the device, at any alignment, apart from every argument */
+    int64_t workspace_bytes; /* its size */
+    scatterops_fault *fault; /* null: CUDA kernels skip bad ids without a record */
+    scatterops_parallel_for parallel_for; /* null: CPU kernels run on the calling thread */
+    int32_t threads;                      /* how many threads parallel_for has */
+    const char *label; /* null, or the operation's name in messages; must outlive any fault */
+} scatterops_context;
+
+/* ---- The library ---- */
+
+/* The SCATTEROPS_ABI_VERSION that the library was built with. */
+int32_t scatterops_abi_version(void);
+
+/* The back ends, as text: "CPU only", or the CUDA version and architectures. */
+const char *scatterops_build_info(void);
+
+/* The message of the last call that failed on this thread. */
+const char *scatterops_last_error(void);
+
+/* The bytes needed by the last call on this thread that gave SCATTEROPS_ERROR_WORKSPACE. A caller
+ * may try an operation with the workspace that it has, in place of a query. */
+int64_t scatterops_last_workspace(void);
+
+/* ---- Bad ids on CUDA ---- */
+
+/* Allocates a record in pinned host memory, for kernels on one device. Safe during a capture. */
+scatterops_status scatterops_fault_create(int32_t device, scatterops_fault **fault);
+
+/* Frees a record that no queued kernel or live graph refers to. Null is allowed. */
+scatterops_status scatterops_fault_destroy(scatterops_fault *fault);
+
+/* Whether a fault has been recorded so far. Does not wait for the device. */
+int32_t scatterops_fault_pending(const scatterops_fault *fault);
+
+/* Returns SCATTEROPS_ERROR_INDEX, with a message, if a fault is pending, and clears it. Wait for
+ * the device first, or a kernel that is still running may record its next bad id. */
+scatterops_status scatterops_fault_take(scatterops_fault *fault);
+
+/* ---- Aliasing ---- */
+
+/* Memory with any number of dimensions, for callers that copy it to make a scatterops_array. */
+typedef struct scatterops_layout {
+    const void *data;
+    int32_t element_bytes, dims;
+    const int64_t *sizes, *strides; /* [dims], in elements */
+} scatterops_layout;
+
+/* Sets *shared to whether `a` and `b` have a byte in common or, where `b` is null, whether two
+ * elements of `a` do. Layouts too entangled to decide in a million steps count as shared. */
+scatterops_status scatterops_overlap(const scatterops_layout *a, const scatterops_layout *b,
+                                     int32_t *shared);
+
+/* ---- Grouping ----
+ * The caller sets `length`, `size` and the buffers of `groups`, with int32 ids of stride 1; the
+ * function fills the buffers. They share no memory with each other or with the input. */
+
+/* Sorts a plain index, stably. Fills ids, sorted_ids, order and offsets. */
+scatterops_status scatterops_group(const scatterops_context *context,
+                                   const scatterops_index *groups, const scatterops_index *index);
+scatterops_status scatterops_group_workspace(const scatterops_context *context,
+                                             const scatterops_index *groups,
+                                             const scatterops_index *index, int64_t *bytes);
+
+/* Takes a plain index that is sorted already, with any -1 last. Fills sorted_ids, which `ids` also
+ * points to, and offsets. On CUDA, entries from the first bad one on are in no group. */
+scatterops_status scatterops_group_sorted(const scatterops_context *context,
+                                          const scatterops_index *groups,
+                                          const scatterops_index *index);
+scatterops_status scatterops_group_sorted_workspace(const scatterops_context *context,
+                                                    const scatterops_index *groups,
+                                                    const scatterops_index *index, int64_t *bytes);
+
+/* Takes 1 x (size + 1) x 1 int32 or int64 offsets, and fills offsets alone. Entries outside them
+ * are in no group. On CUDA, a bad offset is clamped between the one before it and `length`. */
+scatterops_status scatterops_group_offsets(const scatterops_context *context,
+                                           const scatterops_index *groups,
+                                           const scatterops_array *offsets);
+scatterops_status scatterops_group_offsets_workspace(const scatterops_context *context,
+                                                     const scatterops_index *groups,
+                                                     const scatterops_array *offsets,
+                                                     int64_t *bytes);
+
+/* ---- Rank ---- */
+
+/* out[0, i, 0] = how many entries before i are in its group, or -1 where it is in none. `out` is
+ * int64, 1 x length x 1. Time and workspace are bounded by the length, so `size` may be INT64_MAX;
+ * a smaller one is faster. */
+scatterops_status scatterops_group_rank(const scatterops_context *context,
+                                        const scatterops_array *out, const scatterops_index *index);
+scatterops_status scatterops_group_rank_workspace(const scatterops_context *context,
+                                                  const scatterops_array *out,
+                                                  const scatterops_index *index, int64_t *bytes);
+
+/* ---- Gather and scatter ----
+ * `out` has the dtype of `src`, or float32 where that is a half type. No output may share an
+ * element with itself or with another argument. A null `alpha` means 1. */
+
+/* out[:, i, :] = alpha * src[:, id of i, :], or zeros where entry i is in no group. */
+scatterops_status scatterops_gather(const scatterops_context *context, const scatterops_array *out,
+                                    const scatterops_array *src, const scatterops_index *index,
+                                    const scatterops_scalar *alpha);
+scatterops_status scatterops_gather_workspace(const scatterops_context *context,
+                                              const scatterops_array *out,
+                                              const scatterops_array *src,
+                                              const scatterops_index *index,
+                                              const scatterops_scalar *alpha, int64_t *bytes);
+
+/* The gradient of MIN and MAX: a gather that keeps an element only where `arg`, int64 and shaped as
+ * `src`, names entry i, and writes zero elsewhere. `out` has the dtype of `src`. */
+scatterops_status scatterops_gather_winners(const scatterops_context *context,
+                                            const scatterops_array *out,
+                                            const scatterops_array *src,
+                                            const scatterops_index *index,
+                                            const scatterops_array *arg);
+scatterops_status scatterops_gather_winners_workspace(const scatterops_context *context,
+                                                      const scatterops_array *out,
+                                                      const scatterops_array *src,
+                                                      const scatterops_index *index,
+                                                      const scatterops_array *arg, int64_t *bytes);
+
+typedef struct scatterops_scatter_options {
+    size_t struct_size;             /* sizeof(scatterops_scatter_options) */
+    int32_t reduce;                 /* a scatterops_reduce */
+    int32_t mode;                   /* a scatterops_mode */
+    int32_t deterministic;          /* 0 allows float results to differ from run to run */
+    const scatterops_scalar *alpha; /* scales src before the reduction */
+    /* Null, or for MIN and MAX an int64 array shaped as `out`. Each row that is written gets the
+     * winning entries, and -1 for an empty group or where the old value won. */
+    const scatterops_array *arg;
+} scatterops_scatter_options;
+
+/* out[:, g, :] = the reduction of alpha * src[:, i, :] over the entries i of group g. */
+scatterops_status scatterops_scatter(const scatterops_context *context, const scatterops_array *out,
+                                     const scatterops_array *src, const scatterops_index *index,
+                                     const scatterops_scatter_options *options);
+scatterops_status
+scatterops_scatter_workspace(const scatterops_context *context, const scatterops_array *out,
+                             const scatterops_array *src, const scatterops_index *index,
+                             const scatterops_scatter_options *options, int64_t *bytes);
+
+/* ---- Edges ---- */
+
+/* Edges, grouped by one of their ends. */
+typedef struct scatterops_edges {
+    size_t struct_size;      /* sizeof(scatterops_edges) */
+    int32_t *neighbours;     /* [length] the other end of the edge at each sorted place */
+    scatterops_index groups; /* with an order; last, so that it can grow */
+} scatterops_edges;
+
+/* Takes the ends of the edges as two plain indices, and fills both as scatterops_group would. An
+ * edge with -1 or a bad id at either end is in no group at both. */
+scatterops_status scatterops_group_edges(const scatterops_context *context,
+                                         const scatterops_edges *by_src,
+                                         const scatterops_edges *by_dst,
+                                         const scatterops_index *src, const scatterops_index *dst);
+scatterops_status scatterops_group_edges_workspace(const scatterops_context *context,
+                                                   const scatterops_edges *by_src,
+                                                   const scatterops_edges *by_dst,
+                                                   const scatterops_index *src,
+                                                   const scatterops_index *dst, int64_t *bytes);
+
+/* scatterops_scatter of weight * x[neighbour] by the groups, for SUM, MEAN, MIN or MAX, without an
+ * alpha. `x` is 1 x nodes x (heads x width). `weight` is null, or 1 x length x heads in the order
+ * of the edges: float32 for float32 and half types, float64 for that, or int64. An arg is an edge.
+ */
+scatterops_status scatterops_gather_scatter(const scatterops_context *context,
+                                            const scatterops_array *out, const scatterops_array *x,
+                                            const scatterops_edges *edges,
+                                            const scatterops_array *weight,
+                                            const scatterops_scatter_options *options);
+scatterops_status
+scatterops_gather_scatter_workspace(const scatterops_context *context, const scatterops_array *out,
+                                    const scatterops_array *x, const scatterops_edges *edges,
+                                    const scatterops_array *weight,
+                                    const scatterops_scatter_options *options, int64_t *bytes);
+
+/* The gradient of that weight: out[0, e, h] = the dot product of own[group of e] and x[neighbour of
+ * e] within head h, or 0 for an edge in no group. `own` and `x` are floats of one dtype. */
+scatterops_status scatterops_edge_dots(const scatterops_context *context,
+                                       const scatterops_array *out, const scatterops_array *own,
+                                       const scatterops_array *x, const scatterops_edges *edges);
+scatterops_status scatterops_edge_dots_workspace(const scatterops_context *context,
+                                                 const scatterops_array *out,
+                                                 const scatterops_array *own,
+                                                 const scatterops_array *x,
+                                                 const scatterops_edges *edges, int64_t *bytes);
+
+/* ---- Softmax and other statistics of floats ----
+ * All arrays have one dtype. Results are the same in every run. */
+
+typedef enum scatterops_statistic_kind {
+    /* These give a row for each entry: 0, or -inf for the log, in no group or one of only -inf. */
+    SCATTEROPS_SOFTMAX = 0,
+    SCATTEROPS_LOG_SOFTMAX = 1,
+    /* These give one for each group. */
+    SCATTEROPS_LOGSUMEXP = 2, /* -inf if it is empty */
+    SCATTEROPS_STD = 3        /* 0 if it has no more entries than the correction */
+} scatterops_statistic_kind;
+
+typedef struct scatterops_statistic_options {
+    size_t struct_size; /* sizeof(scatterops_statistic_options) */
+    int32_t kind;       /* a scatterops_statistic_kind */
+    double correction;  /* for STD, which divides by the count less this */
+} scatterops_statistic_options;
+
+scatterops_status scatterops_statistic(const scatterops_context *context,
+                                       const scatterops_array *out, const scatterops_array *src,
+                                       const scatterops_index *index,
+                                       const scatterops_statistic_options *options);
+scatterops_status
+scatterops_statistic_workspace(const scatterops_context *context, const scatterops_array *out,
+                               const scatterops_array *src, const scatterops_index *index,
+                               const scatterops_statistic_options *options, int64_t *bytes);
+
+/* out = the gradient of `src`, from that of the result. `saved` is the result of either softmax,
+ * with the strides of `grad`, and otherwise `src`. */
+scatterops_status scatterops_statistic_backward(const scatterops_context *context,
+                                                const scatterops_array *out,
+                                                const scatterops_array *grad,
+                                                const scatterops_array *saved,
+                                                const scatterops_index *index,
+                                                const scatterops_statistic_options *options);
+scatterops_status scatterops_statistic_backward_workspace(
+    const scatterops_context *context, const scatterops_array *out, const scatterops_array *grad,
+    const scatterops_array *saved, const scatterops_index *index,
+    const scatterops_statistic_options *options, int64_t *bytes);
+
+/* ---- ONNX indexing ---- */
+
+/* Tuples of k coordinates, each of which names a row of an array whose rows fill the shape `sizes`.
+ * A negative coordinate counts from the end. One that is out of range is treated as a bad id is.
+ *
+ * ScatterND, and GatherND without batches, have no grid. Otherwise the tuples themselves fill the
+ * shape `grid`, and a tuple takes the place of its own coordinate along `axis`:
+ * - GatherND with batches: `grid` is the batch sizes and then the tuples in each; `axis` is last.
+ * - ScatterElements and GatherElements: `grid` is the shape of the indices, and k is 1. */
+typedef struct scatterops_tuples {
+    size_t struct_size;      /* sizeof(scatterops_tuples) */
+    scatterops_array values; /* 1 x length x k of int32 or int64 */
+    int32_t grid_dims, axis; /* 0 and 0 without a grid */
+    /* On the host: [k], or with a grid [grid_dims - 1 + k]; and [grid_dims]. */
+    const int64_t *sizes, *grid;
+} scatterops_tuples;
+
+/* ids[0, i, 0] = the row that tuple i names. `ids` is int32, if that holds every row, or int64. */
+scatterops_status scatterops_tuple_ids(const scatterops_context *context,
+                                       const scatterops_array *ids,
+                                       const scatterops_tuples *tuples);
+scatterops_status scatterops_tuple_ids_workspace(const scatterops_context *context,
+                                                 const scatterops_array *ids,
+                                                 const scatterops_tuples *tuples, int64_t *bytes);
+
+/* scatterops_gather, by tuples. */
+scatterops_status scatterops_gather_nd(const scatterops_context *context,
+                                       const scatterops_array *out, const scatterops_array *src,
+                                       const scatterops_tuples *tuples);
+scatterops_status scatterops_gather_nd_workspace(const scatterops_context *context,
+                                                 const scatterops_array *out,
+                                                 const scatterops_array *src,
+                                                 const scatterops_tuples *tuples, int64_t *bytes);
+
+/* scatterops_scatter, by tuples; ONNX's mode is UPDATE. Where `data` is not null, it is first
+ * copied to `out`. Both are then dense, of one shape and dtype, and the same array or else apart.
+ */
+scatterops_status scatterops_scatter_nd(const scatterops_context *context,
+                                        const scatterops_array *out, const scatterops_array *data,
+                                        const scatterops_array *src,
+                                        const scatterops_tuples *tuples,
+                                        const scatterops_scatter_options *options);
+scatterops_status
+scatterops_scatter_nd_workspace(const scatterops_context *context, const scatterops_array *out,
+                                const scatterops_array *data, const scatterops_array *src,
+                                const scatterops_tuples *tuples,
+                                const scatterops_scatter_options *options, int64_t *bytes);
+
+/* ---- Histograms ----
+ * `samples` is 1 x length x 1, of any length. `counts` is [count] on the device. */
+
+typedef enum scatterops_spacing {
+    SCATTEROPS_GIVEN_EDGES = 0, /* the edges are read; a NaN or a fall is treated as a bad id is */
+    SCATTEROPS_GIVEN_RANGE = 1, /* they are written, evenly from `low` to `high` */
+    SCATTEROPS_FOUND_RANGE = 2  /* likewise over the finite samples, or from 0 to 1 without any */
+} scatterops_spacing;
+
+/* A finite sample x is in bin i if edges[i] <= x < edges[i + 1], compared in the edges' dtype. That
+ * is float64, float32 for floats no wider, or int64 for given edges of int64 samples. Even edges
+ * are NumPy's, and an empty range is first widened by 0.5 to each side. */
+typedef struct scatterops_bins {
+    size_t struct_size; /* sizeof(scatterops_bins) */
+    int64_t count;
+    void *edges;     /* [count + 1] on the device */
+    int32_t dtype;   /* of edges */
+    int32_t spacing; /* a scatterops_spacing */
+    int32_t closed;  /* 1: the last bin includes its upper edge */
+    double low, high;
+} scatterops_bins;
+
+/* counts[i] = the number of samples in bin i. */
+scatterops_status scatterops_histogram(const scatterops_context *context, int64_t *counts,
+                                       const scatterops_array *samples,
+                                       const scatterops_bins *bins);
+scatterops_status scatterops_histogram_workspace(const scatterops_context *context, int64_t *counts,
+                                                 const scatterops_array *samples,
+                                                 const scatterops_bins *bins, int64_t *bytes);
+
+/* ids[i] = the bin of sample i, or -1. A scatter of weights by these is a weighted histogram. */
+scatterops_status scatterops_find_bins(const scatterops_context *context, int32_t *ids,
+                                       const scatterops_array *samples,
+                                       const scatterops_bins *bins);
+scatterops_status scatterops_find_bins_workspace(const scatterops_context *context, int32_t *ids,
+                                                 const scatterops_array *samples,
+                                                 const scatterops_bins *bins, int64_t *bytes);
+
+/* counts[i] = the number of samples that are i. They are integers, under the rules for ids. */
+scatterops_status scatterops_bincount(const scatterops_context *context, int64_t *counts,
+                                      int64_t count, const scatterops_array *samples);
+scatterops_status scatterops_bincount_workspace(const scatterops_context *context, int64_t *counts,
+                                                int64_t count, const scatterops_array *samples,
+                                                int64_t *bytes);
+
+/* ---- Many tensors ---- */
+
+/* A target and its source, of one shape. The target has the source's dtype, or float32 where that
+ * is a half type. */
+typedef struct scatterops_pair {
+    void *dst;
+    const void *src;
+    int32_t dst_dtype, src_dtype;
+    int64_t length; /* the elements of each, where `dims` is 0 and both are dense */
+    int32_t dims;
+    const int64_t *sizes, *dst_strides, *src_strides; /* [dims], in elements */
+} scatterops_pair;
+
+/* Pairs that have been checked. It refers to their memory, but not to their structs. */
+typedef struct scatterops_plan scatterops_plan;
+
+/* Refuses a source that shares memory with a target, which the query has no workspace to find. The
+ * context is the CPU's, wherever the pairs are. The plan lies in its workspace, and is good for as
+ * long as that is kept. */
+scatterops_status scatterops_plan_pairs(const scatterops_context *context,
+                                        const scatterops_plan **plan, const scatterops_pair *pairs,
+                                        int64_t count);
+scatterops_status scatterops_plan_pairs_workspace(const scatterops_context *context,
+                                                  const scatterops_plan **plan,
+                                                  const scatterops_pair *pairs, int64_t count,
+                                                  int64_t *bytes);
+
+/* dst = src, for each pair. Refuses targets that share memory. */
+scatterops_status scatterops_copy_many(const scatterops_context *context,
+                                       const scatterops_plan *plan);
+scatterops_status scatterops_copy_many_workspace(const scatterops_context *context,
+                                                 const scatterops_plan *plan, int64_t *bytes);
+
+/* dst += alpha * src, for each pair; targets that share memory get their sources in order. Here the
+ * `data` of alpha is a double, whatever the dtypes. */
+scatterops_status scatterops_add_many(const scatterops_context *context,
+                                      const scatterops_plan *plan, const scatterops_scalar *alpha);
+scatterops_status scatterops_add_many_workspace(const scatterops_context *context,
+                                                const scatterops_plan *plan,
+                                                const scatterops_scalar *alpha, int64_t *bytes);
+
+/* ---- Keys ---- */
+
+typedef struct scatterops_key_options {
+    size_t struct_size;           /* sizeof(scatterops_key_options) */
+    int32_t sorted;               /* 0: number in order of first appearance; 1: by value */
+    int32_t skips_negative;       /* 1: a row that holds a negative value takes no part */
+    const scatterops_array *mask; /* null, or 1 x length x 1 BYTES1; a row with 0 takes no part */
+} scatterops_key_options;
+
+/* Numbers the distinct rows of `keys`, 1 x length x columns of int32 or int64, from 0. `distinct`
+ * is 1 x capacity x columns of the same dtype, and gets those that fit, and then rows of -1.
+ * `count`, on the device, gets how many it holds. `ids`, 1 x length x 1 of int32 or int64, gets the
+ * number of each row, or -1 where that does not fit or the row takes no part. */
+scatterops_status scatterops_number_keys(const scatterops_context *context,
+                                         const scatterops_array *ids,
+                                         const scatterops_array *distinct, int64_t *count,
+                                         const scatterops_array *keys,
+                                         const scatterops_key_options *options);
+scatterops_status scatterops_number_keys_workspace(const scatterops_context *context,
+                                                   const scatterops_array *ids,
+                                                   const scatterops_array *distinct, int64_t *count,
+                                                   const scatterops_array *keys,
+                                                   const scatterops_key_options *options,
+                                                   int64_t *bytes);
+
+/* out[0, i, 0] = the place of row i of `coords`, 1 x length x dims of int32 or int64, in a
+ * row-major array of `shape`, [dims] on the host; -1 if the row holds a negative value. `out` is
+ * int64. A value past its size is treated as a bad id is. */
+scatterops_status scatterops_ravel_index(const scatterops_context *context,
+                                         const scatterops_array *out,
+                                         const scatterops_array *coords, const int64_t *shape);
+scatterops_status scatterops_ravel_index_workspace(const scatterops_context *context,
+                                                   const scatterops_array *out,
+                                                   const scatterops_array *coords,
+                                                   const int64_t *shape, int64_t *bytes);
+
+/* ---- Padding ----
+ * `padded` is size x capacity x inner, and `rows` 1 x length x inner of the same dtype. */
+
+/* padded[g, p, :] = the row of entry number p of group g, or else `fill`: one element on the host,
+ * or null for zeros. `padded` has no gaps. `counts` is null, or 1 x size x 1 of int32 or int64, and
+ * gets the number of rows that each group keeps. */
+scatterops_status scatterops_to_padded(const scatterops_context *context,
+                                       const scatterops_array *padded,
+                                       const scatterops_array *counts, const scatterops_array *rows,
+                                       const scatterops_index *index, const void *fill);
+scatterops_status
+scatterops_to_padded_workspace(const scatterops_context *context, const scatterops_array *padded,
+                               const scatterops_array *counts, const scatterops_array *rows,
+                               const scatterops_index *index, const void *fill, int64_t *bytes);
+
+/* The inverse. An entry in no group, or past the capacity of its group, gets zeros. */
+scatterops_status scatterops_from_padded(const scatterops_context *context,
+                                         const scatterops_array *rows,
+                                         const scatterops_array *padded,
+                                         const scatterops_index *index);
+scatterops_status scatterops_from_padded_workspace(const scatterops_context *context,
+                                                   const scatterops_array *rows,
+                                                   const scatterops_array *padded,
+                                                   const scatterops_index *index, int64_t *bytes);
+
+/* ---- Voxels ---- */
+
+/* A point's cell is floor((p - low) / voxel_size), in float32, or in float64 for such points. */
+typedef struct scatterops_grid {
+    float voxel_size[3], low[3], high[3]; /* x, y, z */
+} scatterops_grid;
+
+/* Checks a grid, and gives its cells along x, y and z: (high - low) / voxel_size, rounded. */
+scatterops_status scatterops_grid_shape(const scatterops_grid *grid, int32_t *shape);
+
+/* One frame of points, or a batch of them. */
+typedef struct scatterops_cloud {
+    size_t struct_size;      /* sizeof(scatterops_cloud) */
+    scatterops_array points; /* 1 x length x columns of floats, which start with x, y, z */
+    scatterops_grid grid;
+    /* Null for one frame, or the 1 x (frames + 1) x 1 int32 or int64 bounds of the frames, as for
+     * scatterops_group_offsets. Coordinates are z, y, x, and then come after the frame's number. */
+    const scatterops_array *offsets;
+} scatterops_cloud;
+
+/* Gives each point's coordinates, or all -1 outside. `coords` is 1 x length x 3 or 4 integers. */
+scatterops_status scatterops_voxel_coords(const scatterops_context *context,
+                                          const scatterops_array *coords,
+                                          const scatterops_cloud *cloud);
+scatterops_status scatterops_voxel_coords_workspace(const scatterops_context *context,
+                                                    const scatterops_array *coords,
+                                                    const scatterops_cloud *cloud, int64_t *bytes);
+
+/* Voxelization takes two calls. Between them, the caller may read the number of voxels and allocate
+ * just so many. A capacity of frames x max_voxels always suffices. The buffers have no gaps. */
+typedef struct scatterops_voxels {
+    size_t struct_size; /* sizeof(scatterops_voxels) */
+
+    /* For scatterops_number_voxels. */
+    int64_t max_voxels; /* in each frame */
+    int64_t *inverse;   /* [length] each point's voxel, or -1 */
+    int64_t *offsets;   /* [frames + 1] the bounds of each frame's voxels */
+
+    /* For scatterops_fill_voxels, which reads the two buffers above. */
+    int64_t max_points; /* in each voxel */
+    int64_t capacity;   /* in voxels */
+    int32_t mean;       /* 1: features are the means of the kept points, [capacity, columns] */
+    void *features;     /* [capacity, max_points, columns] of the points' dtype, padded with 0 */
+    int32_t *coords;    /* [capacity, 3 or 4], and -1 past the last voxel */
+    int32_t *counts;    /* [capacity] kept points */
+    int64_t *slot;      /* [length] each point's place in its voxel, or -1 */
+} scatterops_voxels;
+
+/* Numbers the first max_voxels voxels of each frame, in order of first appearance. */
+scatterops_status scatterops_number_voxels(const scatterops_context *context,
+                                           const scatterops_voxels *voxels,
+                                           const scatterops_cloud *cloud);
+scatterops_status scatterops_number_voxels_workspace(const scatterops_context *context,
+                                                     const scatterops_voxels *voxels,
+                                                     const scatterops_cloud *cloud, int64_t *bytes);
+
+/* Gives each voxel its first max_points points. A voxel past the capacity is a bad id. */
+scatterops_status scatterops_fill_voxels(const scatterops_context *context,
+                                         const scatterops_voxels *voxels,
+                                         const scatterops_cloud *cloud);
+scatterops_status scatterops_fill_voxels_workspace(const scatterops_context *context,
+                                                   const scatterops_voxels *voxels,
+                                                   const scatterops_cloud *cloud, int64_t *bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
