@@ -49,7 +49,7 @@ static scatterops_status add_region(so_arguments *arguments, struct so_region re
 }
 
 scatterops_status so_check_array(so_arguments *arguments, const char *name, so_access access,
-                                 const scatterops_array *given, scatterops_array *clean) {
+                                 const scatterops_array *given, scatterops_array *checked) {
     so_call *call = arguments->call;
     SO_REQUIRE(call, given, VALUE, "%s is null", name);
     const int bytes = so_element_bytes(given->dtype);
@@ -62,16 +62,16 @@ scatterops_status so_check_array(so_arguments *arguments, const char *name, so_a
     SO_REQUIRE(call, extent == 0 || (given->data && (uintptr_t)given->data % (unsigned)bytes == 0),
                VALUE, "%s is at %p, but needs an address aligned to %d bytes", name, given->data,
                bytes);
-    *clean = *given;
+    *checked = *given;
     if (extent == 0)
-        clean->data = NULL;
-    if (extent == 0 || clean->outer == 1)
-        clean->outer_stride = 0;
-    if (extent == 0 || clean->rows == 1)
-        clean->row_stride = 0;
-    if (extent == 0 || clean->inner == 1)
-        clean->inner_stride = 1;
-    return add_region(arguments, (struct so_region){name, access == SO_WRITE, *clean});
+        checked->data = NULL;
+    if (extent == 0 || checked->outer == 1)
+        checked->outer_stride = 0;
+    if (extent == 0 || checked->rows == 1)
+        checked->row_stride = 0;
+    if (extent == 0 || checked->inner == 1)
+        checked->inner_stride = 1;
+    return add_region(arguments, (struct so_region){name, access == SO_WRITE, *checked});
 }
 
 scatterops_status so_check_shape(so_call *call, const char *name, const scatterops_array *array,
@@ -91,23 +91,23 @@ scatterops_status so_check_count(so_call *call, const char *name, int64_t count,
 
 scatterops_status so_check_integers(so_arguments *arguments, const char *name, so_access access,
                                     const scatterops_array *given, int64_t rows, int64_t inner,
-                                    scatterops_array *clean) {
+                                    scatterops_array *checked) {
     so_call *call = arguments->call;
-    SO_TRY(so_check_array(arguments, name, access, given, clean));
-    SO_REQUIRE(call, clean->dtype == SCATTEROPS_INT32 || clean->dtype == SCATTEROPS_INT64, TYPE,
-               "%s is %s, but needs to be int32 or int64", name, so_dtype_name(clean->dtype));
-    return so_check_shape(call, name, clean, 1, rows == SO_ANY ? clean->rows : rows,
-                          inner == SO_ANY ? clean->inner : inner);
+    SO_TRY(so_check_array(arguments, name, access, given, checked));
+    SO_REQUIRE(call, checked->dtype == SCATTEROPS_INT32 || checked->dtype == SCATTEROPS_INT64, TYPE,
+               "%s is %s, but needs to be int32 or int64", name, so_dtype_name(checked->dtype));
+    return so_check_shape(call, name, checked, 1, rows == SO_ANY ? checked->rows : rows,
+                          inner == SO_ANY ? checked->inner : inner);
 }
 
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,
                                const scatterops_array *given, const scatterops_array *like,
-                               scatterops_array *clean) {
+                               scatterops_array *checked) {
     so_call *call = arguments->call;
-    SO_TRY(so_check_array(arguments, "arg", access, given, clean));
-    SO_REQUIRE(call, clean->dtype == SCATTEROPS_INT64, TYPE, "arg is %s, but needs to be int64",
-               so_dtype_name(clean->dtype));
-    return so_check_shape(call, "arg", clean, SHAPE_OF(like));
+    SO_TRY(so_check_array(arguments, "arg", access, given, checked));
+    SO_REQUIRE(call, checked->dtype == SCATTEROPS_INT64, TYPE, "arg is %s, but needs to be int64",
+               so_dtype_name(checked->dtype));
+    return so_check_shape(call, "arg", checked, SHAPE_OF(like));
 }
 
 scatterops_status so_check_vector(so_arguments *arguments, const char *name, so_access access,
@@ -161,20 +161,20 @@ scatterops_status so_check_index(so_arguments *arguments, const char *name, so_a
 }
 
 scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scalar *given,
-                                 int32_t dtype, scatterops_scalar *clean) {
-    *clean = given ? *given : (scatterops_scalar){.real = 1, .integer = 1};
+                                 int32_t dtype, scatterops_scalar *checked) {
+    *checked = given ? *given : (scatterops_scalar){.real = 1, .integer = 1};
     SO_REQUIRE(arguments->call, !given || so_accumulator(dtype) >= 0, TYPE,
                "src is %s, but alpha needs a number type", so_dtype_name(dtype));
-    if (!clean->data)
+    if (!checked->data)
         return SCATTEROPS_OK;
-    return so_check_vector(arguments, "alpha", SO_READ, (void *)clean->data, so_accumulator(dtype),
-                           1, 1);
+    return so_check_vector(arguments, "alpha", SO_READ, (void *)checked->data,
+                           so_accumulator(dtype), 1, 1);
 }
 
 scatterops_status so_check_rows(so_call *call, const scatterops_array *out,
                                 const scatterops_array *src, const scatterops_index *index,
                                 bool scatters) {
-    SO_REQUIRE(call, so_takes(out->dtype, src->dtype), TYPE,
+    SO_REQUIRE(call, so_output_accepts(out->dtype, src->dtype), TYPE,
                "out is %s, but needs the dtype of src, %s", so_dtype_name(out->dtype),
                so_dtype_name(src->dtype));
     const int64_t src_rows = scatters ? index->length : index->size;

@@ -4,8 +4,8 @@
 
 #include "api/call.h"
 
-/* All the memory that a call's arguments cover. Each check adds to it, and refuses aliasing between
- * what it adds and what is there already. */
+/* The memory that a call's arguments cover. Each check below adds its argument, and refuses it if
+ * it overlaps an earlier one and either is an output. */
 typedef struct so_arguments {
     so_call *call;
     int count;
@@ -22,15 +22,16 @@ typedef enum so_access { SO_READ, SO_WRITE } so_access;
 scatterops_status so_begin_checks(so_arguments *arguments, so_call *call,
                                   const scatterops_context *context, const char *name);
 
-/* Checks `given`, and copies it to `clean` with the strides that cannot matter made regular. */
+/* Checks `given`, and copies it to `checked`. There, a dimension of size 1 has a standard stride,
+ * and an empty array has null data. */
 scatterops_status so_check_array(so_arguments *arguments, const char *name, so_access access,
-                                 const scatterops_array *given, scatterops_array *clean);
+                                 const scatterops_array *given, scatterops_array *checked);
 
 /* Checks a 1 x rows x inner array of int32 or int64. A size of SO_ANY may be anything. */
 enum { SO_ANY = -1 };
 scatterops_status so_check_integers(so_arguments *arguments, const char *name, so_access access,
                                     const scatterops_array *given, int64_t rows, int64_t inner,
-                                    scatterops_array *clean);
+                                    scatterops_array *checked);
 
 scatterops_status so_check_vector(so_arguments *arguments, const char *name, so_access access,
                                   void *data, int32_t dtype, int64_t length, int64_t stride);
@@ -44,17 +45,17 @@ scatterops_status so_check_count(so_call *call, const char *name, int64_t count,
 /* Checks an int64 array of the same shape as `like`. */
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,
                                const scatterops_array *given, const scatterops_array *like,
-                               scatterops_array *clean);
+                               scatterops_array *checked);
 
 scatterops_status so_check_index(so_arguments *arguments, const char *name, so_access access,
                                  const scatterops_index *index);
 
-/* Checks an alpha for `dtype`. Null gives 1. */
+/* Checks a scale factor for an array of `dtype`. Null stands for 1. */
 scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scalar *given,
-                                 int32_t dtype, scatterops_scalar *clean);
+                                 int32_t dtype, scatterops_scalar *checked);
 
-/* Checks that `index` connects the rows of `out` and `src`, and that their types go together.
- * `scatters` tells that `src` has a row for each entry and `out` for each group. */
+/* Checks that the shapes and dtypes of `out` and `src` fit each other and the index. If `scatters`,
+ * then `src` has a row for each entry and `out` for each group; otherwise it is the reverse. */
 scatterops_status so_check_rows(so_call *call, const scatterops_array *out,
                                 const scatterops_array *src, const scatterops_index *index,
                                 bool scatters);

@@ -26,11 +26,11 @@ scatterops_status so_begin(so_call *call, const scatterops_context *context, con
     return SCATTEROPS_OK;
 }
 
-void *so_take(so_call *call, int64_t bytes) {
+void *so_take_workspace(so_call *call, int64_t bytes) {
     static char nowhere;
-    const int64_t start = call->taken;
-    call->taken += so_ceil_div(bytes, ALIGNMENT) * ALIGNMENT;
-    call->peak = so_max(call->peak, call->taken);
+    const int64_t start = call->workspace_used;
+    call->workspace_used += so_ceil_div(bytes, ALIGNMENT) * ALIGNMENT;
+    call->workspace_peak = so_max(call->workspace_peak, call->workspace_used);
     if (call->sizing || bytes == 0)
         return &nowhere;
     char *base = call->context->workspace;
@@ -41,7 +41,7 @@ static scatterops_status size_and_run(so_call *call, so_request request, so_step
                                       const void *job) {
     call->sizing = true;
     SO_TRY(steps(call, job));
-    const int64_t needed = call->peak ? call->peak + ALIGNMENT - 1 : 0;
+    const int64_t needed = call->workspace_peak ? call->workspace_peak + ALIGNMENT - 1 : 0;
     if (request.query) {
         SO_REQUIRE(call, request.bytes, VALUE, "bytes is null");
         *request.bytes = needed;
@@ -53,7 +53,7 @@ static scatterops_status size_and_run(so_call *call, so_request request, so_step
     SO_REQUIRE(call, given >= needed, WORKSPACE,
                "workspace has %" PRId64 " bytes, but needs %" PRId64, given, needed);
     call->sizing = false;
-    call->taken = 0;
+    call->workspace_used = 0;
     return steps(call, job);
 }
 

@@ -1,4 +1,5 @@
-/* The frame round every operation: its context, its device and its workspace. */
+/* What every operation does around its steps: check the context, switch to the device, and size the
+ * workspace. */
 #ifndef SO_API_CALL_H
 #define SO_API_CALL_H
 

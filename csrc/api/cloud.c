@@ -60,19 +60,19 @@ static scatterops_status check_frames(so_arguments *arguments, const scatterops_
 }
 
 scatterops_status so_check_cloud(so_arguments *arguments, const scatterops_cloud *given,
-                                 so_cloud *clean) {
+                                 so_cloud *checked) {
     so_call *call = arguments->call;
-    const scatterops_array *points = &clean->points;
+    const scatterops_array *points = &checked->points;
     SO_REQUIRE_STRUCT(call, "cloud", given);
-    SO_TRY(so_check_array(arguments, "points", SO_READ, &given->points, &clean->points));
+    SO_TRY(so_check_array(arguments, "points", SO_READ, &given->points, &checked->points));
     const int32_t accumulator = so_accumulator(points->dtype);
     SO_REQUIRE(call, accumulator == SCATTEROPS_FLOAT32 || accumulator == SCATTEROPS_FLOAT64, TYPE,
                "points is %s, but needs a float type", so_dtype_name(points->dtype));
     SO_TRY(so_check_shape(call, "points", points, 1, points->rows, points->inner));
     SO_TRY(so_check_count(call, "the number of points", points->rows, 0));
     SO_TRY(so_check_count(call, "the number of columns of points", points->inner, 3));
-    SO_TRY(check_frames(arguments, given->offsets, &clean->frames));
-    return check_grid(call, &given->grid, clean->frames.count, clean);
+    SO_TRY(check_frames(arguments, given->offsets, &checked->frames));
+    return check_grid(call, &given->grid, checked->frames.count, checked);
 }
 
 scatterops_status so_copy_frames(so_call *call, so_cloud *cloud) {

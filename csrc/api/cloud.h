@@ -4,11 +4,12 @@
 
 #include "api/arguments.h"
 
-/* The frames of `clean` have the caller's offsets, whose values are not yet checked. */
+/* Checks a point cloud. The values of its offsets are checked later, by so_copy_frames. */
 scatterops_status so_check_cloud(so_arguments *arguments, const scatterops_cloud *given,
-                                 so_cloud *clean);
+                                 so_cloud *checked);
 
-/* Points the frames of a batch to a checked copy of their offsets, in workspace. */
+/* For a batch, checks the offsets and copies them to workspace, and makes the cloud use the
+ * copy. */
 scatterops_status so_copy_frames(so_call *call, so_cloud *cloud);
 
 static inline int64_t so_coord_columns(const so_cloud *cloud) {

@@ -3,7 +3,7 @@
 
 #include "api/call.h"
 
-scatterops_status so_fail_finding(const char *label, so_finding finding) {
+scatterops_status so_fail_index(const char *label, so_index_error error) {
     static const struct {
         const char *argument, *complaint, *need;
     } texts[] = {
@@ -14,16 +14,16 @@ scatterops_status so_fail_finding(const char *label, so_finding finding) {
         [SO_COORD_OUT_OF_RANGE] = {"coords", "out of range for size", "below their size in shape"},
         [SO_TUPLE_OUT_OF_RANGE] = {"indices", "out of range for size", "from -size to size - 1"},
     };
-    if (finding.kind == SO_EDGE_FALLS)
+    if (error.kind == SO_EDGE_FALLS)
         return so_fail(label, SCATTEROPS_ERROR_INDEX,
                        "edges falls, or holds NaN, after position %" PRId64
                        ", but needs to be sorted",
-                       finding.position);
+                       error.position);
     return so_fail(label, SCATTEROPS_ERROR_INDEX,
                    "%s holds %" PRId64 " at position %" PRId64 ", %s %" PRId64
                    "; values must be %s",
-                   texts[finding.kind].argument, finding.value, finding.position,
-                   texts[finding.kind].complaint, finding.bound, texts[finding.kind].need);
+                   texts[error.kind].argument, error.value, error.position,
+                   texts[error.kind].complaint, error.bound, texts[error.kind].need);
 }
 
 static scatterops_status allocate(so_call *call, const void *job) {
@@ -59,7 +59,7 @@ scatterops_status scatterops_fault_take(scatterops_fault *fault) {
     if (!scatterops_fault_pending(fault) ||
         !__atomic_exchange_n(&fault->ready, 0, __ATOMIC_ACQ_REL))
         return SCATTEROPS_OK;
-    const scatterops_status status = so_fail_finding(fault->label, fault->finding);
+    const scatterops_status status = so_fail_index(fault->label, fault->error);
     __atomic_store_n(&fault->claimed, 0, __ATOMIC_RELEASE);
     return status;
 }

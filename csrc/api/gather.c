@@ -4,18 +4,18 @@
 #include "common/types.h"
 
 typedef struct gather_job {
-    so_move_job move;
+    so_copy_rows_job move;
     const scatterops_index *index;
 } gather_job;
 
 static scatterops_status gather_steps(so_call *call, const void *state) {
     const gather_job *job = state;
-    so_move_job move = job->move;
+    so_copy_rows_job move = job->move;
     move.entries = so_entries_of(job->index);
     if (so_gathers_by_group(&move.src, move.arg.data, job->index))
         SO_TRY(so_runs_of(call, job->index, &move.entries, NULL));
-    SO_TRY(so_need_ids(call, &move.entries));
-    return call->backend->move(call, &move);
+    SO_TRY(so_ensure_ids(call, &move.entries));
+    return call->backend->copy_rows(call, &move);
 }
 
 static scatterops_status check_gather(so_arguments *arguments, gather_job *job,

@@ -20,21 +20,21 @@ static so_entries stored_runs(const scatterops_index *groups) {
 }
 
 scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs,
-                             scatterops_array *carried) {
+                             scatterops_array *rows_to_sort) {
     so_sort_job job = {.ids = so_entries_of(index).group, .runs = stored_runs(index)};
-    if (carried) {
-        job.items = carried->data;
-        job.item_bytes = (int)so_row_bytes(carried);
+    if (rows_to_sort) {
+        job.items = rows_to_sort->data;
+        job.item_bytes = (int)so_row_bytes(rows_to_sort);
     }
     if (!index->offsets)
         SO_TRY(call->backend->sort(call, &job));
-    if (carried)
-        carried->data = job.items;
+    if (rows_to_sort)
+        rows_to_sort->data = job.items;
     *runs = job.runs;
     return SCATTEROPS_OK;
 }
 
-scatterops_status so_need_ids(so_call *call, so_entries *runs) {
+scatterops_status so_ensure_ids(so_call *call, so_entries *runs) {
     if (runs->group.data || !runs->offsets)
         return SCATTEROPS_OK;
     runs->group = so_take_ids(call, runs->length, false);

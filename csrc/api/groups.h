@@ -7,17 +7,17 @@
 /* The entries in the caller's order. */
 so_entries so_entries_of(const scatterops_index *index);
 
-/* The entries sorted by group. A plain index is sorted into workspace; a grouped one has them.
- * `carried` is null, or dense rows that the sort may take along. It is then set to the sorted rows.
- */
+/* The entries sorted by group. A plain index is sorted into workspace; a grouped one is sorted
+ * already. If `rows_to_sort` is not null, the sort may move these dense rows instead of the
+ * entries, and then points the array to the sorted rows. */
 scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs,
-                             scatterops_array *carried);
+                             scatterops_array *rows_to_sort);
 
 /* Checks the buffers of `groups` against the plain index that is to fill them. */
 scatterops_status so_check_grouping(so_arguments *arguments, const scatterops_index *groups,
                                     const scatterops_index *index, bool sorted);
 
-/* Fills them. `ids` may be those of `groups` itself. */
+/* Sorts `ids` into the buffers of `groups`. `ids` may be the buffer `groups->ids` itself. */
 scatterops_status so_sort_into(so_call *call, const scatterops_index *groups, so_ids ids);
 
 #endif

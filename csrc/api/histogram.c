@@ -2,7 +2,7 @@
 
 #include "api/arguments.h"
 
-/* The dtype that holds a sample's value, or -1 for one that is no sample. */
+/* The dtype that a sample is widened to, or -1 if `dtype` cannot be a sample. */
 static int32_t value_type(int32_t dtype) {
 #define SAMPLE(NAME, name, T, A, ...)                                                              \
     if (dtype == SCATTEROPS_##NAME)                                                                \
@@ -53,7 +53,7 @@ static scatterops_status check_bins(so_arguments *arguments, const scatterops_bi
 }
 
 static scatterops_status bin_steps(so_call *call, const void *job) {
-    return call->backend->bin(call, job);
+    return call->backend->bin_samples(call, job);
 }
 
 static scatterops_status histogram(const scatterops_context *context, int64_t *counts,

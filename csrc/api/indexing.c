@@ -1,26 +1,26 @@
-/* ONNX's gathers and scatters: tuples become ids, and the core does the rest. */
+/* ONNX's gathers and scatters. Tuples are turned into ids, and gather or scatter does the rest. */
 #include "api/groups.h"
 #include "api/paths.h"
 #include "api/scatter.h"
 #include "api/tuples.h"
 
 typedef struct gather_job {
-    so_look_up_job rows;
+    so_tuple_gather_job rows;
     scatterops_index index;
 } gather_job;
 
 static scatterops_status gather_steps(so_call *call, const void *state) {
-    const so_look_up_job *rows = &((const gather_job *)state)->rows;
-    if (so_looks_up(&rows->out, &rows->src))
-        return call->backend->look_up(call, rows);
+    const so_tuple_gather_job *rows = &((const gather_job *)state)->rows;
+    if (so_gathers_by_tuples(&rows->out, &rows->src))
+        return call->backend->gather_by_tuples(call, rows);
     scatterops_index index = ((const gather_job *)state)->index;
     SO_TRY(so_ravel_into(call, &rows->tuples, &index));
-    const so_move_job move = {.out = rows->out,
-                              .src = rows->src,
-                              .entries = so_entries_of(&index),
-                              .scales = rows->out.dtype != rows->src.dtype,
-                              .alpha = {.real = 1}};
-    return call->backend->move(call, &move);
+    const so_copy_rows_job move = {.out = rows->out,
+                                   .src = rows->src,
+                                   .entries = so_entries_of(&index),
+                                   .scales = rows->out.dtype != rows->src.dtype,
+                                   .alpha = {.real = 1}};
+    return call->backend->copy_rows(call, &move);
 }
 
 static scatterops_status gather_nd(const scatterops_context *context, const scatterops_array *out,
@@ -39,25 +39,26 @@ static scatterops_status gather_nd(const scatterops_context *context, const scat
 
 typedef struct update_job {
     so_scatter_job scatter;
-    so_line_job lines; /* its tuples and data serve either way; no size where there are no lines */
+    /* Both paths use its tuples and data. Its size is 0 unless this is a scatter along an axis. */
+    so_axis_scatter_job slices;
 } update_job;
 
 static scatterops_status update_steps(so_call *call, const void *state) {
     const update_job *job = state;
     so_scatter_job scatter = job->scatter;
-    if (so_scatters_by_lines(call, &job->lines, scatter.options))
-        return call->backend->scatter_lines(call, &job->lines);
+    if (so_scatters_along_axis(call, &job->slices, scatter.options))
+        return call->backend->scatter_along_axis(call, &job->slices);
     scatterops_index index = *scatter.index;
     const scatterops_array *out = &scatter.out;
-    SO_TRY(so_ravel_into(call, &job->lines.tuples, &index));
-    if (job->lines.data)
-        SO_TRY(call->backend->copy(call, out->data, job->lines.data,
-                                   out->outer * out->rows * so_row_bytes(out)));
+    SO_TRY(so_ravel_into(call, &job->slices.tuples, &index));
+    if (job->slices.data)
+        SO_TRY(call->backend->copy_bytes(call, out->data, job->slices.data,
+                                         out->outer * out->rows * so_row_bytes(out)));
     scatter.index = &index;
     return so_scatter_steps(call, &scatter);
 }
 
-/* Leaves no data to copy where `out` holds it already. */
+/* Checks `data`, and notes it in the job unless `out` holds those values already. */
 static scatterops_status check_data(so_arguments *arguments, const scatterops_array *given,
                                     update_job *job) {
     so_call *call = arguments->call;
@@ -72,25 +73,26 @@ static scatterops_status check_data(so_arguments *arguments, const scatterops_ar
     SO_REQUIRE(call, !data.data || (so_is_dense(&data) && so_is_dense(out)), VALUE,
                "data or out has gaps or is transposed, but both need to be dense");
     if (!in_place && job->scatter.options->mode != SCATTEROPS_FILL)
-        job->lines.data = data.data;
+        job->slices.data = data.data;
     return SCATTEROPS_OK;
 }
 
-/* Sees the call as lines, if its tuples are of one coordinate and their grid spans the rest. */
-static void find_lines(update_job *job, const scatterops_tuples *tuples) {
-    so_line_job *lines = &job->lines;
-    lines->out = job->scatter.out;
-    lines->src = job->scatter.src;
-    lines->adds = job->scatter.options->reduce == SCATTEROPS_SUM;
-    if (tuples->values.inner != 1 || !lines->out.data || !lines->src.data)
+/* Describes the call as a scatter along one axis, if each tuple has one coordinate and the grid
+ * covers all of the other dimensions. */
+static void find_slices(update_job *job, const scatterops_tuples *tuples) {
+    so_axis_scatter_job *slices = &job->slices;
+    slices->out = job->scatter.out;
+    slices->src = job->scatter.src;
+    slices->adds = job->scatter.options->reduce == SCATTEROPS_SUM;
+    if (tuples->values.inner != 1 || !slices->out.data || !slices->src.data)
         return;
     for (int dim = 0; dim < tuples->grid_dims; ++dim)
         if (dim != tuples->axis && tuples->grid[dim] != tuples->sizes[dim])
             return;
-    lines->size = lines->tuples.shape[0];
-    lines->inner = lines->tuples.step;
-    lines->outer = lines->out.rows / lines->size / lines->inner;
-    lines->length = lines->src.rows / lines->outer / lines->inner;
+    slices->size = slices->tuples.shape[0];
+    slices->inner = slices->tuples.step;
+    slices->outer = slices->out.rows / slices->size / slices->inner;
+    slices->length = slices->src.rows / slices->outer / slices->inner;
 }
 
 static scatterops_status scatter_nd(const scatterops_context *context, const scatterops_array *out,
@@ -102,11 +104,11 @@ static scatterops_status scatter_nd(const scatterops_context *context, const sca
     scatterops_index index;
     update_job job = {.scatter = {.index = &index, .options = options}};
     SO_TRY(so_begin_checks(&arguments, &call, context, "scatter_nd"));
-    SO_TRY(so_check_tuples(&arguments, tuples, &job.lines.tuples, &index));
+    SO_TRY(so_check_tuples(&arguments, tuples, &job.slices.tuples, &index));
     SO_TRY(so_check_scatter(&arguments, &job.scatter, out, src));
     if (data)
         SO_TRY(check_data(&arguments, data, &job));
-    find_lines(&job, tuples);
+    find_slices(&job, tuples);
     return so_finish(&call, request, update_steps, &job);
 }
 

@@ -1,6 +1,7 @@
-/* Two layouts share a byte when some choice of coordinates gives both the same address: when a sum
- * of stride * x, with each x from 0 to a bound, can reach a target. That is hard in general, but
- * real layouts nest, which leaves a search only a few candidates at each level. */
+/* Two layouts share a byte if some choice of coordinates gives both the same address. That is a
+ * bounded linear Diophantine equation: can a sum of stride * x, with each x from 0 to a bound,
+ * equal a target? It is hard in general, but the strides of real tensors nest, which leaves a
+ * search few candidates. */
 #include "api/overlap.h"
 
 #include "api/call.h"
@@ -30,7 +31,8 @@ static void add_term(equation *sum, int64_t stride, int64_t bound) {
     sum->terms[at] = (term){stride, bound, 0};
 }
 
-/* Joins neighbours that together reach every multiple of the smaller stride, and sets `below`. */
+/* Merges adjacent terms that together reach every multiple of the smaller stride, and sets
+ * `below`. */
 static void simplify(equation *sum) {
     int kept = 0;
     for (int at = 1; at < sum->count; ++at) {

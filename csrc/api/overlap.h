@@ -4,8 +4,8 @@
 
 #include "common/base.h"
 
-/* The bytes from a layout's first to past its last: 0 if it is empty, and -1 if a size or a stride
- * is negative or it is too large to exist. The tests below take only layouts that passed this. */
+/* The number of bytes that a layout spans: 0 if it is empty, and -1 if a size or stride is negative
+ * or it is too large to exist. The overlap tests below need an extent of 0 or more. */
 int64_t so_extent(const scatterops_layout *layout);
 
 bool so_overlap(const scatterops_layout *a, const scatterops_layout *b);

@@ -7,29 +7,29 @@
 #include "api/paths.h"
 #include "api/rank.h"
 
-static scatterops_status list_by_sorting(so_call *call, const so_list_job *job,
-                                         const scatterops_index *index, so_lists *lists) {
+static scatterops_status list_by_sorting(so_call *call, const so_entry_list_job *job,
+                                         const scatterops_index *index, so_entry_lists *lists) {
     so_entries runs;
     SO_TRY(so_runs_of(call, index, &runs, NULL));
     if (!runs.offsets) {
         runs.offsets = so_take_ids(call, runs.size + 1, false).data;
         SO_TRY(call->backend->find_offsets(call, &runs));
     }
-    *lists = so_lists_of(runs);
+    *lists = so_entry_lists_of(runs);
     if (!job->ranks)
         return SCATTEROPS_OK;
     const so_rank_job rank = {so_ids_at(job->ranks, true), runs};
-    const so_place_job cap = {job->ranks, job->entries, job->limit, 0, 1};
+    const so_ranks_to_rows_job cap = {job->ranks, job->entries, job->limit, 0, 1};
     SO_TRY(call->backend->rank_runs(call, &rank));
-    return call->backend->place(call, &cap);
+    return call->backend->ranks_to_rows(call, &cap);
 }
 
 scatterops_status so_padding_steps(so_call *call, const void *state) {
     const so_padding *job = state;
     so_pad_job pad = job->pad;
-    const so_list_job list = {so_entries_of(job->index), pad.capacity, job->slots};
+    const so_entry_list_job list = {so_entries_of(job->index), pad.capacity, job->slots};
     SO_TRY(so_pads_by_lists(call, job->index, job->frames)
-               ? call->backend->list(call, &list, &pad.lists)
+               ? call->backend->list_entries(call, &list, &pad.lists)
                : list_by_sorting(call, &list, job->index, &pad.lists));
     return call->backend->pad(call, &pad);
 }
@@ -78,24 +78,24 @@ typedef struct unpad_job {
     const scatterops_index *index;
 } unpad_job;
 
-/* A gather, from `padded` seen as rows at a step that divides both of its strides. */
+/* A gather from `padded`, viewed as one array of rows whose stride divides both of its strides. */
 static scatterops_status unpad_steps(so_call *call, const void *state) {
     const unpad_job *job = state;
     const scatterops_array *padded = &job->padded;
     const int64_t step = so_max(so_gcd(padded->outer_stride, padded->row_stride), 1);
     const so_ids places = so_take_ids(call, job->index->length, true);
-    so_place_job place = {places.data, so_entries_of(job->index), padded->rows,
-                          padded->outer_stride / step, padded->row_stride / step};
+    so_ranks_to_rows_job place = {places.data, so_entries_of(job->index), padded->rows,
+                                  padded->outer_stride / step, padded->row_stride / step};
     SO_TRY(so_rank(call, places, job->index));
-    SO_TRY(so_need_ids(call, &place.entries));
-    SO_TRY(call->backend->place(call, &place));
+    SO_TRY(so_ensure_ids(call, &place.entries));
+    SO_TRY(call->backend->ranks_to_rows(call, &place));
     const int64_t size =
         (padded->outer - 1) * place.id_step + (padded->rows - 1) * place.rank_step + 1;
-    const so_move_job move = {
+    const so_copy_rows_job move = {
         .out = job->rows,
         .src = {padded->data, padded->dtype, 1, size, padded->inner, 0, step, padded->inner_stride},
         .entries = {.length = job->index->length, .size = size, .group = places}};
-    return call->backend->move(call, &move);
+    return call->backend->copy_rows(call, &move);
 }
 
 static scatterops_status from_padded(const scatterops_context *context,

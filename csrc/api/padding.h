@@ -4,10 +4,11 @@
 #include "common/backend.h"
 
 typedef struct so_padding {
-    so_pad_job pad; /* without its lists */
+    so_pad_job pad; /* the steps fill in its lists */
     const scatterops_index *index;
     int64_t frames; /* as for so_pads_by_lists */
-    int64_t *slots; /* null, or for a plain index: gets each entry's rank, or -1 if not kept */
+    /* Null, or for a plain index: receives each entry's rank, or -1 if it is not kept. */
+    int64_t *slots;
 } so_padding;
 
 /* The steps that group an index and pad its rows, for an so_padding. */

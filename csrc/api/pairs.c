@@ -1,4 +1,4 @@
-/* Runs a plan, a table of pairs at a time. */
+/* Runs a plan: fills a table with as many pairs as one kernel launch can take, and repeats. */
 #include <inttypes.h>
 
 #include "api/plan.h"
@@ -7,7 +7,7 @@ static const so_planned *planned_at(const scatterops_plan *plan, int64_t place) 
     return &plan->pairs[so_get(plan->order, place)];
 }
 
-/* How many pairs from `first` on are of one wave, and fit a table. */
+/* How many pairs from `first` on fit in one table and belong to the same wave. */
 static int32_t count_fitting(const scatterops_plan *plan, int64_t first) {
     int32_t count = 0;
     for (int slots = 0; first + count < plan->count; ++count) {
@@ -19,17 +19,17 @@ static int32_t count_fitting(const scatterops_plan *plan, int64_t first) {
     return count;
 }
 
-static void give_blocks(so_pair_work *work, so_slot *bundle, int count) {
+static void assign_blocks(so_pair_work *work, so_slot *overlap_group, int count) {
     int64_t low = INT64_MAX;
     int64_t high = 0;
     for (int at = 0; at < count; ++at) {
-        const so_pair *pair = &bundle[at].pair;
+        const so_pair *pair = &overlap_group[at].pair;
         low = so_min(low, (intptr_t)pair->dst / SO_CHUNK_BYTES);
         high = so_max(high, so_ceil_div((intptr_t)pair->dst + pair->length * pair->dst_bytes,
                                         SO_CHUNK_BYTES));
     }
     for (int at = 0; at < count; ++at) {
-        so_pair *pair = &bundle[at].pair;
+        so_pair *pair = &overlap_group[at].pair;
         pair->first_block = (uint32_t)(work->blocks + (intptr_t)pair->dst / SO_CHUNK_BYTES - low);
         pair->end_block = (uint32_t)(work->blocks + high - low);
     }
@@ -40,15 +40,16 @@ static void fill_table(so_pair_table *table, const scatterops_plan *plan, int64_
     so_pair_work *work = &table->work;
     work->pairs = work->slots = count_fitting(plan, first);
     work->blocks = 0;
-    for (int at = 0, bundle = 0; at < work->pairs; ++at) {
+    for (int at = 0, overlap_group = 0; at < work->pairs; ++at) {
         const so_planned *planned = planned_at(plan, first + at);
         table->slots[at].pair = planned->pair;
         table->slots[at].pair.first_dim = (uint16_t)work->slots;
         for (int dim = 0; dim < planned->pair.dims; ++dim)
             table->slots[work->slots++].dim = planned->dims[dim];
-        if (at + 1 == work->pairs || planned_at(plan, first + at + 1)->bundle != planned->bundle) {
-            give_blocks(work, &table->slots[bundle], at + 1 - bundle);
-            bundle = at + 1;
+        if (at + 1 == work->pairs ||
+            planned_at(plan, first + at + 1)->overlap_group != planned->overlap_group) {
+            assign_blocks(work, &table->slots[overlap_group], at + 1 - overlap_group);
+            overlap_group = at + 1;
         }
     }
 }
@@ -64,7 +65,7 @@ static scatterops_status pair_steps(so_call *call, const void *state) {
     table.work = job->work;
     for (int64_t first = 0; !call->sizing && first < job->plan->count; first += table.work.pairs) {
         fill_table(&table, job->plan, first);
-        SO_TRY(call->backend->transfer(call, &table));
+        SO_TRY(call->backend->copy_or_add_pairs(call, &table));
     }
     return SCATTEROPS_OK;
 }

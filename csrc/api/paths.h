@@ -1,4 +1,5 @@
-/* Which way an operation goes. Each choice reads types, shapes and options, and never data. */
+/* Which algorithm an operation uses. Each choice depends on types, shapes and options, and never on
+ * data. */
 #ifndef SO_API_PATHS_H
 #define SO_API_PATHS_H
 
@@ -7,7 +8,7 @@
 typedef enum so_scatter_path {
     SO_SORT_ENTRIES, /* sort the entries by id, and fetch each row from where it lies */
     SO_SORT_ROWS,    /* sort the rows themselves, which gives the same bits */
-    SO_ACCUMULATE    /* no sort: atomics on CUDA, private tables on the CPU */
+    SO_UNSORTED      /* no sort: atomics on CUDA, private tables on the CPU */
 } so_scatter_path;
 
 so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *out,
@@ -17,18 +18,18 @@ so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *
 /* Whether to visit the entries by group, which reads each source row once. */
 bool so_gathers_by_group(const scatterops_array *src, bool with_arg, const scatterops_index *index);
 
-/* Whether a gather by tuples reads its rows as it finds them, and makes no ids. */
-bool so_looks_up(const scatterops_array *out, const scatterops_array *src);
+/* Whether a gather by tuples reads its rows directly, without first turning the tuples into ids. */
+bool so_gathers_by_tuples(const scatterops_array *out, const scatterops_array *src);
 
-/* Whether a scatter by tuples takes whole lines at a time, and makes no ids. */
-bool so_scatters_by_lines(const so_call *call, const so_line_job *job,
-                          const scatterops_scatter_options *options);
+/* Whether a scatter by tuples works on whole slices along its axis, without ids. */
+bool so_scatters_along_axis(const so_call *call, const so_axis_scatter_job *job,
+                            const scatterops_scatter_options *options);
 
-/* Whether to keep a counter for each id, and not sort. */
+/* Whether to rank with a counter for each id, instead of a sort. */
 bool so_ranks_by_counting(const so_call *call, const scatterops_index *index);
 
-/* Whether to find each group's first entries by lists, and not sort. `frames` is the number of
- * point clouds that the ids are the voxels of, or 0 for other ids. */
+/* Whether to find each group's first entries by listing them, instead of a sort. If the ids are
+ * voxels, `frames` is the number of point clouds; otherwise it is 0. */
 bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_t frames);
 
 #endif

@@ -1,4 +1,4 @@
-/* Checks pairs, and finds which targets must wait for others. */
+/* Checks pairs of arrays, and orders those whose targets overlap. */
 #include "api/plan.h"
 
 #include <inttypes.h>
@@ -7,26 +7,28 @@
 #include "api/groups.h"
 #include "api/overlap.h"
 
-/* A side is the target of pair n, as 2 n, or its source, as 2 n + 1. */
+/* Operand 2n is the target of pair n, and operand 2n + 1 is its source. */
 typedef struct planner {
     const scatterops_plan **result;
     const scatterops_pair *given;
-    int64_t count, dims; /* in all */
+    int64_t count, dims; /* the number of pairs, and of dimensions in all of them */
 
     scatterops_plan *plan;
     so_planned *pairs;
-    int64_t *starts, *ends; /* by side; an empty one starts at -1 */
-    int32_t *open[2];       /* targets, and sources, whose extent the sweep is in */
+    int64_t *starts, *ends; /* each operand's range of addresses; an empty one starts at -1 */
+    /* During a sweep by address: the targets, and the sources, that have started and not ended. */
+    int32_t *open[2];
 } planner;
 
-static scatterops_layout layout_of(const scatterops_pair *pairs, int64_t side) {
+static scatterops_layout layout_of(const scatterops_pair *pairs, int64_t operand) {
     static const int64_t one = 1;
-    const scatterops_pair *pair = &pairs[side / 2];
-    const int64_t *strides = side % 2 ? pair->src_strides : pair->dst_strides;
-    return (scatterops_layout){
-        side % 2 ? pair->src : pair->dst,
-        so_element_bytes(side % 2 ? pair->src_dtype : pair->dst_dtype), pair->dims ? pair->dims : 1,
-        pair->dims ? pair->sizes : &pair->length, pair->dims ? strides : &one};
+    const scatterops_pair *pair = &pairs[operand / 2];
+    const int64_t *strides = operand % 2 ? pair->src_strides : pair->dst_strides;
+    return (scatterops_layout){operand % 2 ? pair->src : pair->dst,
+                               so_element_bytes(operand % 2 ? pair->src_dtype : pair->dst_dtype),
+                               pair->dims ? pair->dims : 1,
+                               pair->dims ? pair->sizes : &pair->length,
+                               pair->dims ? strides : &one};
 }
 
 static bool share(const planner *state, int64_t a, int64_t b) {
@@ -41,7 +43,8 @@ static bool share(const planner *state, int64_t a, int64_t b) {
 static scatterops_status check_pair(so_call *call, const scatterops_pair *pairs, int64_t number) {
     const scatterops_pair *pair = &pairs[number];
     SO_REQUIRE(call,
-               so_element_bytes(pair->src_dtype) && so_takes(pair->dst_dtype, pair->src_dtype),
+               so_element_bytes(pair->src_dtype) &&
+                   so_output_accepts(pair->dst_dtype, pair->src_dtype),
                TYPE, PAIR " has a target of %s and a source of %s, but needs one dtype", number,
                so_dtype_name(pair->dst_dtype), so_dtype_name(pair->src_dtype));
     SO_REQUIRE(call,
@@ -49,8 +52,8 @@ static scatterops_status check_pair(so_call *call, const scatterops_pair *pairs,
                    (!pair->dims || (pair->sizes && pair->dst_strides && pair->src_strides)),
                VALUE, PAIR " needs at most %d dimensions, with sizes and strides", number,
                SCATTEROPS_MAX_DIMS);
-    for (int side = 0; side < 2; ++side) {
-        const scatterops_layout layout = layout_of(pair, side);
+    for (int operand = 0; operand < 2; ++operand) {
+        const scatterops_layout layout = layout_of(pair, operand);
         const int64_t extent = so_extent(&layout);
         SO_REQUIRE(call, extent >= 0, VALUE,
                    PAIR " needs sizes and strides that are not negative and fit memory", number);
@@ -61,7 +64,7 @@ static scatterops_status check_pair(so_call *call, const scatterops_pair *pairs,
                    VALUE, PAIR " is at %p, but needs an address aligned to %d bytes", number,
                    layout.data, layout.element_bytes);
         SO_REQUIRE(
-            call, side || !pair->dims || !so_overlaps_itself(&layout), VALUE,
+            call, operand || !pair->dims || !so_overlaps_itself(&layout), VALUE,
             PAIR
             " has a target whose elements share memory with each other, but needs its own for each",
             number);
@@ -69,7 +72,8 @@ static scatterops_status check_pair(so_call *call, const scatterops_pair *pairs,
     return SCATTEROPS_OK;
 }
 
-/* Orders the dimensions as the target's memory has them, and joins those that step as one. */
+/* Sorts the dimensions by the target's strides, and merges those that are contiguous in both
+ * arrays. */
 static so_planned simplify(const scatterops_pair *given, so_dim *dims) {
     so_pair pair = {given->dst,
                     given->src,
@@ -110,36 +114,37 @@ static void take_pairs(const planner *state, so_dim *dims) {
         state->plan->count += planned->pair.length > 0;
         if (state->plan->opaque < 0 && so_accumulator(planned->pair.dtype) < 0)
             state->plan->opaque = number;
-        for (int64_t side = 2 * number; side < 2 * number + 2; ++side) {
-            const scatterops_layout layout = layout_of(state->given, side);
-            state->starts[side] = planned->pair.length ? (intptr_t)layout.data : -1;
-            state->ends[side] = state->starts[side] + so_extent(&layout);
+        for (int64_t operand = 2 * number; operand < 2 * number + 2; ++operand) {
+            const scatterops_layout layout = layout_of(state->given, operand);
+            state->starts[operand] = planned->pair.length ? (intptr_t)layout.data : -1;
+            state->ends[operand] = state->starts[operand] + so_extent(&layout);
         }
     }
 }
 
-/* ---- All of them, by address ---- */
+/* ---- All pairs, in order of address ---- */
 
-/* A side is tested against those of the other kind whose extent it starts in. */
-static scatterops_status check_sources(so_call *call, const planner *state, so_ids sides) {
+/* Refuses a source that overlaps a target. A sweep by address tests each source only against the
+ * targets whose range it starts in, and each target against such sources. */
+static scatterops_status check_sources(so_call *call, const planner *state, so_ids operands) {
     int64_t counts[2] = {0, 0};
     for (int64_t place = 0; place < 2 * state->plan->count; ++place) {
-        const int64_t side = so_get(sides, place);
-        const int64_t kind = side % 2;
+        const int64_t operand = so_get(operands, place);
+        const int64_t kind = operand % 2;
         int32_t *others = state->open[!kind];
         int64_t kept = 0;
         for (int64_t at = 0; at < counts[!kind]; ++at) {
             const int32_t other = others[at];
-            if (state->ends[other] <= state->starts[side])
+            if (state->ends[other] <= state->starts[operand])
                 continue;
             others[kept++] = other;
-            SO_REQUIRE(call, !share(state, side, other), VALUE,
+            SO_REQUIRE(call, !share(state, operand, other), VALUE,
                        "the target of " PAIR " shares memory with the source of " PAIR
                        ", but needs its own",
-                       (kind ? other : side) / 2, (kind ? side : other) / 2);
+                       (kind ? other : operand) / 2, (kind ? operand : other) / 2);
         }
         counts[!kind] = kept;
-        state->open[kind][counts[kind]++] = (int32_t)side;
+        state->open[kind][counts[kind]++] = (int32_t)operand;
     }
     return SCATTEROPS_OK;
 }
@@ -151,41 +156,42 @@ static void note_sharing(scatterops_plan *plan, int64_t a, int64_t b) {
     }
 }
 
-/* Gives each pair a cluster, in `bundle`: targets whose extents are linked by overlaps. Marks the
- * head of a cluster in `gapped` if a target in it has gaps. */
-static void find_clusters(const planner *state, so_ids sides, int32_t *gapped) {
-    int64_t head = -1;
+/* Finds clusters of targets whose address ranges overlap, and stores the number of each cluster's
+ * first pair in `overlap_group`. Sets `has_gaps` at that number if a target in the cluster is
+ * strided. */
+static void find_clusters(const planner *state, so_ids operands, int32_t *has_gaps) {
+    int64_t first_pair = -1;
     int64_t end = 0;
     for (int64_t place = 0; place < 2 * state->plan->count; ++place) {
-        const int64_t side = so_get(sides, place);
-        if (side % 2)
+        const int64_t operand = so_get(operands, place);
+        if (operand % 2)
             continue;
-        so_planned *planned = &state->pairs[side / 2];
-        if (state->starts[side] >= end) {
-            head = side / 2;
-            gapped[head] = false;
+        so_planned *planned = &state->pairs[operand / 2];
+        if (state->starts[operand] >= end) {
+            first_pair = operand / 2;
+            has_gaps[first_pair] = false;
         }
-        end = so_max(end, state->ends[side]);
-        planned->bundle = head;
-        gapped[head] |= state->ends[side] - state->starts[side] !=
-                        planned->pair.length * planned->pair.dst_bytes;
+        end = so_max(end, state->ends[operand]);
+        planned->overlap_group = first_pair;
+        has_gaps[first_pair] |= state->ends[operand] - state->starts[operand] !=
+                                planned->pair.length * planned->pair.dst_bytes;
     }
 }
 
-/* A cluster of dense targets is a bundle. Otherwise each pair is on its own, and waits for the
- * earlier ones that it shares memory with. `members` are in the caller's order. */
+/* A cluster of dense targets stays one overlap group. Otherwise each pair becomes its own group, in
+ * a later wave than the earlier pairs that it overlaps. `members` are in the caller's order. */
 static void order_cluster(const planner *state, const int32_t *members, int64_t count,
-                          bool gapped) {
-    const int64_t head = state->pairs[members[0]].bundle;
+                          bool has_gaps) {
+    const int64_t first_pair = state->pairs[members[0]].overlap_group;
     for (int64_t at = 0; at < count; ++at) {
         so_planned *planned = &state->pairs[members[at]];
-        if (!gapped) {
-            if (members[at] != head &&
-                state->starts[2 * (int64_t)members[at]] < state->ends[2 * head])
-                note_sharing(state->plan, head, members[at]);
+        if (!has_gaps) {
+            if (members[at] != first_pair &&
+                state->starts[2 * (int64_t)members[at]] < state->ends[2 * first_pair])
+                note_sharing(state->plan, first_pair, members[at]);
             continue;
         }
-        planned->bundle = members[at];
+        planned->overlap_group = members[at];
         for (int64_t before = at - 1; before >= 0; --before) {
             const int64_t wave = state->pairs[members[before]].wave;
             if (wave >= planned->wave &&
@@ -208,35 +214,36 @@ static scatterops_status order_by(so_call *call, int64_t *keys, int64_t length, 
     return SCATTEROPS_OK;
 }
 
-/* Sorts the pairs that are not empty by wave and bundle. */
+/* Sorts the pairs that are not empty by wave, and then by overlap group. */
 static scatterops_status order_pairs(so_call *call, const planner *state, so_ids *order) {
     int64_t *keys = so_take_ids(call, state->count, true).data;
     for (int64_t at = 0; !call->sizing && at < state->count; ++at) {
         const so_planned *planned = &state->pairs[at];
-        keys[at] = planned->pair.length ? planned->wave * state->count + planned->bundle : -1;
+        keys[at] =
+            planned->pair.length ? planned->wave * state->count + planned->overlap_group : -1;
     }
     return order_by(call, keys, state->count, state->count * state->count, order);
 }
 
-static void order_clusters(const planner *state, const int32_t *pairs, const int32_t *gapped) {
+static void order_clusters(const planner *state, const int32_t *pairs, const int32_t *has_gaps) {
     for (int64_t first = 0, end = 0; first < state->plan->count; first = end) {
-        const int64_t head = state->pairs[pairs[first]].bundle;
-        while (end < state->plan->count && state->pairs[pairs[end]].bundle == head)
+        const int64_t first_pair = state->pairs[pairs[first]].overlap_group;
+        while (end < state->plan->count && state->pairs[pairs[end]].overlap_group == first_pair)
             ++end;
-        order_cluster(state, pairs + first, end - first, gapped[head]);
+        order_cluster(state, pairs + first, end - first, has_gaps[first_pair]);
     }
 }
 
 static scatterops_status plan_steps(so_call *call, const void *job) {
     planner state = *(const planner *)job;
-    state.plan = so_take(call, sizeof *state.plan);
-    state.pairs = so_take(call, state.count * (int64_t)sizeof *state.pairs);
+    state.plan = so_take_workspace(call, sizeof *state.plan);
+    state.pairs = so_take_workspace(call, state.count * (int64_t)sizeof *state.pairs);
     state.starts = so_take_ids(call, 2 * state.count, true).data;
     state.ends = so_take_ids(call, 2 * state.count, true).data;
     for (int kind = 0; kind < 2; ++kind)
         state.open[kind] = so_take_ids(call, state.count, false).data;
-    int32_t *gapped = so_take_ids(call, state.count, false).data;
-    so_dim *dims = so_take(call, state.dims * (int64_t)sizeof *dims);
+    int32_t *has_gaps = so_take_ids(call, state.count, false).data;
+    so_dim *dims = so_take_workspace(call, state.dims * (int64_t)sizeof *dims);
     so_ids order;
     if (!call->sizing) {
         *state.plan = (scatterops_plan){.pairs = state.pairs, .opaque = -1, .sharing = {-1, -1}};
@@ -245,11 +252,11 @@ static scatterops_status plan_steps(so_call *call, const void *job) {
     SO_TRY(order_by(call, state.starts, 2 * state.count, INT64_MAX, &order));
     if (!call->sizing) {
         SO_TRY(check_sources(call, &state, order));
-        find_clusters(&state, order, gapped);
+        find_clusters(&state, order, has_gaps);
     }
     SO_TRY(order_pairs(call, &state, &order));
     if (!call->sizing)
-        order_clusters(&state, order.data, gapped);
+        order_clusters(&state, order.data, has_gaps);
     SO_TRY(order_pairs(call, &state, &order));
     if (!call->sizing) {
         state.plan->order = order;

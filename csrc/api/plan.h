@@ -5,17 +5,19 @@
 #include "api/call.h"
 
 typedef struct so_planned {
-    so_pair pair; /* without its blocks and slots */
+    so_pair pair; /* its blocks and slots are set when it is put in a table */
     const so_dim *dims;
-    int64_t wave;   /* it runs after every pair of an earlier one */
-    int64_t bundle; /* the number of some pair in it */
+    /* Pairs run in waves. A strided target that overlaps an earlier one goes in a later wave. */
+    int64_t wave;
+    int64_t overlap_group; /* the number of one pair of the group, the same for all of them */
 } so_planned;
 
 struct scatterops_plan {
     int64_t count; /* of pairs that are not empty */
     const so_planned *pairs;
     so_ids order;
-    /* The first pair that cannot be added, and two whose targets share memory; or else -1. */
+    /* `opaque` is the first pair whose dtype cannot be added, and `sharing` two pairs whose targets
+     * overlap. They are -1 if there are none. */
     int64_t opaque, sharing[2];
 };
 

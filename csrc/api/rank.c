@@ -11,7 +11,7 @@ scatterops_status so_rank(so_call *call, so_ids out, const scatterops_index *ind
     if (so_ranks_by_counting(call, index))
         return call->backend->rank_by_counting(call, &rank);
     SO_TRY(so_runs_of(call, index, &rank.entries, NULL));
-    SO_TRY(so_need_ids(call, &rank.entries));
+    SO_TRY(so_ensure_ids(call, &rank.entries));
     return call->backend->rank_runs(call, &rank);
 }
 

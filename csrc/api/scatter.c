@@ -24,18 +24,19 @@ static uint64_t pattern_of(int32_t dtype, double value) {
 scatterops_status so_fill_empty(so_call *call, const so_entries *runs, const scatterops_array *out,
                                 double value) {
     const so_fill_job fill = {*out, *runs, pattern_of(out->dtype, value)};
-    return out->data ? call->backend->fill(call, &fill) : SCATTEROPS_OK;
+    return out->data ? call->backend->fill_empty_groups(call, &fill) : SCATTEROPS_OK;
 }
 
 static scatterops_status assign_runs(so_call *call, const so_scatter_job *job, so_entries runs) {
-    SO_TRY(so_need_ids(call, &runs));
-    const so_move_job move = {.out = job->out,
-                              .src = job->src,
-                              .entries = runs,
-                              .assign = true,
-                              .scales = job->options->alpha || job->out.dtype != job->src.dtype,
-                              .alpha = job->alpha};
-    return call->backend->move(call, &move);
+    SO_TRY(so_ensure_ids(call, &runs));
+    const so_copy_rows_job move = {.out = job->out,
+                                   .src = job->src,
+                                   .entries = runs,
+                                   .assign = true,
+                                   .scales =
+                                       job->options->alpha || job->out.dtype != job->src.dtype,
+                                   .alpha = job->alpha};
+    return call->backend->copy_rows(call, &move);
 }
 
 static scatterops_status reduce_runs(so_call *call, const so_scatter_job *job, so_entries runs) {
@@ -48,21 +49,21 @@ static scatterops_status reduce_runs(so_call *call, const so_scatter_job *job, s
                                   .mean = mean,
                                   .with_old = job->options->mode == SCATTEROPS_UPDATE,
                                   .alpha = job->alpha,
-                                  .links = job->links};
-    return call->backend->reduce(call, &reduce);
+                                  .spmm = job->spmm};
+    return call->backend->reduce_runs(call, &reduce);
 }
 
 static scatterops_status accumulate(so_call *call, const so_scatter_job *job) {
     const bool mean = job->options->reduce == SCATTEROPS_MEAN;
-    const so_accumulate_job direct = {.out = job->out,
-                                      .src = job->src,
-                                      .arg = job->arg,
-                                      .entries = so_entries_of(job->index),
-                                      .reduce = mean ? SCATTEROPS_SUM : job->options->reduce,
-                                      .mean = mean,
-                                      .with_old = job->options->mode == SCATTEROPS_UPDATE,
-                                      .alpha = job->alpha};
-    return call->backend->accumulate(call, &direct);
+    const so_unsorted_reduce_job direct = {.out = job->out,
+                                           .src = job->src,
+                                           .arg = job->arg,
+                                           .entries = so_entries_of(job->index),
+                                           .reduce = mean ? SCATTEROPS_SUM : job->options->reduce,
+                                           .mean = mean,
+                                           .with_old = job->options->mode == SCATTEROPS_UPDATE,
+                                           .alpha = job->alpha};
+    return call->backend->reduce_unsorted(call, &direct);
 }
 
 scatterops_status so_scatter_steps(so_call *call, const void *state) {
@@ -71,7 +72,7 @@ scatterops_status so_scatter_steps(so_call *call, const void *state) {
     const int32_t reduce = job->options->reduce;
     const so_scatter_path path =
         so_scatter_path_of(call, &job->out, &job->src, job->index, job->options);
-    if (path == SO_ACCUMULATE)
+    if (path == SO_UNSORTED)
         return accumulate(call, job);
     so_entries runs;
     SO_TRY(so_runs_of(call, job->index, &runs, path == SO_SORT_ROWS ? &job->src : NULL));
@@ -99,7 +100,7 @@ scatterops_status so_check_options(so_arguments *arguments, so_scatter_job *job)
     SO_TRY(so_check_alpha(arguments, options->alpha, job->src.dtype, &job->alpha));
     if (!options->arg)
         return SCATTEROPS_OK;
-    SO_REQUIRE(call, so_chooses(options->reduce), VALUE, "arg is set, but needs MIN or MAX");
+    SO_REQUIRE(call, so_is_selecting(options->reduce), VALUE, "arg is set, but needs MIN or MAX");
     return so_check_arg(arguments, SO_WRITE, options->arg, &job->out, &job->arg);
 }
 

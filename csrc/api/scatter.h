@@ -8,7 +8,7 @@ typedef struct so_scatter_job {
     scatterops_scalar alpha;
     const scatterops_index *index;
     const scatterops_scatter_options *options;
-    so_links links; /* for a grouped index */
+    so_spmm spmm; /* optional, and only with a grouped index */
 } so_scatter_job;
 
 /* Checks `out`, `src` and the options against the index's length and size, and fills the job. */
@@ -18,7 +18,7 @@ scatterops_status so_check_scatter(so_arguments *arguments, so_scatter_job *job,
 /* Checks only the options. */
 scatterops_status so_check_options(so_arguments *arguments, so_scatter_job *job);
 
-/* Sets the rows of the groups that have no run. */
+/* Sets the rows of empty groups to `value`. */
 scatterops_status so_fill_empty(so_call *call, const so_entries *runs, const scatterops_array *out,
                                 double value);
 

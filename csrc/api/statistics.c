@@ -10,12 +10,12 @@ static scatterops_status statistic_steps(so_call *call, const void *state) {
     const scatterops_index *index = ((const statistic_call *)state)->index;
     so_statistic_job job = ((const statistic_call *)state)->job;
     SO_TRY(so_runs_of(call, index, &job.runs, NULL));
-    if (!so_is_by_entry(job.statistic)) {
+    if (!so_has_result_per_entry(job.statistic)) {
         SO_TRY(so_fill_empty(call, &job.runs, &job.out,
                              job.statistic.kind == SCATTEROPS_STD ? 0 : -INFINITY));
     } else {
         job.entries = so_entries_of(index);
-        SO_TRY(so_need_ids(call, &job.entries));
+        SO_TRY(so_ensure_ids(call, &job.entries));
     }
     return job.src.data && job.out.data ? call->backend->statistic(call, &job) : SCATTEROPS_OK;
 }
@@ -32,15 +32,15 @@ static scatterops_status check_options(so_call *call, const scatterops_statistic
     return SCATTEROPS_OK;
 }
 
-/* Checks an array like `src`, with so many rows. */
+/* Checks an array that has the dtype and shape of `src`, except that it has `rows` rows. */
 static scatterops_status check_like(so_arguments *arguments, const char *name, so_access access,
                                     const scatterops_array *given, const scatterops_array *src,
-                                    int64_t rows, scatterops_array *clean) {
-    SO_TRY(so_check_array(arguments, name, access, given, clean));
-    SO_REQUIRE(arguments->call, clean->dtype == src->dtype, TYPE,
-               "%s is %s, but needs the dtype of src, %s", name, so_dtype_name(clean->dtype),
+                                    int64_t rows, scatterops_array *checked) {
+    SO_TRY(so_check_array(arguments, name, access, given, checked));
+    SO_REQUIRE(arguments->call, checked->dtype == src->dtype, TYPE,
+               "%s is %s, but needs the dtype of src, %s", name, so_dtype_name(checked->dtype),
                so_dtype_name(src->dtype));
-    return so_check_shape(arguments->call, name, clean, src->outer, rows, src->inner);
+    return so_check_shape(arguments->call, name, checked, src->outer, rows, src->inner);
 }
 
 static scatterops_status check_grad(so_arguments *arguments, const scatterops_array *given,
@@ -77,7 +77,8 @@ static scatterops_status statistic(const scatterops_context *context, bool backw
                "src is %s, but needs a float type", so_dtype_name(src->dtype));
     SO_TRY(so_check_shape(&call, "src", src, src->outer, index->length, src->inner));
     SO_TRY(check_like(&arguments, "out", SO_WRITE, out, src,
-                      so_is_by_entry(job->statistic) ? index->length : index->size, &job->out));
+                      so_has_result_per_entry(job->statistic) ? index->length : index->size,
+                      &job->out));
     if (backward)
         SO_TRY(check_grad(&arguments, grad, index, job));
     return so_finish(&call, request, statistic_steps, &state);

@@ -20,7 +20,8 @@ static scatterops_status check_sizes(so_call *call, const char *name, const int6
     return SCATTEROPS_OK;
 }
 
-/* Takes the grid's dimensions from the innermost, and joins those that step as one. */
+/* Adds a dimension of the grid, from the innermost on, and merges it with the last if they are
+ * contiguous. */
 static void add_level(so_tuples *tuples, int64_t *last_size, int64_t size, int64_t step) {
     if (size == 1)
         return;
@@ -34,21 +35,21 @@ static void add_level(so_tuples *tuples, int64_t *last_size, int64_t size, int64
 }
 
 static scatterops_status check_grid(so_call *call, const scatterops_tuples *given,
-                                    so_tuples *clean) {
-    const int64_t columns = clean->coords.inner;
+                                    so_tuples *checked) {
+    const int64_t columns = checked->coords.inner;
     int64_t length = 0;
     SO_TRY(check_sizes(call, "grid", given->grid, given->grid_dims, &length));
-    SO_REQUIRE(call, length == clean->coords.rows, VALUE,
+    SO_REQUIRE(call, length == checked->coords.rows, VALUE,
                "grid has %" PRId64 " cells, but needs one for each of %" PRId64 " tuples", length,
-               clean->coords.rows);
+               checked->coords.rows);
     int64_t step = 1;
     int64_t last_size = 1;
     for (int dim = given->grid_dims - 1; dim >= 0 && length > 0; --dim) {
         if (dim == given->axis) {
-            add_level(clean, &last_size, given->grid[dim], 0);
-            clean->step = step;
+            add_level(checked, &last_size, given->grid[dim], 0);
+            checked->step = step;
             for (int64_t column = 0; column < columns; ++column)
-                step *= clean->shape[column];
+                step *= checked->shape[column];
             continue;
         }
         const int64_t size = given->sizes[dim < given->axis ? dim : dim - 1 + columns];
@@ -56,16 +57,16 @@ static scatterops_status check_grid(so_call *call, const scatterops_tuples *give
                    "grid has %" PRId64
                    " in dimension %d, but needs at most the size there, %" PRId64,
                    given->grid[dim], dim, size);
-        add_level(clean, &last_size, given->grid[dim], step);
+        add_level(checked, &last_size, given->grid[dim], step);
         step *= size;
     }
     return SCATTEROPS_OK;
 }
 
 static scatterops_status check_coords(so_arguments *arguments, const char *name,
-                                      const scatterops_array *given, so_tuples *clean) {
-    *clean = (so_tuples){.step = 1};
-    SO_TRY(so_check_integers(arguments, name, SO_READ, given, SO_ANY, SO_ANY, &clean->coords));
+                                      const scatterops_array *given, so_tuples *checked) {
+    *checked = (so_tuples){.step = 1};
+    SO_TRY(so_check_integers(arguments, name, SO_READ, given, SO_ANY, SO_ANY, &checked->coords));
     SO_TRY(so_check_count(arguments->call, "the number of coordinates", given->inner, 0));
     return so_check_count(arguments->call, "the number of tuples", given->rows, 0);
 }
@@ -76,39 +77,40 @@ static void take_shape(so_tuples *tuples, const int64_t *sizes, int first) {
 }
 
 scatterops_status so_check_tuples(so_arguments *arguments, const scatterops_tuples *given,
-                                  so_tuples *clean, scatterops_index *index) {
+                                  so_tuples *checked, scatterops_index *index) {
     so_call *call = arguments->call;
     SO_REQUIRE_STRUCT(call, "tuples", given);
-    SO_TRY(check_coords(arguments, "tuples", &given->values, clean));
+    SO_TRY(check_coords(arguments, "tuples", &given->values, checked));
     SO_REQUIRE(call, given->grid_dims >= 0 && so_within(given->axis, so_max(given->grid_dims, 1)),
                VALUE, "axis is %d, but grid has %d dimensions", given->axis, given->grid_dims);
-    *index = (scatterops_index){sizeof *index, .length = clean->coords.rows, .stride = 1};
-    const int64_t dims = so_max(given->grid_dims, 1) - 1 + clean->coords.inner;
+    *index = (scatterops_index){sizeof *index, .length = checked->coords.rows, .stride = 1};
+    const int64_t dims = so_max(given->grid_dims, 1) - 1 + checked->coords.inner;
     SO_TRY(check_sizes(call, "sizes", given->sizes, dims, &index->size));
     index->dtype = index->size > INT32_MAX ? SCATTEROPS_INT64 : SCATTEROPS_INT32;
-    clean->wraps = true;
-    take_shape(clean, given->sizes, given->axis);
-    return given->grid_dims ? check_grid(call, given, clean) : SCATTEROPS_OK;
+    checked->wraps = true;
+    take_shape(checked, given->sizes, given->axis);
+    return given->grid_dims ? check_grid(call, given, checked) : SCATTEROPS_OK;
 }
 
 scatterops_status so_ravel_into(so_call *call, const so_tuples *tuples, scatterops_index *index) {
     const so_ravel_job job = {so_take_ids(call, index->length, index->dtype == SCATTEROPS_INT64),
                               *tuples};
     index->ids = job.out.data;
-    return call->backend->ravel(call, &job);
+    return call->backend->ravel_tuples(call, &job);
 }
 
 static scatterops_status ravel_steps(so_call *call, const void *job) {
-    return call->backend->ravel(call, job);
+    return call->backend->ravel_tuples(call, job);
 }
 
 static scatterops_status check_ids(so_arguments *arguments, const char *name,
-                                   const scatterops_array *given, bool wide, so_ravel_job *job) {
+                                   const scatterops_array *given, bool is_int64,
+                                   so_ravel_job *job) {
     scatterops_array out;
     SO_TRY(so_check_integers(arguments, name, SO_WRITE, given, job->tuples.coords.rows, 1, &out));
     job->out = so_first_column(&out);
-    SO_REQUIRE(arguments->call, job->out.wide || !wide, TYPE, "%s is int32, but needs to be int64",
-               name);
+    SO_REQUIRE(arguments->call, job->out.is_int64 || !is_int64, TYPE,
+               "%s is int32, but needs to be int64", name);
     return SCATTEROPS_OK;
 }
 

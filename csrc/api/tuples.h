@@ -4,12 +4,11 @@
 
 #include "api/arguments.h"
 
-/* Also gives the length and the size of the plain index that the tuples stand for, and its dtype.
- */
+/* Checks tuples. Also sets the length, size and dtype of the plain index that they stand for. */
 scatterops_status so_check_tuples(so_arguments *arguments, const scatterops_tuples *given,
-                                  so_tuples *clean, scatterops_index *index);
+                                  so_tuples *checked, scatterops_index *index);
 
-/* Gives that index its ids, in workspace. */
+/* Computes the ids of that index, in workspace. */
 scatterops_status so_ravel_into(so_call *call, const so_tuples *tuples, scatterops_index *index);
 
 #endif

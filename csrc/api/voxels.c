@@ -9,7 +9,7 @@ static scatterops_array dense(void *data, int32_t dtype, int64_t outer, int64_t 
 static scatterops_status coords_steps(so_call *call, const void *state) {
     so_locate_job job = *(const so_locate_job *)state;
     SO_TRY(so_copy_frames(call, &job.cloud));
-    return call->backend->locate(call, &job);
+    return call->backend->locate_points(call, &job);
 }
 
 static scatterops_status voxel_coords(const scatterops_context *context,
@@ -42,7 +42,7 @@ typedef struct number_job {
     so_cloud cloud;
 } number_job;
 
-/* `inverse` holds the points' keys until it gets their numbers. */
+/* `inverse` first holds the points' keys, which are then replaced by the voxels' numbers. */
 static scatterops_status number_steps(so_call *call, const void *state) {
     const number_job *job = state;
     const scatterops_voxels *voxels = job->voxels;
@@ -56,7 +56,7 @@ static scatterops_status number_steps(so_call *call, const void *state) {
                                   .size = voxels->max_voxels,
                                   .ids = so_first_column(&locate.out),
                                   .offsets = voxels->offsets};
-    return call->backend->number(call, &number);
+    return call->backend->number_keys(call, &number);
 }
 
 static scatterops_status number_voxels(const scatterops_context *context,

@@ -1,7 +1,8 @@
-/* The steps that a back end provides, and what it may ask of the API layer.
+/* The steps that each back end implements.
  *
- * An operation is a sequence of steps, and runs twice: first with `sizing` set, when each step only
- * takes its workspace, and then for real. So the query and the slicing cannot disagree. */
+ * An operation is a sequence of steps, and runs twice. In the first pass `sizing` is set, and each
+ * step only reserves its workspace. In the second it runs. The same code thus sizes the workspace
+ * and slices it, so the two cannot disagree. */
 #ifndef SO_COMMON_BACKEND_H
 #define SO_COMMON_BACKEND_H
 
@@ -23,19 +24,19 @@ typedef struct so_call {
     const scatterops_context *context;
     const struct so_backend *backend;
     bool sizing;
-    int64_t taken, peak; /* bytes of workspace now, and at most */
+    int64_t workspace_used, workspace_peak; /* bytes of workspace now, and at most */
 } so_call;
 
 /* Takes aligned workspace. While sizing, the result is not null, but must not be used. */
-void *so_take(so_call *call, int64_t bytes);
+void *so_take_workspace(so_call *call, int64_t bytes);
 
 /* Lets later steps use again what has been taken since `taken`. */
-static inline void so_give_back(so_call *call, int64_t taken) {
-    call->taken = taken;
+static inline void so_release_workspace(so_call *call, int64_t workspace_used) {
+    call->workspace_used = workspace_used;
 }
 
-static inline so_ids so_take_ids(so_call *call, int64_t length, bool wide) {
-    return so_ids_at(so_take(call, length * (wide ? 8 : 4)), wide);
+static inline so_ids so_take_ids(so_call *call, int64_t length, bool is_int64) {
+    return so_ids_at(so_take_workspace(call, length * (is_int64 ? 8 : 4)), is_int64);
 }
 
 /* Takes the workspace of the `number` step. */
@@ -44,53 +45,54 @@ so_numbering so_take_numbering(so_call *call, const so_number_job *job);
 /* Set the thread's message, and return the status. */
 scatterops_status so_fail(const char *label, scatterops_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
-scatterops_status so_fail_finding(const char *label, so_finding finding);
+scatterops_status so_fail_index(const char *label, so_index_error error);
 
 /* Sorts ids stably. */
 typedef struct so_sort_job {
     so_ids ids;
-    /* `length` and `size` are given. With `offsets`, so are all the buffers; without, the step
-     * points `group` and `entry` to workspace. */
+    /* The caller sets `length` and `size`. If it also sets `offsets`, it provides all the buffers.
+     * Otherwise the step points `group` and `entry` to workspace. */
     so_entries runs;
-    so_ids copy; /* with `offsets`: gets the ids in their first order */
-    /* Null, or an item of 2, 4 or 8 bytes for each entry. A step that sorts the items in place of
-     * the entries points this to the result, and leaves `runs.entry` without data. */
+    so_ids copy; /* with `offsets`: receives the ids in the caller's order */
+    /* Null, or a value of 2, 4 or 8 bytes for each entry. A back end may sort these values instead
+     * of the entries. It then points `items` to the sorted values, and leaves `runs.entry` without
+     * data. */
     void *items;
     int item_bytes;
 } so_sort_job;
 
 /* Whether the sorted ids need 64 bits. */
-SO_INLINE bool so_sorts_wide(const so_sort_job *job) {
-    return job->ids.wide && job->runs.size > INT32_MAX;
+SO_INLINE bool so_sorts_int64(const so_sort_job *job) {
+    return job->ids.is_int64 && job->runs.size > INT32_MAX;
 }
 
-/* Gives each entry the number of earlier ones in its group. */
+/* Writes each entry's rank: the number of earlier entries in its group. */
 typedef struct so_rank_job {
     so_ids out;
     so_entries entries;
 } so_rank_job;
 
 /* Lists the entries of each group of a plain index in workspace, without a sort. Only the first
- * `limit` of a list are set. */
-typedef struct so_list_job {
+ * `limit` entries of each list are valid. */
+typedef struct so_entry_list_job {
     so_entries entries;
     int64_t limit;
-    int64_t *ranks; /* null, or gets each entry's rank, and -1 from the limit on */
-} so_list_job;
+    int64_t *ranks; /* null, or receives each entry's rank, or -1 if that is `limit` or more */
+} so_entry_list_job;
 
-/* Copies a row for each place: from its group to its entry or, under `assign`, from the last entry
- * of each run to its group. */
-typedef struct so_move_job {
+/* A gather: copies each group's row of src to its entries' rows of out. With `assign` it is the
+ * reverse, and copies the row of the last entry of each run to its group. */
+typedef struct so_copy_rows_job {
     scatterops_array out, src;
     so_entries entries;
     bool assign;
     bool scales; /* apply alpha, and convert to the dtype of out */
     scatterops_scalar alpha;
-    scatterops_array arg; /* with data: keep only the elements whose arg names the entry */
-} so_move_job;
+    /* If it has data, an element is kept only where its arg names the entry, and is 0 elsewhere. */
+    scatterops_array arg;
+} so_copy_rows_job;
 
-/* Sets the rows of the groups that have no run, or all their elements' args. It may set the other
- * rows too. */
+/* Sets the rows of empty groups to a value. It may overwrite other rows too, so it runs first. */
 typedef struct so_fill_job {
     scatterops_array out;
     so_entries runs;
@@ -100,27 +102,30 @@ typedef struct so_fill_job {
 /* Reduces each run into the row of its group. */
 typedef struct so_reduce_job {
     scatterops_array out, src;
-    scatterops_array arg; /* no data: not wanted */
+    scatterops_array arg; /* optional */
     so_entries runs;
-    int32_t reduce; /* one of SO_FOLDS or SO_CHOICES */
+    int32_t reduce; /* not MEAN or ASSIGN */
     bool mean, with_old;
     scatterops_scalar alpha;
-    so_links links; /* not for PROD; a weight takes the place of alpha */
+    so_spmm spmm; /* Optional, and not for PROD. Its weights replace alpha. */
 } so_reduce_job;
 
-/* Reduces rows by a plain index, without sorting. */
-typedef struct so_accumulate_job {
+/* Reduces rows by a plain index without sorting it: with atomics on CUDA, and with a table for each
+ * chunk of the index on the CPU. */
+typedef struct so_unsorted_reduce_job {
     scatterops_array out, src;
     scatterops_array arg; /* optional */
     so_entries entries;
-    int32_t reduce; /* SUM or, on the CPU, one of SO_CHOICES */
+    int32_t reduce; /* SUM, or on the CPU also MIN or MAX */
     bool mean;
-    bool with_old; /* not for a mean, or an `out` of a half type; without it, fills `out` */
+    /* Add to the old values of `out`, which must not be a half type or get a mean. Otherwise every
+     * row of `out` is written. */
+    bool with_old;
     scatterops_scalar alpha;
-} so_accumulate_job;
+} so_unsorted_reduce_job;
 
-/* X(name, parameters after the call). A step that reads the caller's ids or offsets checks them:
- * the CPU fails before it writes an output, and CUDA skips and records. */
+/* X(name, parameters after the call). A step that reads the caller's ids or offsets checks them.
+ * The CPU fails before it writes an output; CUDA skips the entry and records a fault. */
 #define SO_STEPS(X)                                                                                \
     X(sort, so_sort_job *job)                                                                      \
     /* Copy the caller's sorted ids to runs->group, or offsets to runs->offsets. */                \
@@ -132,25 +137,25 @@ typedef struct so_accumulate_job {
     /* Rank a plain index with a counter for each id, or runs by their places. */                  \
     X(rank_by_counting, const so_rank_job *job)                                                    \
     X(rank_runs, const so_rank_job *job)                                                           \
-    X(list, const so_list_job *job, so_lists *lists)                                               \
-    X(number, const so_number_job *job)                                                            \
-    X(ravel, const so_ravel_job *job)                                                              \
-    X(locate, const so_locate_job *job)                                                            \
-    X(place, const so_place_job *job)                                                              \
+    X(list_entries, const so_entry_list_job *job, so_entry_lists *lists)                           \
+    X(number_keys, const so_number_job *job)                                                       \
+    X(ravel_tuples, const so_ravel_job *job)                                                       \
+    X(locate_points, const so_locate_job *job)                                                     \
+    X(ranks_to_rows, const so_ranks_to_rows_job *job)                                              \
     X(pad, const so_pad_job *job)                                                                  \
-    X(move, const so_move_job *job)                                                                \
-    X(fill, const so_fill_job *job)                                                                \
-    X(reduce, const so_reduce_job *job)                                                            \
-    X(accumulate, const so_accumulate_job *job)                                                    \
-    X(copy, void *to, const void *from, int64_t bytes)                                             \
-    X(bin, const so_bin_job *job)                                                                  \
-    X(transfer, const so_pair_table *table)                                                        \
-    X(join, const so_join_job *job)                                                                \
-    X(dot, const so_dot_job *job)                                                                  \
+    X(copy_rows, const so_copy_rows_job *job)                                                      \
+    X(fill_empty_groups, const so_fill_job *job)                                                   \
+    X(reduce_runs, const so_reduce_job *job)                                                       \
+    X(reduce_unsorted, const so_unsorted_reduce_job *job)                                          \
+    X(copy_bytes, void *to, const void *from, int64_t bytes)                                       \
+    X(bin_samples, const so_bin_job *job)                                                          \
+    X(copy_or_add_pairs, const so_pair_table *table)                                               \
+    X(copy_edges, const so_copy_edges_job *job)                                                    \
+    X(sddmm, const so_sddmm_job *job)                                                              \
     X(statistic, const so_statistic_job *job)                                                      \
-    /* These spare a pass over ids, and the second a sort. */                                      \
-    X(look_up, const so_look_up_job *job)                                                          \
-    X(scatter_lines, const so_line_job *job)
+    /* These work on tuples directly, without a pass that turns them into ids. */                  \
+    X(gather_by_tuples, const so_tuple_gather_job *job)                                            \
+    X(scatter_along_axis, const so_axis_scatter_job *job)
 
 typedef struct so_backend {
     /* Make the call's device current, and put the previous one back. Null on the CPU. */
@@ -162,11 +167,11 @@ typedef struct so_backend {
 } so_backend;
 
 /* Gives runs that have only offsets their ids too, in workspace. */
-scatterops_status so_need_ids(so_call *call, so_entries *runs);
+scatterops_status so_ensure_ids(so_call *call, so_entries *runs);
 
 extern const so_backend so_cpu_backend;
 
-/* In a build without CUDA, these fail with advice. */
+/* In a build without CUDA, these fail with a message that says what to install. */
 extern const so_backend so_cuda_backend;
 scatterops_status so_cuda_pin(so_call *call, void **memory, size_t bytes);
 scatterops_status so_cuda_unpin(const char *label, void *memory);

@@ -1,7 +1,8 @@
 /* The edges of a histogram, and the bin of a sample.
  *
- * The edges alone decide a bin. Between even ones, a product first narrows it down to the bins that
- * rounding leaves in doubt, which is nearly always one. */
+ * A sample's bin is defined by comparing it with the edges. With evenly spaced edges, a
+ * multiplication estimates the bin, and only a sample within rounding error of an edge needs the
+ * comparison. */
 #ifndef SO_COMMON_BINS_H
 #define SO_COMMON_BINS_H
 
@@ -10,36 +11,40 @@
 #include "common/fault.h"
 #include "common/types.h"
 
-/* Counts the samples in each bin, or gives each its bin. Without edges, a sample is an id. */
+/* Counts the samples in each bin, or writes each sample's bin. Without edges, as in bincount, each
+ * sample is the number of its bin. */
 typedef struct so_bin_job {
     scatterops_array samples;
     scatterops_bins bins;
     int64_t *counts;
-    int32_t *ids; /* in place of counts */
+    int32_t *ids; /* if not null, receives each sample's bin, and `counts` is null */
 } so_bin_job;
 
-/* The least and the greatest finite sample, as marks that only ever rise from 0. */
+/* The least and the greatest finite sample, as sortable bits. Those of `low` are inverted, so that
+ * both fields start at 0 and are updated by an atomic maximum. */
 typedef struct so_extremes {
     uint64_t low, high;
 } so_extremes;
 
-/* A number that sorts as the value does, and is neither 0 nor all ones. */
-SO_INLINE uint64_t so_mark(double value) {
+/* An unsigned integer that sorts as `value` does. For a finite value it is neither 0 nor all
+ * ones. */
+SO_INLINE uint64_t so_sortable_bits(double value) {
     uint64_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits >> 63 ? ~bits : bits | UINT64_C(1) << 63;
 }
 
-SO_INLINE double so_marked(uint64_t mark) {
-    const uint64_t bits = mark >> 63 ? mark ^ UINT64_C(1) << 63 : ~mark;
+SO_INLINE double so_from_sortable_bits(uint64_t bits_to_sort) {
+    const uint64_t bits = bits_to_sort >> 63 ? bits_to_sort ^ UINT64_C(1) << 63 : ~bits_to_sort;
     double value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-/* Of samples from `low` to `high`; there are none if those are the wrong way round. */
+/* The extremes of samples from `low` to `high`. If low > high, there are no samples. */
 SO_INLINE so_extremes so_extremes_of(double low, double high) {
-    const so_extremes extremes = {low <= high ? ~so_mark(low) : 0, low <= high ? so_mark(high) : 0};
+    const so_extremes extremes = {low <= high ? ~so_sortable_bits(low) : 0,
+                                  low <= high ? so_sortable_bits(high) : 0};
     return extremes;
 }
 
@@ -52,8 +57,8 @@ SO_INLINE so_spacing so_spacing_of(const scatterops_bins *bins, const so_extreme
     double low = bins->low;
     double high = bins->high;
     if (bins->spacing == SCATTEROPS_FOUND_RANGE) {
-        low = found->high ? so_marked(~found->low) : 0;
-        high = found->high ? so_marked(found->high) : 1;
+        low = found->high ? so_from_sortable_bits(~found->low) : 0;
+        high = found->high ? so_from_sortable_bits(found->high) : 1;
     }
     if (low == high) {
         low -= 0.5;
@@ -71,51 +76,54 @@ SO_INLINE double so_even_edge(const so_spacing *spacing, int32_t at) {
     return edge < spacing->high ? edge : spacing->high;
 }
 
-/* X(type, its largest value, its smallest normal one, the gap after 1, how many such gaps at the
- * range's magnitude an even edge can be off) */
+/* X(type, its largest value, its smallest normal value, its epsilon, the rounding error of an even
+ * edge in epsilons of the range's magnitude) */
 #define SO_EDGE_TYPES(X)                                                                           \
     X(float, FLT_MAX, FLT_MIN, FLT_EPSILON, 2)                                                     \
     X(double, DBL_MAX, DBL_MIN, DBL_EPSILON, 8)                                                    \
     X(int64_t, INT64_MAX, 1, 1, 1)
 
-/* Writes an even edge, or judges a given one against the next. */
-SO_INLINE so_finding so_settle_edge(const scatterops_bins *bins, const so_spacing *spacing,
-                                    int64_t at) {
-    so_finding finding = {SO_NO_FAULT, at, 0, 0};
+/* Writes even edge number `at` or, if the caller gave the edges, checks it against the next. */
+SO_INLINE so_index_error so_write_or_check_edge(const scatterops_bins *bins,
+                                                const so_spacing *spacing, int64_t at) {
+    so_index_error error = {SO_NO_FAULT, at, 0, 0};
 #define SO_EDGE(E, ...)                                                                            \
     if (bins->dtype == SO_DTYPE_##E && bins->spacing != SCATTEROPS_GIVEN_EDGES)                    \
         ((E *)bins->edges)[at] =                                                                   \
             (E)(at < bins->count ? so_even_edge(spacing, (int32_t)at) : spacing->high);            \
     else if (bins->dtype == SO_DTYPE_##E && at < bins->count &&                                    \
              !(((E *)bins->edges)[at] <= ((E *)bins->edges)[at + 1]))                              \
-        finding.kind = SO_EDGE_FALLS;
+        error.kind = SO_EDGE_FALLS;
     SO_EDGE_TYPES(SO_EDGE)
 #undef SO_EDGE
-    return finding;
+    return error;
 }
 
 enum {
-    SO_CACHED_EDGES = 1 << 16, /* more even edges are computed again, and not read */
-    SO_EXACT_BINS = 1 << 24    /* a float holds every bin's number up to here */
+    /* with more even edges, computing one is cheaper than reading it */
+    SO_CACHED_EDGES = 1 << 16,
+    SO_EXACT_BINS = 1 << 24 /* a float holds every bin's number up to here */
 };
 
-/* The bins that a sample may be in. */
-typedef struct so_doubt {
+/* The candidates for a sample's bin, from `low` to `high` inclusive. */
+typedef struct so_bin_range {
     int32_t low, high;
-} so_doubt;
+} so_bin_range;
 
-/* For each type of edge: a rule, so_rule_of, so_is_inside, so_doubt_of, so_halve and so_decide. */
-#define SO_RULE(E, largest, smallest, gap, edge_gaps)                                              \
-    typedef struct so_rule_##E {                                                                   \
+/* For each type of edge: so_binning holds the constants, so_is_inside tests the range,
+ * so_candidate_bins estimates a sample's bin, and so_search_bin settles it by calls of
+ * so_bisect. */
+#define SO_BINNING(E, largest, smallest, gap, edge_gaps)                                           \
+    typedef struct so_binning_##E {                                                                \
         E first, last;                                                                             \
         bool closed;                                                                               \
         E scale, margin, top; /* a bin is within the margin of (x - first) * scale */              \
         int32_t count;                                                                             \
-        const E *edges; /* null: compute them */                                                   \
+        const E *edges; /* if null, edges are computed from `spacing` */                           \
         so_spacing spacing;                                                                        \
-    } so_rule_##E;                                                                                 \
+    } so_binning_##E;                                                                              \
                                                                                                    \
-    SO_INLINE so_rule_##E so_rule_of_##E(const scatterops_bins *bins, so_spacing spacing) {        \
+    SO_INLINE so_binning_##E so_binning_of_##E(const scatterops_bins *bins, so_spacing spacing) {  \
         const E *edges = (const E *)bins->edges;                                                   \
         const bool even = bins->spacing != SCATTEROPS_GIVEN_EDGES;                                 \
         const E first = edges[0];                                                                  \
@@ -126,7 +134,7 @@ typedef struct so_doubt {
         const double margin = (gap) * ((edge_gaps) * (magnitude / span) + 3) * count;              \
         const bool estimates = even && span < (double)(largest) / 8 && margin < count &&           \
                                count / span < (double)(largest);                                   \
-        const so_rule_##E rule = {                                                                 \
+        const so_binning_##E binning = {                                                           \
             SO_DTYPE_##E != SCATTEROPS_INT64 && first < -(largest) ? -(largest) : first,           \
             last > (largest) ? (largest) : last,                                                   \
             bins->closed || last > (largest),                                                      \
@@ -136,40 +144,47 @@ typedef struct so_doubt {
             (int32_t)bins->count,                                                                  \
             even && bins->count > SO_CACHED_EDGES ? NULL : edges,                                  \
             spacing};                                                                              \
-        return rule;                                                                               \
+        return binning;                                                                            \
     }                                                                                              \
                                                                                                    \
-    SO_INLINE bool so_is_inside_##E(const so_rule_##E *rule, E x) {                                \
-        return (x >= rule->first) & ((x < rule->last) | (rule->closed & (x == rule->last)));       \
+    SO_INLINE bool so_is_inside_##E(const so_binning_##E *binning, E x) {                          \
+        return (x >= binning->first) &                                                             \
+               ((x < binning->last) | (binning->closed & (x == binning->last)));                   \
     }                                                                                              \
                                                                                                    \
-    /* Gives bins that exist for any x. A NaN from an overflow leaves all of them in doubt. */     \
-    SO_INLINE so_doubt so_doubt_of_##E(const so_rule_##E *rule, E x) {                             \
-        const E position = SO_DTYPE_##E == SCATTEROPS_INT64 ? 0 : (x - rule->first) * rule->scale; \
-        const E below = position - rule->margin > 0 ? position - rule->margin : 0;                 \
-        const E above = position + rule->margin < rule->top ? position + rule->margin : rule->top; \
+    /* The candidates are valid bins for any x. If the estimate overflows, all bins are            \
+     * candidates. */                                                                              \
+    SO_INLINE so_bin_range so_candidate_bins_##E(const so_binning_##E *binning, E x) {             \
+        const E position =                                                                         \
+            SO_DTYPE_##E == SCATTEROPS_INT64 ? 0 : (x - binning->first) * binning->scale;          \
+        const E below = position - binning->margin > 0 ? position - binning->margin : 0;           \
+        const E above =                                                                            \
+            position + binning->margin < binning->top ? position + binning->margin : binning->top; \
         const int32_t high = (int32_t)(above < 0 ? 0 : above);                                     \
-        const so_doubt doubt = {(int32_t)(below < rule->top ? below : rule->top),                  \
-                                high == SO_EXACT_BINS ? rule->count - 1 : high};                   \
-        return doubt;                                                                              \
+        const so_bin_range candidates = {(int32_t)(below < binning->top ? below : binning->top),   \
+                                         high == SO_EXACT_BINS ? binning->count - 1 : high};       \
+        return candidates;                                                                         \
     }                                                                                              \
                                                                                                    \
-    /* Keeps a bin that is certain, for an x inside. */                                            \
-    SO_INLINE so_doubt so_halve_##E(const so_rule_##E *rule, E x, so_doubt doubt) {                \
-        const int32_t at = doubt.high - ((doubt.high - doubt.low) >> 1);                           \
-        const E edge = rule->edges ? rule->edges[at] : (E)so_even_edge(&rule->spacing, at);        \
-        const int32_t below = -(int32_t)(x < edge); /* a mask, as a branch would be a guess */     \
-        const so_doubt half = {at + ((doubt.low - at) & below),                                    \
-                               doubt.high + ((at - 1 - doubt.high) & below)};                      \
+    /* Halves the candidates of an x within the range. A single candidate stays as it is. */       \
+    SO_INLINE so_bin_range so_bisect_##E(const so_binning_##E *binning, E x,                       \
+                                         so_bin_range candidates) {                                \
+        const int32_t at = candidates.high - ((candidates.high - candidates.low) >> 1);            \
+        const E edge =                                                                             \
+            binning->edges ? binning->edges[at] : (E)so_even_edge(&binning->spacing, at);          \
+        const int32_t below = -(int32_t)(x < edge); /* a mask, as a branch would mispredict */     \
+        const so_bin_range half = {at + ((candidates.low - at) & below),                           \
+                                   candidates.high + ((at - 1 - candidates.high) & below)};        \
         return half;                                                                               \
     }                                                                                              \
                                                                                                    \
-    SO_INLINE int32_t so_decide_##E(const so_rule_##E *rule, E x, so_doubt doubt) {                \
-        while (doubt.low < doubt.high)                                                             \
-            doubt = so_halve_##E(rule, x, doubt);                                                  \
-        return doubt.low;                                                                          \
+    SO_INLINE int32_t so_search_bin_##E(const so_binning_##E *binning, E x,                        \
+                                        so_bin_range candidates) {                                 \
+        while (candidates.low < candidates.high)                                                   \
+            candidates = so_bisect_##E(binning, x, candidates);                                    \
+        return candidates.low;                                                                     \
     }
-SO_EDGE_TYPES(SO_RULE)
-#undef SO_RULE
+SO_EDGE_TYPES(SO_BINNING)
+#undef SO_BINNING
 
 #endif

@@ -12,13 +12,13 @@ typedef struct so_cloud {
     so_frames frames;
 } so_cloud;
 
-/* All -1 for a point outside. */
+/* All fields are -1 for a point outside the grid. */
 typedef struct so_cell {
     int32_t frame, z, y, x;
 } so_cell;
 
-/* The position along an axis, in cells. The division is a true one: a product with the reciprocal
- * would move real points to the next cell. */
+/* A point's position along an axis, in cells. This must be a true division: multiplying by the
+ * reciprocal rounds differently, and moves some points of real scans to the next cell. */
 SO_INLINE double so_position(const so_cloud *cloud, int64_t point, int axis) {
     const scatterops_array *points = &cloud->points;
     const int64_t at = point * points->row_stride + axis * points->inner_stride;
@@ -36,7 +36,7 @@ SO_INLINE so_cell so_cell_of(const so_cloud *cloud, int64_t point, int64_t frame
     const double y = so_position(cloud, point, 1);
     const double z = so_position(cloud, point, 2);
     so_cell cell = {-1, -1, -1, -1};
-    /* False for NaN. A cast then floors, as nothing is negative. */
+    /* The comparisons are false for NaN. The casts round down, as no position is negative. */
     if (frame >= 0 && x >= 0 && y >= 0 && z >= 0 && x < cloud->shape[0] && y < cloud->shape[1] &&
         z < cloud->shape[2]) {
         const so_cell inside = {(int32_t)frame, (int32_t)z, (int32_t)y, (int32_t)x};
@@ -45,7 +45,7 @@ SO_INLINE so_cell so_cell_of(const so_cloud *cloud, int64_t point, int64_t frame
     return cell;
 }
 
-/* `coords` has a column for the frame if it has four. */
+/* If `coords` has four columns, the first is the frame. */
 SO_INLINE void so_write_cell(const scatterops_array *coords, int64_t row, so_cell cell) {
     const so_ids to = so_row_of(coords, row);
     if (coords->inner == 4)
@@ -55,13 +55,14 @@ SO_INLINE void so_write_cell(const scatterops_array *coords, int64_t row, so_cel
     so_set(to, coords->inner - 1, cell.x);
 }
 
-/* Gives each point its coordinates or, if `out` has one column, a key for its frame and cell. */
+/* Writes each point's cell coordinates or, if `out` has one column, one key for its frame and
+ * cell. */
 typedef struct so_locate_job {
     scatterops_array out;
     so_cloud cloud;
 } so_locate_job;
 
-SO_INLINE void so_locate(const so_locate_job *job, int64_t point) {
+SO_INLINE void so_locate_point(const so_locate_job *job, int64_t point) {
     const so_cloud *cloud = &job->cloud;
     const so_cell cell = so_cell_of(cloud, point, so_frame_of(cloud->frames, point));
     if (job->out.inner > 1) {

@@ -1,42 +1,45 @@
-/* Edges: rows that entries read in place of their own. */
+/* Message passing. Reducing the source rows of each target's edges is a sparse-dense matrix product
+ * (SpMM). A dot product of the rows at both ends of each edge is a sampled dense-dense product
+ * (SDDMM). */
 #ifndef SO_COMMON_EDGES_H
 #define SO_COMMON_EDGES_H
 
 #include "common/fault.h"
 #include "common/types.h"
 
-/* Makes a reduction read the row of src at the other end of each edge. */
-typedef struct so_links {
-    int32_t *neighbours;      /* by sorted place; null: an entry reads its own row */
-    scatterops_array weights; /* optional: 1 x length x heads of the accumulator, by entry */
-} so_links;
+/* Turns a reduction into an SpMM: each edge reads the row of src at its other end. */
+typedef struct so_spmm {
+    /* The row to read at each sorted place. If null, each entry reads its own row. */
+    int32_t *neighbours;
+    /* Optional: 1 x edges x heads, of the accumulator's type, in the caller's order of edges. */
+    scatterops_array weights;
+} so_spmm;
 
-SO_INLINE int64_t so_head_width(const so_links *links, const scatterops_array *src) {
-    return links->weights.data ? src->inner / links->weights.inner : src->inner;
+SO_INLINE int64_t so_head_width(const so_spmm *spmm, const scatterops_array *src) {
+    return spmm->weights.data ? src->inner / spmm->weights.inner : src->inner;
 }
 
-/* Copies both ends of each edge, as -1 unless both are in a group. */
-typedef struct so_join_job {
+/* Copies the source and target ids of the edges. If either is -1 or bad, both become -1. */
+typedef struct so_copy_edges_job {
     so_entries ends[2];
     int32_t *copies[2];
-} so_join_job;
+} so_copy_edges_job;
 
-/* Returns the fault of either end. */
-SO_INLINE so_finding so_join(const so_join_job *job, int64_t edge) {
-    const so_finding a = so_judge_id(so_get(job->ends[0].group, edge), edge, job->ends[0].size);
-    const so_finding b = so_judge_id(so_get(job->ends[1].group, edge), edge, job->ends[1].size);
+/* Copies one edge, and returns the error of whichever end is out of range. */
+SO_INLINE so_index_error so_copy_edge(const so_copy_edges_job *job, int64_t edge) {
+    const so_index_error a = so_check_id(so_get(job->ends[0].group, edge), edge, job->ends[0].size);
+    const so_index_error b = so_check_id(so_get(job->ends[1].group, edge), edge, job->ends[1].size);
     const bool kept = so_within(a.value, a.bound) && so_within(b.value, b.bound);
     job->copies[0][edge] = kept ? (int32_t)a.value : -1;
     job->copies[1][edge] = kept ? (int32_t)b.value : -1;
     return a.kind ? a : b;
 }
 
-/* Gives each edge and head the dot product of its group's row of `own` and its neighbour's of `x`.
- */
-typedef struct so_dot_job {
-    scatterops_array out, own, x;
+/* For each edge and head, the dot product of `at_dst` at its target and `x` at its source. */
+typedef struct so_sddmm_job {
+    scatterops_array out, at_dst, x;
     so_entries runs;
     const int32_t *neighbours;
-} so_dot_job;
+} so_sddmm_job;
 
 #endif

@@ -1,4 +1,4 @@
-/* What makes an id or an offset bad, and the record that describes one. */
+/* Checks of one id or offset, and the record in which a CUDA kernel reports a bad one. */
 #ifndef SO_COMMON_FAULT_H
 #define SO_COMMON_FAULT_H
 
@@ -15,46 +15,47 @@ typedef enum so_fault_kind {
     SO_EDGE_FALLS
 } so_fault_kind;
 
-typedef struct so_finding {
+typedef struct so_index_error {
     so_fault_kind kind;
     int64_t position, value;
-    int64_t bound; /* the size or length; for disorder, the value before */
-} so_finding;
+    /* The size or length that was exceeded. For unsorted input, the previous value. */
+    int64_t bound;
+} so_index_error;
 
 struct scatterops_fault {
-    int32_t claimed; /* set by the one thread that goes on to write the record */
-    int32_t ready;   /* set last */
+    int32_t claimed; /* set by the one thread that may write the record */
+    int32_t ready;   /* set once the record is complete */
     const char *label;
-    so_finding finding;
+    so_index_error error;
 };
 
-SO_INLINE so_finding so_judge_id(int64_t id, int64_t position, int64_t size) {
+SO_INLINE so_index_error so_check_id(int64_t id, int64_t position, int64_t size) {
     const bool good = id == -1 || so_within(id, size);
-    const so_finding finding = {good ? SO_NO_FAULT : SO_ID_OUT_OF_RANGE, position, id, size};
-    return finding;
+    const so_index_error error = {good ? SO_NO_FAULT : SO_ID_OUT_OF_RANGE, position, id, size};
+    return error;
 }
 
-SO_INLINE so_finding so_judge_sorted_id(so_ids ids, int64_t position, int64_t size) {
-    so_finding finding = so_judge_id(so_get(ids, position), position, size);
+SO_INLINE so_index_error so_check_sorted_id(so_ids ids, int64_t position, int64_t size) {
+    so_index_error error = so_check_id(so_get(ids, position), position, size);
     const int64_t before = position > 0 ? so_get(ids, position - 1) : 0;
-    /* After an id that is out of range, that id is the fault to report. */
-    if (!finding.kind && so_within(finding.value, before) && !so_judge_id(before, 0, size).kind) {
-        finding.kind = SO_ID_UNSORTED;
-        finding.bound = before;
+    /* If the previous id is out of range, that is the error to report, and not the order. */
+    if (!error.kind && so_within(error.value, before) && !so_check_id(before, 0, size).kind) {
+        error.kind = SO_ID_UNSORTED;
+        error.bound = before;
     }
-    return finding;
+    return error;
 }
 
-SO_INLINE so_finding so_judge_offset(so_ids offsets, int64_t position, int64_t length) {
-    so_finding finding = {SO_NO_FAULT, position, so_get(offsets, position), length};
+SO_INLINE so_index_error so_check_offset(so_ids offsets, int64_t position, int64_t length) {
+    so_index_error error = {SO_NO_FAULT, position, so_get(offsets, position), length};
     const int64_t before = position > 0 ? so_get(offsets, position - 1) : 0;
-    if (!so_within(finding.value, length + 1)) {
-        finding.kind = SO_OFFSET_OUT_OF_RANGE;
-    } else if (finding.value < before && before <= length) {
-        finding.kind = SO_OFFSET_FALLS;
-        finding.bound = before;
+    if (!so_within(error.value, length + 1)) {
+        error.kind = SO_OFFSET_OUT_OF_RANGE;
+    } else if (error.value < before && before <= length) {
+        error.kind = SO_OFFSET_FALLS;
+        error.bound = before;
     }
-    return finding;
+    return error;
 }
 
 #endif

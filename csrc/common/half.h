@@ -48,7 +48,8 @@ SO_INLINE uint32_t so_round_off(uint32_t bits, uint32_t count) {
 /* The difference between the exponent biases of float and float16, in a float's exponent field. */
 #define SO_REBIAS ((127U - 15U) << 23)
 
-/* A branch is the faster in scalar code, but one around float arithmetic is not vectorised. */
+/* A branch is faster in scalar code, but stops a loop from vectorising. Files whose loops should
+ * vectorise define SO_VECTOR_LOOPS, and get a bit mask instead. */
 SO_INLINE uint32_t so_select(bool usually, uint32_t then, uint32_t otherwise) {
 #ifdef SO_VECTOR_LOOPS
     const uint32_t mask = -(uint32_t)usually;

@@ -1,8 +1,9 @@
-/* Numbers the distinct rows of integer keys.
+/* Gives the distinct rows of integer keys the ids 0, 1, 2, ...
  *
- * A hash table gives each key an owner: whichever of its entries comes to the table first. The
- * others note how much earlier than the owner they are, which finds the key's first entry whatever
- * the timing. A scan over first entries then numbers the keys. */
+ * In a hash table, each key is owned by whichever of its entries arrives first, which depends on
+ * the timing of threads. The other entries record how far before the owner they lie, by an atomic
+ * maximum. That finds the key's first entry whatever the timing. A prefix sum over the first
+ * entries then numbers the keys in order of first appearance. */
 #ifndef SO_COMMON_KEYS_H
 #define SO_COMMON_KEYS_H
 
@@ -10,27 +11,34 @@
 
 typedef struct so_number_job {
     scatterops_array keys;
-    so_locate_job locate;  /* optional: makes the keys, which spares a launch of its own */
+    /* Optional: computes the keys from points first, which saves a kernel launch. */
+    so_locate_job locate;
     scatterops_array mask; /* optional */
     bool skips_negative;
-    bool sorted;      /* only for one frame */
-    so_frames frames; /* no key is in two, and entries in none take no part */
+    bool sorted;      /* number by value; only for a single frame */
+    so_frames frames; /* No key occurs in two frames. Entries outside all frames get -1. */
     int64_t size;     /* the most keys that a frame keeps */
 
     so_ids ids;                /* may be the keys themselves, if `distinct` has no data */
     scatterops_array distinct; /* optional, and only for one frame */
     int64_t *offsets;          /* null, or [frames + 1] the bounds of each frame's ids */
-    int64_t *count;            /* in place of `offsets`, for one frame */
+    int64_t *count;            /* receives the number of ids, if `offsets` is null */
 } so_number_job;
 
 typedef struct so_numbering {
     so_number_job job;
     int64_t length, slots;
-    uint32_t owner_mask; /* the low bits of a slot; the others come from the hash */
-    uint32_t *table;     /* [slots] an owner plus 1, or 0 */
-    uint32_t *earlier;   /* by owner, from -1 on. It follows the table, and both start as zeros. */
-    int32_t *owners;     /* [length + 1] -1 for an entry that takes no part, and last */
-    int32_t *numbers;    /* [length + 1] how many first entries are before; by value once sorted */
+    /* The low bits of a slot hold its owner. The others hold part of the hash. */
+    uint32_t owner_mask;
+    uint32_t *table; /* [slots] the owner's entry plus 1, or 0 if the slot is free */
+    /* For each owner, from index -1 on: how far before it the key's first entry lies. It follows
+     * the table in memory, so that one clear covers both. */
+    uint32_t *earlier;
+    /* [length + 1] each entry's owner; -1 for a skipped entry, and at the end */
+    int32_t *owners;
+    /* [length + 1] the number of first entries before each entry, which is a first entry's id. If
+     * the job is sorted, that id is then replaced by the key's rank in sorted order. */
+    int32_t *numbers;
 } so_numbering;
 
 SO_INLINE int64_t so_cleared_bytes(const so_numbering *numbering) {
@@ -41,7 +49,7 @@ SO_INLINE bool so_is_unmasked(const so_number_job *job, int64_t entry) {
     return !job->mask.data || ((const uint8_t *)job->mask.data)[entry * job->mask.row_stride];
 }
 
-/* Takes one more column into a hash that started as 0. */
+/* Mixes one more column of a key into its hash, which starts at 0. */
 SO_INLINE uint64_t so_hash(uint64_t hash, int64_t value) {
     hash = (hash ^ (uint64_t)value) * UINT64_C(0x9e3779b97f4a7c15);
     return (hash ^ hash >> 32) * UINT64_C(0xd6e8feb86659fd93);
@@ -67,13 +75,13 @@ SO_INLINE int so_compare_keys(const scatterops_array *keys, int64_t a, int64_t b
 }
 
 /* What an entry writes to a free slot. */
-SO_INLINE uint32_t so_claim(const so_numbering *numbering, int64_t entry, uint64_t hash) {
+SO_INLINE uint32_t so_slot_value(const so_numbering *numbering, int64_t entry, uint64_t hash) {
     return ((uint32_t)hash & ~numbering->owner_mask) | (uint32_t)(entry + 1);
 }
 
-/* The owner in a slot, if it has the key of the entry that would make `claim`, or else -1. The bits
- * of the hash mostly spare a read of another key. */
-SO_INLINE int64_t so_match(const so_numbering *numbering, uint32_t seen, uint32_t claim) {
+/* The owner in slot value `seen`, if it has the same key as the entry in `claim`, or else -1. The
+ * hash bits rule out most other keys without reading them. */
+SO_INLINE int64_t so_matching_owner(const so_numbering *numbering, uint32_t seen, uint32_t claim) {
     const uint32_t mask = numbering->owner_mask;
     const int64_t owner = (seen & mask) - 1;
     return (seen ^ claim) <= mask &&
@@ -82,7 +90,8 @@ SO_INLINE int64_t so_match(const so_numbering *numbering, uint32_t seen, uint32_
                : -1;
 }
 
-/* The first entry with the key of this one, or -1. With no branch, a scan has many in flight. */
+/* The first entry with the same key as this one, or -1. It has no branch, so that a scan can have
+ * many of these loads in flight. */
 SO_INLINE int64_t so_first_of(const so_numbering *numbering, int64_t entry) {
     const int64_t owner = numbering->owners[entry];
     return owner - numbering->earlier[owner];
@@ -93,20 +102,20 @@ SO_INLINE int64_t so_keys_before(const so_numbering *numbering, int64_t frame) {
     return numbering->numbers[so_get(numbering->job.frames.offsets, frame)];
 }
 
-/* What the frame that ends at an offset adds to the ids. */
-SO_INLINE int64_t so_kept_at(const so_numbering *numbering, int64_t offset) {
+/* The number of ids of the frame that ends at offsets[offset]. */
+SO_INLINE int64_t so_kept_in_frame_before(const so_numbering *numbering, int64_t offset) {
     if (offset == 0)
         return 0;
     const int64_t keys = so_keys_before(numbering, offset) - so_keys_before(numbering, offset - 1);
     return so_min(keys, numbering->job.size);
 }
 
-/* How many items so_label takes. */
-SO_INLINE int64_t so_label_count(const so_numbering *numbering) {
+/* How many times to call so_write_numbering: for each entry, and for each row of `distinct`. */
+SO_INLINE int64_t so_numbering_items(const so_numbering *numbering) {
     return so_max(1, so_max(numbering->length, numbering->job.distinct.rows));
 }
 
-SO_INLINE void so_label_entry(const so_numbering *numbering, int64_t entry) {
+SO_INLINE void so_write_entry_id(const so_numbering *numbering, int64_t entry) {
     const so_number_job *job = &numbering->job;
     const int64_t first = so_first_of(numbering, entry);
     const int64_t frame = so_frame_of(job->frames, entry);
@@ -124,12 +133,13 @@ SO_INLINE void so_label_entry(const so_numbering *numbering, int64_t entry) {
                    so_get(so_row_of(&job->keys, entry), column));
 }
 
-/* Writes the results, once the keys have their numbers and any frames their offsets. */
-SO_INLINE void so_label(const so_numbering *numbering, int64_t item) {
+/* Writes one item of the results. The keys must have their numbers, and any frames their
+ * offsets. */
+SO_INLINE void so_write_numbering(const so_numbering *numbering, int64_t item) {
     const so_number_job *job = &numbering->job;
     const int64_t count = so_min(numbering->numbers[numbering->length], job->size);
     if (item < numbering->length)
-        so_label_entry(numbering, item);
+        so_write_entry_id(numbering, item);
     if (job->distinct.data && item < job->distinct.rows && item >= count)
         for (int64_t column = 0; column < job->distinct.inner; ++column)
             so_set(so_row_of(&job->distinct, item), column, -1);

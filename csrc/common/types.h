@@ -7,7 +7,7 @@
 
 #define SO_SAME(value) (value)
 
-/* X(enum suffix, name, stored type, accumulator, to the accumulator, from it) */
+/* X(enum suffix, name, stored type, accumulator type, conversion to that, conversion back) */
 #define SO_FLOATS(X)                                                                               \
     X(FLOAT32, float32, float, float, SO_SAME, SO_SAME)                                            \
     X(FLOAT64, float64, double, double, SO_SAME, SO_SAME)                                          \
@@ -18,14 +18,15 @@
     X(INT32, int32, int32_t, int64_t, SO_SAME, SO_SAME)                                            \
     X(INT64, int64, int64_t, int64_t, SO_SAME, SO_SAME)
 
-/* Likewise, those and the types that are only ever samples. */
+/* The types that a histogram's samples may have, in the same format. */
 #define SO_SAMPLES(X)                                                                              \
     SO_NUMBERS(X)                                                                                  \
     X(INT8, int8, int8_t, int64_t, SO_SAME, SO_SAME)                                               \
     X(UINT8, uint8, uint8_t, int64_t, SO_SAME, SO_SAME)                                            \
     X(INT16, int16, int16_t, int64_t, SO_SAME, SO_SAME)
 
-/* X(bytes), widest first: the opaque types, and the units in which rows are copied. */
+/* X(bytes), widest first: the sizes of the opaque dtypes, and of the words that rows are copied
+ * in. */
 #define SO_WIDTHS(X) X(16) X(8) X(4) X(2) X(1)
 
 /* The dtype of each accumulator. */
@@ -39,7 +40,7 @@
      : SO_DTYPE_##A == SCATTEROPS_INT64 ? (A)(scalar).integer                                      \
                                         : (A)(scalar).real)
 
-/* The bytes of one element, or 0 for a number that is no dtype. */
+/* The bytes of one element, or 0 if `dtype` is not a valid scatterops_dtype. */
 SO_INLINE int so_element_bytes(int32_t dtype) {
 #define SO_NUMBER(NAME, name, T, ...)                                                              \
     if (dtype == SCATTEROPS_##NAME)                                                                \
@@ -61,9 +62,9 @@ SO_INLINE int64_t so_row_bytes(const scatterops_array *array) {
 /* A row, and a column, of an int32 or int64 array whose `outer` is 1. */
 
 SO_INLINE so_ids so_row_of(const scatterops_array *array, int64_t row) {
-    const bool wide = array->dtype == SCATTEROPS_INT64;
-    const so_ids ids = {(char *)array->data + row * array->row_stride * (wide ? 8 : 4),
-                        array->inner_stride, wide};
+    const bool is_int64 = array->dtype == SCATTEROPS_INT64;
+    const so_ids ids = {(char *)array->data + row * array->row_stride * (is_int64 ? 8 : 4),
+                        array->inner_stride, is_int64};
     return ids;
 }
 
@@ -77,7 +78,7 @@ SO_INLINE bool so_is_dense(const scatterops_array *array) {
            (array->outer == 1 || array->outer_stride == array->rows * array->inner);
 }
 
-/* The dtype in which `dtype` is scaled and reduced, or -1 for one that is not. */
+/* The dtype in which `dtype` is scaled and reduced, or -1 if it can only be copied. */
 SO_INLINE int32_t so_accumulator(int32_t dtype) {
 #define SO_NUMBER(NAME, name, T, A, ...)                                                           \
     if (dtype == SCATTEROPS_##NAME)                                                                \
@@ -87,8 +88,8 @@ SO_INLINE int32_t so_accumulator(int32_t dtype) {
     return -1;
 }
 
-/* Whether an output of one dtype may take a source of the other. */
-SO_INLINE bool so_takes(int32_t out, int32_t src) {
+/* An output has the dtype of its source, or is float32 for a source of a half type. */
+SO_INLINE bool so_output_accepts(int32_t out, int32_t src) {
     return out == src || (out == SCATTEROPS_FLOAT32 && so_accumulator(src) == SCATTEROPS_FLOAT32);
 }
 

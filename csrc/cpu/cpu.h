@@ -9,8 +9,9 @@
 SO_STEPS(SO_STEP)
 #undef SO_STEP
 
-/* Compiles a function for each instruction set, and lets the loader pick one. It would do so
- * before ThreadSanitizer has started, and clang cannot also flatten such a function. */
+/* Compiles a function for each instruction set, and lets the loader pick one. Not under
+ * ThreadSanitizer, as the loader picks before that has started, nor with clang, which cannot also
+ * flatten such a function. */
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
 #define SO_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
@@ -29,7 +30,7 @@ void so_cpu_copy_ids(so_ids to, so_ids from, int64_t length);
 scatterops_status so_cpu_for(so_call *call, int64_t count, int64_t grain, scatterops_task task,
                              const void *job);
 
-/* Likewise, for items that are rows of the shape of `rows`. */
+/* so_cpu_for, where each item is a row of the shape of those in `rows`. */
 scatterops_status so_cpu_for_rows(so_call *call, int64_t count, const scatterops_array *rows,
                                   scatterops_task task, const void *job);
 
@@ -42,15 +43,15 @@ scatterops_status so_cpu_for_rows(so_call *call, int64_t count, const scatterops
             function(&job, item);                                                                  \
     }
 
-/* Prepare memory, or an output, that is about to be written whole. */
+/* Ask for huge pages for memory, or an output, that is about to be written whole. */
 void so_cpu_will_write(void *start, int64_t bytes);
 void so_cpu_will_fill(const scatterops_array *out);
 
-/* Rows lie anywhere in memory, so loops ask for the start of one well before its turn. */
-enum { SO_LINE_BYTES = 64, SO_PREFETCH_BYTES = 1024, SO_LINES_AHEAD = 64 };
+/* Rows are read in random order, so loops prefetch each one well before they need it. */
+enum { SO_CACHE_LINE_BYTES = 64, SO_PREFETCH_BYTES = 1024, SO_CACHE_LINES_AHEAD = 64 };
 
 static inline int64_t so_rows_ahead(int64_t bytes) {
-    return SO_LINES_AHEAD / so_ceil_div(bytes, SO_LINE_BYTES);
+    return SO_CACHE_LINES_AHEAD / so_ceil_div(bytes, SO_CACHE_LINE_BYTES);
 }
 
 /* Starts a function that only prefetches. gcc finds no effect in one, and drops each call to it
@@ -58,7 +59,7 @@ static inline int64_t so_rows_ahead(int64_t bytes) {
 #define SO_PREFETCHER static inline __attribute__((always_inline)) void
 
 SO_PREFETCHER so_prefetch(const char *start, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += SO_LINE_BYTES)
+    for (int64_t at = 0; at < bytes; at += SO_CACHE_LINE_BYTES)
         __builtin_prefetch(start + at);
 }
 

@@ -7,7 +7,7 @@ so_digits so_take_digits(so_call *call, so_entries from, int bits) {
     const int64_t most = from.length / so_max(SO_ELEMENTS_PER_TASK, INT64_C(1) << bits);
     const int64_t chunks = so_max(1, so_min(threads, most));
     return (so_digits){from, 0, bits, chunks,
-                       so_take(call, (chunks << bits) * (int64_t)sizeof(int32_t))};
+                       so_take_workspace(call, (chunks << bits) * (int64_t)sizeof(int32_t))};
 }
 
 static void count_task(int64_t first, int64_t last, void *state) {

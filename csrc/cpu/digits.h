@@ -1,5 +1,5 @@
-/* Counts one digit of the ids in each chunk of an index, for the sort and for rank. Their results
- * are unique, so how many chunks there are changes nothing. */
+/* Counts one radix digit of the ids in each chunk of an index, for the sort and for ranks. The
+ * results of those do not depend on the number of chunks. */
 #ifndef SO_CPU_DIGITS_H
 #define SO_CPU_DIGITS_H
 
@@ -12,7 +12,7 @@ typedef struct so_digits {
     int32_t *counts; /* by chunk and then by digit */
 } so_digits;
 
-/* Chooses the chunks, and takes their counters. */
+/* Chooses the chunks, and reserves workspace for their counters. */
 so_digits so_take_digits(so_call *call, so_entries from, int bits);
 
 scatterops_status so_count_digits(so_call *call, const so_digits *digits);

@@ -1,18 +1,19 @@
-/* Joins the ends of edges, and takes dot products across them. */
+/* Message passing: copying the edges, and SDDMM. */
 #define SO_VECTOR_LOOPS
-#include "cpu/strip.h"
+#include "cpu/row_loops.h"
 
-SO_CPU_TASK(join_task, so_join_job, so_join)
+SO_CPU_TASK(copy_edge_task, so_copy_edges_job, so_copy_edge)
 
-scatterops_status so_cpu_join(so_call *call, const so_join_job *job) {
+scatterops_status so_cpu_copy_edges(so_call *call, const so_copy_edges_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
     SO_TRY(so_cpu_check_ids(call, &job->ends[0]));
     SO_TRY(so_cpu_check_ids(call, &job->ends[1]));
-    return so_cpu_for(call, job->ends[0].length, SO_ELEMENTS_PER_TASK, join_task, job);
+    return so_cpu_for(call, job->ends[0].length, SO_ELEMENTS_PER_TASK, copy_edge_task, job);
 }
 
-enum { LANES = 8 }; /* sums side by side, in an order that no instruction set changes */
+/* partial sums, fixed so that every instruction set adds in the same order */
+enum { LANES = 8 };
 
 #define NUMBER(NAME, name, T, A, widen, ...)                                                       \
     static inline __attribute__((always_inline))                                                   \
@@ -30,13 +31,14 @@ enum { LANES = 8 }; /* sums side by side, in an order that no instruction set ch
         return total;                                                                              \
     }                                                                                              \
                                                                                                    \
-    SO_VECTORISED static void dots_##name(const so_dot_job *job, int64_t edge, int64_t group,      \
+    SO_VECTORISED static void dots_##name(const so_sddmm_job *job, int64_t edge, int64_t group,    \
                                           int64_t row) {                                           \
         const int64_t width = group < 0 ? 0 : job->x.inner / job->out.inner;                       \
-        const int64_t a_step = job->own.inner_stride;                                              \
+        const int64_t a_step = job->at_dst.inner_stride;                                           \
         const int64_t b_step = job->x.inner_stride;                                                \
         for (int64_t head = 0; head < job->out.inner; ++head) {                                    \
-            const T *a = width ? (const T *)so_address(&job->own, 0, group, head * width) : NULL;  \
+            const T *a =                                                                           \
+                width ? (const T *)so_address(&job->at_dst, 0, group, head * width) : NULL;        \
             const T *b = width ? (const T *)so_address(&job->x, 0, row, head * width) : NULL;      \
             *(A *)so_address(&job->out, 0, edge, head) =                                           \
                 a_step == 1 && b_step == 1 ? dot_##name(a, 1, b, 1, width)                         \
@@ -46,8 +48,8 @@ enum { LANES = 8 }; /* sums side by side, in an order that no instruction set ch
 SO_FLOATS(NUMBER) /* NOLINT(bugprone-macro-parentheses) */
 #undef NUMBER
 
-static void dot_task(int64_t first, int64_t last, void *state) {
-    const so_dot_job *job = state;
+static void sddmm_task(int64_t first, int64_t last, void *state) {
+    const so_sddmm_job *job = state;
     const int64_t fetched = so_min(so_row_bytes(&job->x), SO_PREFETCH_BYTES);
     const int64_t ahead = job->x.data ? so_rows_ahead(so_max(fetched, 1)) : last;
     for (int64_t place = first; place < last; ++place) {
@@ -65,9 +67,9 @@ static void dot_task(int64_t first, int64_t last, void *state) {
     }
 }
 
-scatterops_status so_cpu_dot(so_call *call, const so_dot_job *job) {
+scatterops_status so_cpu_sddmm(so_call *call, const so_sddmm_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
     return so_cpu_for(call, job->runs.length, so_ceil_div(SO_ELEMENTS_PER_TASK, job->x.inner + 1),
-                      dot_task, job);
+                      sddmm_task, job);
 }

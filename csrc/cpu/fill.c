@@ -6,8 +6,8 @@
 
 #include "cpu/cpu.h"
 
-/* malloc often maps a block of FRESH_BYTES or more anew, and its page faults then take longer than
- * the kernel. */
+/* malloc often maps a block of FRESH_BYTES or more anew. With small pages, its page faults then
+ * take longer than the operation itself. */
 enum { FRESH_BYTES = 8 << 20, HUGE_PAGE_BYTES = 2 << 20 };
 
 void so_cpu_will_write(void *start, int64_t bytes) {
@@ -29,7 +29,7 @@ static void fill_rows(const so_fill_job *job, int64_t first, int64_t last) {
     const uint64_t element[2] = {job->pattern, job->pattern};
     const bool one_byte = job->pattern == 0 || job->pattern == UINT64_MAX;
     const bool dense = out->inner_stride == 1 && out->row_stride == out->inner;
-    const int64_t rows = dense ? last - first : 1; /* that make one stretch of memory */
+    const int64_t rows = dense ? last - first : 1; /* that are contiguous in memory */
     for (int64_t outer = 0; outer < out->outer; ++outer)
         for (int64_t row = first; row < last; row += rows) {
             char *to = so_address(out, outer, row, 0);
@@ -66,7 +66,7 @@ static void fill_between_ids(int64_t first, int64_t last, void *state) {
     fill_rows(job, first, last);
 }
 
-scatterops_status so_cpu_fill(so_call *call, const so_fill_job *job) {
+scatterops_status so_cpu_fill_empty_groups(so_call *call, const so_fill_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
     so_cpu_will_fill(&job->out);

@@ -1,4 +1,4 @@
-/* Checks and copies ids and offsets, and finds the one from the other. */
+/* Checks and copies ids and offsets, and converts each to the other. */
 #include "cpu/cpu.h"
 
 typedef struct id_check {
@@ -22,9 +22,9 @@ scatterops_status so_cpu_check_ids(so_call *call, const so_entries *entries) {
     id_check check = {*entries, false};
     SO_TRY(so_cpu_for(call, entries->length, SO_ELEMENTS_PER_TASK, check_task, &check));
     for (int64_t at = 0; check.bad && at < entries->length; ++at) {
-        const so_finding finding = so_judge_id(so_get(entries->group, at), at, entries->size);
-        if (finding.kind)
-            return so_fail_finding(call->label, finding);
+        const so_index_error error = so_check_id(so_get(entries->group, at), at, entries->size);
+        if (error.kind)
+            return so_fail_index(call->label, error);
     }
     return SCATTEROPS_OK;
 }
@@ -34,26 +34,27 @@ void so_cpu_copy_ids(so_ids to, so_ids from, int64_t length) {
         so_set(to, at, so_get(from, at));
 }
 
-static scatterops_status copy_judged(so_call *call, so_ids to, so_ids from, int64_t count,
-                                     so_finding judge(so_ids, int64_t, int64_t), int64_t bound) {
+static scatterops_status copy_checked(so_call *call, so_ids to, so_ids from, int64_t count,
+                                      so_index_error check_one(so_ids, int64_t, int64_t),
+                                      int64_t bound) {
     if (call->sizing)
         return SCATTEROPS_OK;
     for (int64_t at = 0; at < count; ++at) {
-        const so_finding finding = judge(from, at, bound);
-        if (finding.kind)
-            return so_fail_finding(call->label, finding);
+        const so_index_error error = check_one(from, at, bound);
+        if (error.kind)
+            return so_fail_index(call->label, error);
     }
     so_cpu_copy_ids(to, from, count);
     return SCATTEROPS_OK;
 }
 
 scatterops_status so_cpu_copy_sorted(so_call *call, const so_entries *runs, so_ids ids) {
-    return copy_judged(call, runs->group, ids, runs->length, so_judge_sorted_id, runs->size);
+    return copy_checked(call, runs->group, ids, runs->length, so_check_sorted_id, runs->size);
 }
 
 scatterops_status so_cpu_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets) {
-    return copy_judged(call, so_ids_at(runs->offsets, false), offsets, runs->size + 1,
-                       so_judge_offset, runs->length);
+    return copy_checked(call, so_ids_at(runs->offsets, false), offsets, runs->size + 1,
+                        so_check_offset, runs->length);
 }
 
 static void find_task(int64_t first, int64_t last, void *state) {

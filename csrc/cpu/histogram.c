@@ -1,13 +1,17 @@
-/* Histograms. Samples go by in batches, whose loops vectorise, into one table for each thread. */
+/* Histograms. Each thread counts into a private table, and takes its samples in batches whose loops
+ * vectorise. */
 #define SO_VECTOR_LOOPS
 #include "cpu/cpu.h"
 
 enum {
     BATCH = 256,
-    MANY_DOUBTS = 8, /* with more than one in so many, a whole batch is halved at once */
-    FEW_BINS = 1024, /* so few have copies, or equal samples would each wait for the one before */
+    /* If more than 1 in this many samples need a search, the whole batch is bisected together. */
+    NEAR_EDGE_FRACTION = 8,
+    /* With this few bins, each has 2^COPY_BITS counters, so that equal samples do not wait for each
+     * other. */
+    FEW_BINS = 1024,
     COPY_BITS = 2,
-    SAMPLES_PER_BIN = 4 /* that a further table takes to pay for itself */
+    SAMPLES_PER_BIN = 4 /* the samples for each bin that make a further table worthwhile */
 };
 
 typedef struct counting {
@@ -15,7 +19,7 @@ typedef struct counting {
     so_extremes found;
     int64_t parts, table_length;
     int copy_bits;
-    int64_t *tables; /* [parts] by bin + 1 and copy */
+    int64_t *tables; /* [parts], each indexed by bin + 1 and then by copy */
     bool bad;
 } counting;
 
@@ -38,33 +42,35 @@ typedef struct counting {
     SO_VECTORISED static void find_##E(int32_t *restrict bins, const counting *state,              \
                                        int64_t first, int count) {                                 \
         const scatterops_bins *given = &state->job.bins;                                           \
-        const so_rule_##E rule = so_rule_of_##E(given, so_spacing_of(given, &state->found));       \
+        const so_binning_##E binning =                                                             \
+            so_binning_of_##E(given, so_spacing_of(given, &state->found));                         \
         E values[BATCH];                                                                           \
         int32_t highs[BATCH];                                                                      \
         int32_t outside[BATCH];                                                                    \
-        int32_t doubts = 0;                                                                        \
+        int32_t near_edge = 0;                                                                     \
         load_##E(values, &state->job.samples, first, count);                                       \
         for (int at = 0; at < count; ++at) {                                                       \
-            const so_doubt doubt = so_doubt_of_##E(&rule, values[at]);                             \
-            outside[at] = (int32_t)so_is_inside_##E(&rule, values[at]) - 1;                        \
-            bins[at] = doubt.low & ~outside[at];                                                   \
-            highs[at] = doubt.high & ~outside[at];                                                 \
-            doubts += bins[at] < highs[at];                                                        \
+            const so_bin_range candidates = so_candidate_bins_##E(&binning, values[at]);           \
+            outside[at] = (int32_t)so_is_inside_##E(&binning, values[at]) - 1;                     \
+            bins[at] = candidates.low & ~outside[at];                                              \
+            highs[at] = candidates.high & ~outside[at];                                            \
+            near_edge += bins[at] < highs[at];                                                     \
         }                                                                                          \
-        while (rule.edges && doubts > count / MANY_DOUBTS) {                                       \
-            doubts = 0;                                                                            \
+        while (binning.edges && near_edge > count / NEAR_EDGE_FRACTION) {                          \
+            near_edge = 0;                                                                         \
             for (int at = 0; at < count; ++at) {                                                   \
-                const so_doubt half =                                                              \
-                    so_halve_##E(&rule, values[at], (so_doubt){bins[at], highs[at]});              \
+                const so_bin_range half =                                                          \
+                    so_bisect_##E(&binning, values[at], (so_bin_range){bins[at], highs[at]});      \
                 bins[at] = half.low;                                                               \
                 highs[at] = half.high;                                                             \
-                doubts += half.low < half.high;                                                    \
+                near_edge += half.low < half.high;                                                 \
             }                                                                                      \
         }                                                                                          \
-        for (int at = 0; doubts && at < count; ++at)                                               \
+        for (int at = 0; near_edge && at < count; ++at)                                            \
             if (bins[at] < highs[at]) {                                                            \
-                bins[at] = so_decide_##E(&rule, values[at], (so_doubt){bins[at], highs[at]});      \
-                --doubts;                                                                          \
+                bins[at] =                                                                         \
+                    so_search_bin_##E(&binning, values[at], (so_bin_range){bins[at], highs[at]});  \
+                --near_edge;                                                                       \
             }                                                                                      \
         for (int at = 0; at < count; ++at)                                                         \
             bins[at] |= outside[at];                                                               \
@@ -101,14 +107,14 @@ static void find(int32_t *bins, counting *state, int64_t first, int count) {
 
 /* ---- Tasks ---- */
 
-static void raise_to(uint64_t *mark, uint64_t value) {
+static void raise_to(uint64_t *bits_to_sort, uint64_t value) {
     for (uint64_t seen = 0; seen < value;)
-        if (__atomic_compare_exchange_n(mark, &seen, value, false, __ATOMIC_RELAXED,
+        if (__atomic_compare_exchange_n(bits_to_sort, &seen, value, false, __ATOMIC_RELAXED,
                                         __ATOMIC_RELAXED))
             break;
 }
 
-/* Keeps extremes for each place in a batch, as a running one would not vectorise. */
+/* Keeps extremes for each position in a batch, as one running minimum would not vectorise. */
 SO_VECTORISED static void extremes_task(int64_t first, int64_t last, void *memory) {
     counting *state = memory;
     double values[BATCH];
@@ -186,31 +192,31 @@ SO_CPU_TASK(add_up_task, counting, add_up)
 
 /* ---- The step ---- */
 
-static scatterops_status settle_edges(so_call *call, counting *state) {
+static scatterops_status write_or_check_edges(so_call *call, counting *state) {
     const scatterops_bins *bins = &state->job.bins;
     if (bins->spacing == SCATTEROPS_FOUND_RANGE)
         SO_TRY(
             so_cpu_for(call, state->job.samples.rows, SO_ELEMENTS_PER_TASK, extremes_task, state));
     const so_spacing spacing = so_spacing_of(bins, &state->found);
     for (int64_t at = 0; at <= bins->count; ++at) {
-        const so_finding finding = so_settle_edge(bins, &spacing, at);
-        if (finding.kind)
-            return so_fail_finding(call->label, finding);
+        const so_index_error error = so_write_or_check_edge(bins, &spacing, at);
+        if (error.kind)
+            return so_fail_index(call->label, error);
     }
     return SCATTEROPS_OK;
 }
 
-static so_finding first_bad_id(const so_bin_job *job) {
+static so_index_error first_bad_id(const so_bin_job *job) {
     for (int64_t at = 0;; ++at) {
         int64_t id = 0;
         load_int64_t(&id, &job->samples, at, 1);
-        const so_finding finding = so_judge_id(id, at, job->bins.count);
-        if (finding.kind || at + 1 == job->samples.rows)
-            return finding;
+        const so_index_error error = so_check_id(id, at, job->bins.count);
+        if (error.kind || at + 1 == job->samples.rows)
+            return error;
     }
 }
 
-scatterops_status so_cpu_bin(so_call *call, const so_bin_job *job) {
+scatterops_status so_cpu_bin_samples(so_call *call, const so_bin_job *job) {
     const int64_t length = job->samples.rows;
     const int64_t count = job->bins.count;
     const bool copied = count <= FEW_BINS && length >= SO_ELEMENTS_PER_TASK;
@@ -218,20 +224,21 @@ scatterops_status so_cpu_bin(so_call *call, const so_bin_job *job) {
     counting state = {.job = *job,
                       .parts = so_max(1, so_min(call->context->threads, most_parts)),
                       .copy_bits = copied ? COPY_BITS : 0};
-    /* A line more, so that no two threads write to one. */
+    /* One cache line is added, so that no two threads write to the same one. */
     state.table_length =
-        ((count + 1) << state.copy_bits) + SO_LINE_BYTES / (int64_t)sizeof(int64_t);
+        ((count + 1) << state.copy_bits) + SO_CACHE_LINE_BYTES / (int64_t)sizeof(int64_t);
     if (!job->ids)
-        state.tables = so_take(call, state.parts * state.table_length * (int64_t)sizeof(int64_t));
+        state.tables =
+            so_take_workspace(call, state.parts * state.table_length * (int64_t)sizeof(int64_t));
     if (call->sizing)
         return SCATTEROPS_OK;
     if (job->bins.edges)
-        SO_TRY(settle_edges(call, &state));
+        SO_TRY(write_or_check_edges(call, &state));
     if (job->ids)
         return so_cpu_for(call, length, SO_ELEMENTS_PER_TASK, ids_task, &state);
     SO_TRY(so_cpu_for(call, state.parts, 1, count_task, &state));
     if (state.bad)
-        return so_fail_finding(call->label, first_bad_id(job));
+        return so_fail_index(call->label, first_bad_id(job));
     return job->counts ? so_cpu_for(call, count, SO_ELEMENTS_PER_TASK, add_up_task, &state)
                        : SCATTEROPS_OK;
 }

@@ -4,7 +4,7 @@
 enum { ENTRIES_PER_TASK = SO_ELEMENTS_PER_TASK / 4, BATCH = 32 };
 
 typedef struct probe {
-    int64_t slot; /* at which to start, or -1 for an entry that takes no part */
+    int64_t slot; /* the first slot to probe, or -1 for an entry that is skipped */
     uint32_t claim;
 } probe;
 
@@ -19,7 +19,7 @@ static inline probe probe_of(const so_numbering *numbering, int64_t entry) {
     }
     const bool takes_part = so_is_unmasked(job, entry) && !(negative && job->skips_negative);
     return (probe){takes_part ? so_first_slot(numbering, hash) : -1,
-                   so_claim(numbering, entry, hash)};
+                   so_slot_value(numbering, entry, hash)};
 }
 
 static inline bool exchange(uint32_t *word, uint32_t *seen, int64_t value) {
@@ -32,13 +32,13 @@ static inline int64_t find_owner(const so_numbering *numbering, int64_t entry, p
         uint32_t seen = __atomic_load_n(&numbering->table[slot], __ATOMIC_RELAXED);
         if (!seen && exchange(&numbering->table[slot], &seen, start.claim))
             return entry;
-        const int64_t owner = so_match(numbering, seen, start.claim);
+        const int64_t owner = so_matching_owner(numbering, seen, start.claim);
         if (owner >= 0)
             return owner;
     }
 }
 
-/* Asks for a batch of slots before it needs the first. */
+/* Prefetches the slots of a whole batch before it probes the first. */
 static inline void insert(so_numbering numbering, int64_t first, int64_t last) {
     for (; first < last; first += BATCH) {
         const int64_t count = so_min(BATCH, last - first);
@@ -59,7 +59,7 @@ static inline void insert(so_numbering numbering, int64_t first, int64_t last) {
     }
 }
 
-/* The usual keys get a loop of their own, in which their layout is known. */
+/* Dense int64 keys get their own inlined copy of the loop, in which their layout is constant. */
 static __attribute__((flatten)) void insert_task(int64_t first, int64_t last, void *state) {
     so_numbering numbering = *(const so_numbering *)state;
     scatterops_array *keys = &numbering.job.keys;
@@ -82,7 +82,8 @@ static void merge(const scatterops_array *keys, int32_t *to, const int32_t *from
     }
 }
 
-/* Sorts the first entries by key, between the two halves of the table, which is done with. */
+/* Merge-sorts the first entries by key. The hash table is no longer needed, and its two halves are
+ * the buffers. */
 static void renumber_by_value(const so_numbering *numbering) {
     const int64_t count = numbering->numbers[numbering->length];
     int32_t *firsts = (int32_t *)numbering->table;
@@ -102,24 +103,24 @@ static void renumber_by_value(const so_numbering *numbering) {
         numbering->numbers[firsts[number]] = (int32_t)number;
 }
 
-/* Voxels get a loop of their own, in which most of the options are known. */
-static __attribute__((flatten)) void label_task(int64_t first, int64_t last, void *state) {
+/* Voxels get their own inlined copy of the loop, in which most options are constant. */
+static __attribute__((flatten)) void write_ids_task(int64_t first, int64_t last, void *state) {
     const so_numbering numbering = *(const so_numbering *)state;
     const so_number_job *job = &numbering.job;
     if (first == 0)
-        so_label(&numbering, first++);
-    if (!job->distinct.data && !job->frames.offsets.data && job->ids.wide)
+        so_write_numbering(&numbering, first++);
+    if (!job->distinct.data && !job->frames.offsets.data && job->ids.is_int64)
         for (; first < so_min(last, numbering.length); ++first)
-            so_label_entry(&numbering, first);
+            so_write_entry_id(&numbering, first);
     for (; first < last; ++first)
-        so_label(&numbering, first);
+        so_write_numbering(&numbering, first);
 }
 
-scatterops_status so_cpu_number(so_call *call, const so_number_job *job) {
+scatterops_status so_cpu_number_keys(so_call *call, const so_number_job *job) {
     const so_numbering numbering = so_take_numbering(call, job);
     if (call->sizing)
         return SCATTEROPS_OK;
-    SO_TRY(so_cpu_locate(call, &job->locate));
+    SO_TRY(so_cpu_locate_points(call, &job->locate));
     memset(numbering.table, 0, (size_t)so_cleared_bytes(&numbering));
     SO_TRY(so_cpu_for(call, numbering.length, ENTRIES_PER_TASK, insert_task, &numbering));
     numbering.owners[numbering.length] = -1;
@@ -131,6 +132,7 @@ scatterops_status so_cpu_number(so_call *call, const so_number_job *job) {
     if (job->sorted)
         renumber_by_value(&numbering);
     for (int64_t at = 0, total = 0; job->frames.offsets.data && at <= job->frames.count; ++at)
-        job->offsets[at] = total += so_kept_at(&numbering, at);
-    return so_cpu_for(call, so_label_count(&numbering), ENTRIES_PER_TASK, label_task, &numbering);
+        job->offsets[at] = total += so_kept_in_frame_before(&numbering, at);
+    return so_cpu_for(call, so_numbering_items(&numbering), ENTRIES_PER_TASK, write_ids_task,
+                      &numbering);
 }

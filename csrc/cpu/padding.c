@@ -9,7 +9,8 @@ static void copy_row(const scatterops_array *src, char *to, int64_t row, int64_t
     if (src->inner_stride != 1) {
         for (int64_t at = 0; at < src->inner; ++at)
             memcpy(to + at * bytes, from + at * src->inner_stride * bytes, (size_t)bytes);
-    } else if (so_within(last, SHORT_ROW_BYTES)) { /* a call would take longer than the copy */
+        /* calling memcpy would take longer than the copy */
+    } else if (so_within(last, SHORT_ROW_BYTES)) {
         for (int64_t at = 0; at < last + CHUNK_BYTES; at += CHUNK_BYTES)
             memcpy(to + so_min(at, last), from + so_min(at, last), CHUNK_BYTES);
     } else {
@@ -17,12 +18,12 @@ static void copy_row(const scatterops_array *src, char *to, int64_t row, int64_t
     }
 }
 
-/* Asks for both ends of the row of a later place, which is likely to be kept too. */
-SO_PREFETCHER look_ahead(const so_pad_job *job, so_span span, int64_t slot, int64_t bytes) {
+/* Prefetches the start and end of the row at a later place, which is likely to be kept too. */
+SO_PREFETCHER prefetch_ahead(const so_pad_job *job, so_span span, int64_t slot, int64_t bytes) {
     if (span.start + slot + ROWS_AHEAD >= job->lists.length)
         return;
     const char *row = (const char *)job->src.data +
-                      so_member(job, span, slot + ROWS_AHEAD) * job->src.row_stride * bytes;
+                      so_listed_entry(job, span, slot + ROWS_AHEAD) * job->src.row_stride * bytes;
     __builtin_prefetch(row);
     __builtin_prefetch(row + (job->src.inner - 1) * job->src.inner_stride * bytes);
 }
@@ -45,8 +46,8 @@ static void pad_group(const so_pad_job *job, int64_t group, so_span span) {
     const int64_t row_bytes = job->src.inner * bytes;
     char *to = (char *)job->out.data + group * job->capacity * row_bytes;
     for (int64_t slot = 0; slot < span.count; ++slot, to += row_bytes) {
-        look_ahead(job, span, slot, bytes);
-        copy_row(&job->src, to, so_member(job, span, slot), bytes);
+        prefetch_ahead(job, span, slot, bytes);
+        copy_row(&job->src, to, so_listed_entry(job, span, slot), bytes);
     }
     write_padding(job, to, (size_t)((job->capacity - span.count) * row_bytes));
 }
@@ -56,12 +57,12 @@ static void pad_group(const so_pad_job *job, int64_t group, so_span span) {
     static void average_##name(const so_pad_job *job, int64_t group, so_span span) {               \
         const scatterops_array *src = &job->src;                                                   \
         for (int64_t slot = 0; slot < span.count; ++slot)                                          \
-            look_ahead(job, span, slot, sizeof(T));                                                \
+            prefetch_ahead(job, span, slot, sizeof(T));                                            \
         for (int64_t column = 0; column < src->inner; ++column) {                                  \
             double sum = 0;                                                                        \
             for (int64_t slot = 0; slot < span.count; ++slot)                                      \
                 sum += (double)widen(                                                              \
-                    ((const T *)src->data)[so_member(job, span, slot) * src->row_stride +          \
+                    ((const T *)src->data)[so_listed_entry(job, span, slot) * src->row_stride +    \
                                            column * src->inner_stride]);                           \
             ((T *)job->out.data)[group * src->inner + column] =                                    \
                 (T)narrow((A)(sum / (double)so_max(span.count, 1)));                               \
@@ -74,32 +75,35 @@ static inline void finish_group(const so_pad_job *job, int64_t group) {
 #define NUMBER(NAME, name, ...) [SCATTEROPS_##NAME] = average_##name,
     static void (*const averages[])(const so_pad_job *, int64_t, so_span) = {SO_NUMBERS(NUMBER)};
 #undef NUMBER
-    so_describe(job, group);
+    so_write_count_and_coords(job, group);
     if (job->mean)
         averages[job->src.dtype](job, group, so_span_of(job, group));
     else if (job->out.data)
         pad_group(job, group, so_span_of(job, group));
 }
 
-typedef struct dealing {
+typedef struct round_robin {
     so_pad_job job;
-    int64_t hands, groups; /* at a time */
-} dealing;
+    int64_t tasks, groups; /* `groups` is the number in one batch */
+} round_robin;
 
-/* Groups are dealt round, as the early ones are the fuller in order of first appearance. */
-static inline void finish_hand(const dealing *deal, int64_t hand) {
-    const int64_t size = deal->job.lists.size;
-    const int64_t bytes = deal->job.capacity * so_row_bytes(&deal->job.out);
-    for (int64_t first = hand * deal->groups; first < size; first += deal->hands * deal->groups) {
-        const int64_t last = so_min(first + deal->groups, size);
-        if (pads_with_zeros(&deal->job))
-            memset((char *)deal->job.out.data + first * bytes, 0, (size_t)((last - first) * bytes));
+/* Tasks take batches of groups in turn. Voxels that appear early have the most points, so
+ * consecutive ranges would be unbalanced. */
+static inline void pad_batches(const round_robin *split, int64_t task) {
+    const int64_t size = split->job.lists.size;
+    const int64_t bytes = split->job.capacity * so_row_bytes(&split->job.out);
+    for (int64_t first = task * split->groups; first < size;
+         first += split->tasks * split->groups) {
+        const int64_t last = so_min(first + split->groups, size);
+        if (pads_with_zeros(&split->job))
+            memset((char *)split->job.out.data + first * bytes, 0,
+                   (size_t)((last - first) * bytes));
         for (int64_t group = first; group < last; ++group)
-            finish_group(&deal->job, group);
+            finish_group(&split->job, group);
     }
 }
 
-SO_CPU_TASK(pad_task, dealing, finish_hand)
+SO_CPU_TASK(pad_task, round_robin, pad_batches)
 
 scatterops_status so_cpu_pad(so_call *call, const so_pad_job *job) {
     if (call->sizing)
@@ -107,14 +111,14 @@ scatterops_status so_cpu_pad(so_call *call, const so_pad_job *job) {
     so_cpu_will_fill(&job->out);
     const int64_t elements = so_max(1, job->out.rows * job->out.inner);
     const int64_t groups = so_ceil_div(SO_ELEMENTS_PER_TASK, elements);
-    const int64_t hands = so_min(call->context->threads, job->lists.size / groups);
-    const dealing deal = {*job, so_max(hands, 1), groups};
-    return so_cpu_for(call, deal.hands, 1, pad_task, &deal);
+    const int64_t tasks = so_min(call->context->threads, job->lists.size / groups);
+    const round_robin split = {*job, so_max(tasks, 1), groups};
+    return so_cpu_for(call, split.tasks, 1, pad_task, &split);
 }
 
-SO_CPU_TASK(place_task, so_place_job, so_place)
+SO_CPU_TASK(place_task, so_ranks_to_rows_job, so_rank_to_row)
 
-scatterops_status so_cpu_place(so_call *call, const so_place_job *job) {
+scatterops_status so_cpu_ranks_to_rows(so_call *call, const so_ranks_to_rows_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
     return so_cpu_for(call, job->entries.length, SO_ELEMENTS_PER_TASK, place_task, job);

@@ -4,21 +4,21 @@
 
 enum { BLOCKS_PER_TASK = SO_ELEMENTS_PER_TASK * 4 / SO_CHUNK_BYTES };
 
-/* Elements of a pair that lie at even steps. */
+/* Elements of a pair that have one stride in the target, and one in the source. */
 typedef struct run {
-    so_ends ends;
+    so_addresses addresses;
     so_dim dim;
 } run;
 
 #define EACH(D, T, result)                                                                         \
     for (int64_t at = 0; dense && at < part.dim.size; ++at) {                                      \
-        void *const to = (D *)part.ends.to + at;                                                   \
-        const T from = ((const T *)part.ends.from)[at];                                            \
+        void *const to = (D *)part.addresses.to + at;                                              \
+        const T from = ((const T *)part.addresses.from)[at];                                       \
         *(D *)to = (D)(result);                                                                    \
     }                                                                                              \
     for (int64_t at = 0; !dense && at < part.dim.size; ++at) {                                     \
-        void *const to = (D *)(part.ends.to + at * part.dim.dst_stride);                           \
-        const T from = *(const T *)(part.ends.from + at * part.dim.src_stride);                    \
+        void *const to = (D *)(part.addresses.to + at * part.dim.dst_stride);                      \
+        const T from = *(const T *)(part.addresses.from + at * part.dim.src_stride);               \
         *(D *)to = (D)(result);                                                                    \
     }
 #define NUMBER(NAME, name, T, A, widen, narrow)                                                    \
@@ -37,7 +37,7 @@ SO_NUMBERS(NUMBER) /* NOLINT(bugprone-macro-parentheses,*-cognitive-complexity) 
 #undef NUMBER
 #undef EACH
 
-static void transfer_run(const so_pair_work *work, const so_pair *pair, run part) {
+static void process_run(const so_pair_work *work, const so_pair *pair, run part) {
 #define NUMBER(NAME, name, ...) [SCATTEROPS_##NAME] = combine_##name,
     static void (*const combine[])(const so_pair_work *, const so_pair *, run,
                                    bool) = {SO_NUMBERS(NUMBER)};
@@ -49,46 +49,46 @@ static void transfer_run(const so_pair_work *work, const so_pair *pair, run part
         return;
     }
     if (dense) {
-        memcpy(part.ends.to, part.ends.from, (size_t)(part.dim.size * pair->dst_bytes));
+        memcpy(part.addresses.to, part.addresses.from, (size_t)(part.dim.size * pair->dst_bytes));
         return;
     }
 #define WIDTH(bytes)                                                                               \
     for (int64_t at = 0; pair->dst_bytes == (bytes) && at < part.dim.size; ++at)                   \
-        memcpy(part.ends.to + at * part.dim.dst_stride, part.ends.from + at * part.dim.src_stride, \
-               bytes);
+        memcpy(part.addresses.to + at * part.dim.dst_stride,                                       \
+               part.addresses.from + at * part.dim.src_stride, bytes);
     SO_WIDTHS(WIDTH)
 #undef WIDTH
 }
 
-static void transfer_piece(const so_pair_table *table, const so_pair *pair, so_piece piece) {
+static void process_range(const so_pair_table *table, const so_pair *pair, so_element_range range) {
     const so_dim whole = {pair->length, pair->dst_bytes, pair->src_bytes};
     const so_dim inner = pair->dims ? table->slots[pair->first_dim].dim : whole;
-    while (piece.count > 0) {
-        run part = {so_ends_of(pair, table->slots, piece.first), inner};
-        part.dim.size = so_min(piece.count, inner.size - piece.first % inner.size);
-        transfer_run(&table->work, pair, part);
-        piece.first += part.dim.size;
-        piece.count -= part.dim.size;
+    while (range.count > 0) {
+        run part = {so_addresses_of(pair, table->slots, range.first), inner};
+        part.dim.size = so_min(range.count, inner.size - range.first % inner.size);
+        process_run(&table->work, pair, part);
+        range.first += part.dim.size;
+        range.count -= part.dim.size;
     }
 }
 
-/* Takes a pair's pieces in all of its blocks at once. */
-static void transfer_task(int64_t first, int64_t last, void *state) {
+/* Processes each pair's elements in all of the task's blocks at once. */
+static void pairs_task(int64_t first, int64_t last, void *state) {
     const so_pair_table *table = state;
-    uint32_t bundle_start = 0;
+    uint32_t group_start = 0;
     for (int at = so_first_pair(&table->work, table->slots, (uint32_t)first), opening = at;
          at < table->work.pairs; ++at) {
         const so_pair *pair = &table->slots[at].pair;
         if (at > opening && table->slots[at - 1].pair.end_block != pair->end_block)
-            bundle_start = table->slots[at - 1].pair.end_block;
-        if (bundle_start >= last)
+            group_start = table->slots[at - 1].pair.end_block;
+        if (group_start >= last)
             break;
-        const int64_t start = so_piece_of(pair, (uint32_t)first).first;
-        const int64_t end = so_min(so_piece_of(pair, (uint32_t)last).first, pair->length);
-        transfer_piece(table, pair, (so_piece){start, end - start});
+        const int64_t start = so_block_range(pair, (uint32_t)first).first;
+        const int64_t end = so_min(so_block_range(pair, (uint32_t)last).first, pair->length);
+        process_range(table, pair, (so_element_range){start, end - start});
     }
 }
 
-scatterops_status so_cpu_transfer(so_call *call, const so_pair_table *table) {
-    return so_cpu_for(call, table->work.blocks, BLOCKS_PER_TASK, transfer_task, table);
+scatterops_status so_cpu_copy_or_add_pairs(so_call *call, const so_pair_table *table) {
+    return so_cpu_for(call, table->work.blocks, BLOCKS_PER_TASK, pairs_task, table);
 }

@@ -6,7 +6,7 @@ typedef struct counting {
     so_ids out;
 } counting;
 
-/* Turns each count into that of the earlier chunks. */
+/* Replaces each chunk's count by the total of the earlier chunks. */
 static void total_task(int64_t first, int64_t last, void *state) {
     const so_digits *digits = state;
     for (int64_t id = first; id < last; ++id) {

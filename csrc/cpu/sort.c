@@ -1,7 +1,7 @@
 /* A radix sort of ids, whose cost does not depend on the number of groups. */
 #include "cpu/digits.h"
 
-enum { MAX_DIGIT_BITS = 11, PLACES_AHEAD = SO_LINE_BYTES / sizeof(int32_t) };
+enum { MAX_DIGIT_BITS = 11, PLACES_AHEAD = SO_CACHE_LINE_BYTES / sizeof(int32_t) };
 
 typedef struct sort_pass {
     so_digits digits;
@@ -19,13 +19,13 @@ static void find_starts(const so_digits *digits) {
         }
 }
 
-/* Each digit is a stream of writes. They are too many for the processor to see ahead by itself. */
+/* Each digit is a separate stream of writes. They are too many for the hardware prefetcher. */
 static void place_task(int64_t first, int64_t last, void *state) {
     const so_digits digits = ((const sort_pass *)state)->digits;
     const so_ids to_ids = ((const sort_pass *)state)->to.group;
     int32_t *to_entries = ((const sort_pass *)state)->to.entry.data;
     const int32_t *entries = digits.from.entry.data;
-    const int64_t id_bytes = to_ids.wide ? sizeof(int64_t) : sizeof(int32_t);
+    const int64_t id_bytes = to_ids.is_int64 ? sizeof(int64_t) : sizeof(int32_t);
     for (int64_t chunk = first; chunk < last; ++chunk) {
         int32_t *next = so_counts_of(&digits, chunk);
         const int64_t end = so_chunk_start(&digits, chunk + 1);
@@ -41,27 +41,27 @@ static void place_task(int64_t first, int64_t last, void *state) {
     }
 }
 
-static void take_buffers(so_call *call, so_entries *runs, bool wide) {
-    runs->group = so_take_ids(call, runs->length, wide);
+static void take_buffers(so_call *call, so_entries *runs, bool is_int64) {
+    runs->group = so_take_ids(call, runs->length, is_int64);
     runs->entry = so_take_ids(call, runs->length, false);
 }
 
 scatterops_status so_cpu_sort(so_call *call, so_sort_job *job) {
     so_entries *runs = &job->runs;
-    const bool wide = so_sorts_wide(job);
-    const int bits = so_id_bits(runs->size, wide);
+    const bool is_int64 = so_sorts_int64(job);
+    const int bits = so_id_bits(runs->size, is_int64);
     const int passes = (int)so_ceil_div(bits, MAX_DIGIT_BITS);
     const so_entries given = {.length = runs->length, .size = runs->size, .group = job->ids};
     sort_pass pass = {.digits = so_take_digits(call, given, (int)so_ceil_div(bits, passes))};
     so_entries spare = *runs;
     if (!runs->offsets)
-        take_buffers(call, runs, wide);
+        take_buffers(call, runs, is_int64);
     if (passes > 1)
-        take_buffers(call, &spare, wide);
+        take_buffers(call, &spare, is_int64);
     if (call->sizing)
         return SCATTEROPS_OK;
     SO_TRY(so_cpu_check_ids(call, &given));
-    so_cpu_will_write(call->context->workspace, call->taken);
+    so_cpu_will_write(call->context->workspace, call->workspace_used);
     if (runs->offsets)
         so_cpu_copy_ids(job->copy, job->ids, runs->length);
     for (int left = passes; left > 0; --left) {

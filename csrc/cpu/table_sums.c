@@ -4,8 +4,8 @@
 
 #include "cpu/tables.h"
 
-/* The cell for each accumulator, and what adds nothing to it. For floats that is the negative zero,
- * which so marks a row to leave alone. */
+/* The cell type for each accumulator, and its initial value. For floats that is -0.0, which any
+ * addition but of -0.0 changes. So a cell that still holds it marks an old value to leave alone. */
 typedef double cell_float;
 typedef double cell_double;
 typedef int64_t cell_int64_t;
@@ -19,7 +19,7 @@ typedef int64_t cell_int64_t;
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types */
 
 #define DEFINE_ADD(NAME, name, T, A, widen, narrow)                                                \
-    SO_DEFINE_ENTER(add_##name, T, A, widen, cell_##A, NOTHING(A), *cell += value, *cell += 1)
+    SO_DEFINE_TABLE_TASK(add_##name, T, A, widen, cell_##A, NOTHING(A), *cell += value, *cell += 1)
 
 #define DEFINE_FINISH(NAME, name, T, A, widen, narrow)                                             \
     static inline cell_##A total_##name(const so_tables *all, int64_t at) {                        \

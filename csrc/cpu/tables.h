@@ -1,6 +1,6 @@
-/* Reduces narrow rows without a sort. Each chunk of the entries has a table of its own, and the
- * tables are then combined in order. The chunks follow from the shapes, so threads change no bit.
- */
+/* Reduces narrow rows without a sort. Each chunk of the entries is reduced into a private table
+ * with a cell for each output element, and the tables are then combined in order. The chunks depend
+ * only on the shapes, so the number of threads does not change the result. */
 #ifndef SO_CPU_TABLES_H
 #define SO_CPU_TABLES_H
 
@@ -8,30 +8,31 @@
 #include "cpu/cpu.h"
 
 typedef struct so_tables {
-    so_accumulate_job job;
+    so_unsorted_reduce_job job;
     int64_t count;
     int64_t width; /* cells for a group: its elements and, for a mean, its count */
-    int64_t cells; /* in a table, which shares no cache line with the next */
+    int64_t cells; /* in a table, rounded up so that no two tables share a cache line */
     void *memory;
     bool bad_id;
 } so_tables;
 
 /* The tasks take an so_tables. */
 typedef struct so_table_tasks {
-    scatterops_task enter;  /* by chunk, for the type of src */
-    scatterops_task finish; /* by group, for the type of out */
+    scatterops_task reduce_chunks; /* over chunks, for the type of src */
+    scatterops_task finish;        /* over groups, for the type of out */
     int64_t cell_bytes;
 } so_table_tasks;
 
 /* By number type. */
 extern const so_table_tasks so_sum_tasks[];
-extern const so_table_tasks so_choice_tasks[][SO_REDUCE_COUNT];
+extern const so_table_tasks so_min_max_tasks[][SO_REDUCE_COUNT];
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and statements */
 
-/* Defines a task that enters its chunks. `take` has an element's `cell`, `value` and `row`, and
- * `count_it` has the cell after them, for a mean. */
-#define SO_DEFINE_ENTER(function, T, A, widen, Cell, blank, take, count_it)                        \
+/* Defines a task that reduces its chunks into their tables. The statement `update_cell` can use an
+ * element's `cell`, `value` and `row`. For a mean, `update_count` then runs with `cell` at the
+ * group's count. */
+#define SO_DEFINE_TABLE_TASK(function, T, A, widen, Cell, blank, update_cell, update_count)        \
     static inline __attribute__((always_inline)) bool function##_rows(                             \
         const so_tables *all, int64_t chunk, int64_t outers, int64_t inners, bool mean) {          \
         const scatterops_array src = all->job.src;                                                 \
@@ -55,10 +56,10 @@ extern const so_table_tasks so_choice_tasks[][SO_REDUCE_COUNT];
                     const A value =                                                                \
                         alpha *                                                                    \
                         (A)widen(from[outer * src.outer_stride + inner * src.inner_stride]);       \
-                    take;                                                                          \
+                    update_cell;                                                                   \
                 }                                                                                  \
             if (mean)                                                                              \
-                count_it;                                                                          \
+                update_count;                                                                      \
         }                                                                                          \
         return true;                                                                               \
     }                                                                                              \

@@ -1,5 +1,5 @@
-/* Tuples of coordinates to ids, or straight to what they name. They go by in batches, a coordinate
- * at a time, and are all checked before anything is written. */
+/* Turns tuples of coordinates into ids, or gathers and scatters by them directly. Tuples are taken
+ * in batches, one coordinate at a time, and are all checked before anything is written. */
 #include "cpu/cpu.h"
 
 enum { BATCH = 256, TUPLES_PER_TASK = SO_ELEMENTS_PER_TASK / 4 };
@@ -10,10 +10,10 @@ static inline __attribute__((always_inline)) void take_column(int64_t *restrict 
                                                               const so_tuples *tuples, int64_t dim,
                                                               so_ids column, int count) {
     for (int at = 0; at < count; ++at)
-        places[at] = so_take_coord(tuples, dim ? places[at] : 0, dim, so_get(column, at));
+        places[at] = so_append_coord(tuples, dim ? places[at] : 0, dim, so_get(column, at));
 }
 
-/* Returns whether any is -1. */
+/* Ravels the coordinates of a batch of tuples, and returns whether any result is -1. */
 SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples *tuples,
                                       int64_t first, int count) {
     const scatterops_array *coords = &tuples->coords;
@@ -22,7 +22,7 @@ SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples 
         const so_ids column = {so_address(coords, 0, first, dim), coords->row_stride,
                                coords->dtype == SCATTEROPS_INT64};
         if (dim == 0 && column.stride == 1 && column.data)
-            take_column(places, tuples, 0, so_ids_at(column.data, column.wide), count);
+            take_column(places, tuples, 0, so_ids_at(column.data, column.is_int64), count);
         else
             take_column(places, tuples, dim, column, count);
     }
@@ -32,7 +32,8 @@ SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples 
     return all < 0;
 }
 
-/* Origins are evenly spaced along the innermost level of the grid. */
+/* Finds the rows that a batch of tuples names. Along the grid's innermost level, their origins are
+ * evenly spaced. */
 SO_VECTORISED static void find_rows(int64_t *restrict rows, const so_tuples *tuples, int64_t first,
                                     int count) {
     find_places(rows, tuples, first, count);
@@ -58,7 +59,7 @@ static void check_task(int64_t first, int64_t last, void *state) {
         if (!find_places(places, check->tuples, first, count))
             continue;
         for (int at = 0; at < count; ++at)
-            if (places[at] < 0 && so_judge_tuple(check->tuples, first + at).kind)
+            if (places[at] < 0 && so_check_coordinates(check->tuples, first + at).kind)
                 __atomic_store_n(&check->bad, true, __ATOMIC_RELAXED);
     }
 }
@@ -71,8 +72,8 @@ static scatterops_status run_checked(so_call *call, const so_tuples *tuples, int
     tuple_check check = {tuples, false};
     SO_TRY(so_cpu_for(call, tuples->coords.rows, TUPLES_PER_TASK, check_task, &check));
     for (int64_t tuple = 0; check.bad && tuple < tuples->coords.rows; ++tuple)
-        if (so_judge_tuple(tuples, tuple).kind)
-            return so_fail_finding(call->label, so_judge_tuple(tuples, tuple));
+        if (so_check_coordinates(tuples, tuple).kind)
+            return so_fail_index(call->label, so_check_coordinates(tuples, tuple));
     return so_cpu_for(call, count, grain, task, job);
 }
 
@@ -96,7 +97,7 @@ static void ravel_task(int64_t first, int64_t last, void *state) {
     EACH_ROW(&job->tuples, first, last, so_set(out, tuple, row))
 }
 
-scatterops_status so_cpu_ravel(so_call *call, const so_ravel_job *job) {
+scatterops_status so_cpu_ravel_tuples(so_call *call, const so_ravel_job *job) {
     return run_checked(call, &job->tuples, job->tuples.coords.rows, TUPLES_PER_TASK, ravel_task,
                        job);
 }
@@ -110,8 +111,8 @@ static words words_of(const scatterops_array *array) {
     return (words){array->data, array->row_stride * so_element_bytes(array->dtype)};
 }
 
-static void look_up_task(int64_t first, int64_t last, void *state) {
-    const so_look_up_job *job = state;
+static void gather_task(int64_t first, int64_t last, void *state) {
+    const so_tuple_gather_job *job = state;
     const words out = words_of(&job->out);
     const words src = words_of(&job->src);
 #define WIDTH(bytes)                                                                               \
@@ -122,11 +123,11 @@ static void look_up_task(int64_t first, int64_t last, void *state) {
 #undef WIDTH
 }
 
-scatterops_status so_cpu_look_up(so_call *call, const so_look_up_job *job) {
-    return run_checked(call, &job->tuples, job->out.rows, TUPLES_PER_TASK, look_up_task, job);
+scatterops_status so_cpu_gather_by_tuples(so_call *call, const so_tuple_gather_job *job) {
+    return run_checked(call, &job->tuples, job->out.rows, TUPLES_PER_TASK, gather_task, job);
 }
 
-static void scatter_entries(const so_line_job *job, int64_t first, int64_t last) {
+static void scatter_entries(const so_axis_scatter_job *job, int64_t first, int64_t last) {
     const words out = words_of(&job->out);
     const words src = words_of(&job->src);
 #define WIDTH(bytes)                                                                               \
@@ -143,9 +144,9 @@ static void scatter_entries(const so_line_job *job, int64_t first, int64_t last)
 #undef NUMBER
 }
 
-/* One thread takes a line's entries in order, while the line is still in its cache. */
-static void lines_task(int64_t first, int64_t last, void *state) {
-    const so_line_job *job = state;
+/* One thread copies a slice and applies its entries in order, while the slice is in its cache. */
+static void slices_task(int64_t first, int64_t last, void *state) {
+    const so_axis_scatter_job *job = state;
     const int64_t bytes = job->size * job->inner * so_row_bytes(&job->out);
     const int64_t entries = job->length * job->inner;
     const int64_t step = so_ceil_div(TUPLES_PER_TASK, job->size * job->inner);
@@ -160,9 +161,9 @@ static void lines_task(int64_t first, int64_t last, void *state) {
     }
 }
 
-scatterops_status so_cpu_scatter_lines(so_call *call, const so_line_job *job) {
+scatterops_status so_cpu_scatter_along_axis(so_call *call, const so_axis_scatter_job *job) {
     const int64_t grain = so_ceil_div(TUPLES_PER_TASK, so_max(job->size, job->length) * job->inner);
     if (!call->sizing)
         so_cpu_will_fill(&job->out);
-    return run_checked(call, &job->tuples, job->outer, grain, lines_task, job);
+    return run_checked(call, &job->tuples, job->outer, grain, slices_task, job);
 }

@@ -1,5 +1,6 @@
-/* Additions to global memory that give nothing back. In a kernel with a fence anywhere, as in
- * so_record, atomicAdd compiles to the kind that does, which is a third slower. */
+/* Atomic additions that return nothing (PTX `red`). In a kernel that has a fence anywhere, as
+ * so_record_fault does, atomicAdd compiles to the returning instruction, which is a third
+ * slower. */
 #ifndef SO_CUDA_ATOMIC_CUH
 #define SO_CUDA_ATOMIC_CUH
 

@@ -13,7 +13,7 @@ template <typename Algorithm>
 static scatterops_status so_run_cub(so_call *call, Algorithm algorithm) {
     size_t bytes = 0;
     SO_TRY(so_cuda_status(call->label, algorithm(nullptr, bytes)));
-    void *scratch = so_take(call, (int64_t)bytes);
+    void *scratch = so_take_workspace(call, (int64_t)bytes);
     return call->sizing ? SCATTEROPS_OK : so_cuda_status(call->label, algorithm(scratch, bytes));
 }
 
@@ -23,9 +23,9 @@ static auto so_values_of(Function function) {
     return thrust::make_transform_iterator(thrust::counting_iterator<int64_t>(0), function);
 }
 
-/* A block's tile of entries, seen through a window of ids: blockIdx.x is the tile, and blockIdx.y
- * the window. An id in the window has a digit of its own, while all lower ids share the first digit
- * and all higher ones the last. Entries in no group count as having the id `size`. */
+/* A tile of entries, prepared for CUB's block-wide radix rank. blockIdx.x selects the tile, and
+ * blockIdx.y a window of ids. Each id in the window has its own digit; all lower ids share the
+ * first digit, and all higher ones the last. Entries in no group count as having the id `size`. */
 template <int THREADS, int BITS>
 struct so_digit_tile {
     enum {
@@ -48,7 +48,8 @@ struct so_digit_tile {
         return dim3(so_blocks(of.length, entries), so_blocks(of.size + 1, window));
     }
 
-    /* The order that the ranker keeps: each warp has one stretch of the tile. */
+    /* The entry that a thread's item stands for. The ranker is stable if each warp has consecutive
+     * entries. */
     static __device__ uint32_t place(int item) {
         const uint32_t lane = threadIdx.x % SO_WARP;
         return blockIdx.x * entries + (threadIdx.x - lane) * items + item * SO_WARP + lane;
@@ -60,7 +61,7 @@ struct so_digit_tile {
         return blockIdx.y * window + digit - 1;
     }
 
-    __device__ __forceinline__ void load(const so_entries &from, so_recorder recorder) {
+    __device__ __forceinline__ void load(const so_entries &from, so_fault_recorder recorder) {
         int32_t places[items];
         int64_t ids[items];
 #pragma unroll
@@ -70,13 +71,13 @@ struct so_digit_tile {
         int bad = -1;
 #pragma unroll
         for (int at = items - 1; at >= 0; --at) {
-            bad = so_judge_id(ids[at], 0, from.size).kind ? places[at] : bad;
+            bad = so_check_id(ids[at], 0, from.size).kind ? places[at] : bad;
             const int32_t id = (int32_t)(so_within(ids[at], from.size) ? ids[at] : from.size);
             const int32_t digit = min(max(id - id_of(0), 0), digit_count - 1);
             digits[at] = place(at) < (uint32_t)from.length ? digit : digit_count - 1;
         }
         if (bad >= 0 && blockIdx.y == 0)
-            so_record(recorder, so_judge_id(so_get(from.group, bad), bad, from.size));
+            so_record_fault(recorder, so_check_id(so_get(from.group, bad), bad, from.size));
     }
 };
 

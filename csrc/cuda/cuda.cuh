@@ -15,19 +15,21 @@ scatterops_status so_cuda_status(const char *label, cudaError_t error);
 
 enum { SO_WARP = 32, SO_MAX_GRID_Y = 65535 };
 
-/* The threads that a processor holds. */
+/* The most threads that are resident on one SM. */
 #if __CUDA_ARCH__ == 750
-#define SO_MOST_THREADS 1024
+#define SO_MAX_THREADS_PER_SM 1024
 #elif __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10
-#define SO_MOST_THREADS 2048
+#define SO_MAX_THREADS_PER_SM 2048
 #else
-#define SO_MOST_THREADS 1536
+#define SO_MAX_THREADS_PER_SM 1536
 #endif
 
-/* Caps a kernel's registers so that a processor holds so many blocks, or as many as it can. */
-#define SO_RESIDENT(threads, blocks)                                                               \
-    __launch_bounds__(                                                                             \
-        threads, (blocks) * (threads) <= SO_MOST_THREADS ? (blocks) : SO_MOST_THREADS / (threads))
+/* Caps a kernel's registers so that `blocks` blocks fit on an SM, or as many as it has threads
+ * for. */
+#define SO_LAUNCH_BOUNDS(threads, blocks)                                                          \
+    __launch_bounds__(threads, (blocks) * (threads) <= SO_MAX_THREADS_PER_SM                       \
+                                   ? (blocks)                                                      \
+                                   : SO_MAX_THREADS_PER_SM / (threads))
 
 static inline cudaStream_t so_stream(const so_call *call) {
     return (cudaStream_t)call->context->stream;
@@ -37,20 +39,21 @@ static inline unsigned so_blocks(int64_t items, int64_t per_block) {
     return (unsigned)so_ceil_div(items, per_block);
 }
 
-static inline scatterops_status so_ask_device(so_call *call, cudaDeviceAttr question, int *answer) {
+static inline scatterops_status so_device_attribute(so_call *call, cudaDeviceAttr question,
+                                                    int *answer) {
     return so_cuda_status(call->label,
                           cudaDeviceGetAttribute(answer, question, call->context->device));
 }
 
 struct so_block {
     dim3 threads;
-    size_t shared_bytes; /* that the kernel does not declare itself */
+    size_t shared_bytes; /* dynamic shared memory */
     so_block(dim3 threads, size_t shared_bytes = 0)
         : threads(threads), shared_bytes(shared_bytes) {}
     so_block(unsigned threads) : so_block(dim3(threads)) {}
 };
 
-/* Does nothing while sizing, or for an empty grid. */
+/* Launches a kernel on the call's stream. Does nothing while sizing, or for an empty grid. */
 template <typename... Parameters>
 static scatterops_status so_launch(so_call *call, void (*kernel)(Parameters...), dim3 grid,
                                    so_block block, Parameters... parameters) {
@@ -62,7 +65,7 @@ static scatterops_status so_launch(so_call *call, void (*kernel)(Parameters...),
                                            block.shared_bytes, so_stream(call)));
 }
 
-/* Likewise while sizing, or for no memory. */
+/* Sets memory to zero. Does nothing while sizing, or for null. */
 static inline scatterops_status so_clear(so_call *call, void *memory, int64_t bytes) {
     if (call->sizing || !memory || bytes == 0)
         return SCATTEROPS_OK;
@@ -75,27 +78,28 @@ static __device__ __forceinline__ int64_t so_thread() {
 }
 
 /* Where a kernel reports a bad id. */
-struct so_recorder {
+struct so_fault_recorder {
     scatterops_fault *fault;
     const char *label; /* a host address, which is only stored */
 };
 
-static inline so_recorder so_recorder_of(const so_call *call) {
+static inline so_fault_recorder so_fault_recorder_of(const so_call *call) {
     return {call->context->fault, call->label};
 }
 
-/* Returns whether the finding is a fault. The first fault to claim the record is written to it. */
-static __device__ __forceinline__ bool so_record(so_recorder recorder, so_finding finding) {
-    if (!finding.kind)
+/* Returns whether there is an error. The first error to claim the fault record is written to it. */
+static __device__ __forceinline__ bool so_record_fault(so_fault_recorder recorder,
+                                                       so_index_error error) {
+    if (!error.kind)
         return false;
     scatterops_fault *fault = recorder.fault;
-    /* The record is across the bus, so only one of a warp's threads goes on to the atomic. */
+    /* The record is in host memory, where atomics are slow. So only one thread of a warp tries. */
     const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
     if (!fault || thread % SO_WARP + 1 != __ffs(__activemask()) ||
         *(volatile int32_t *)&fault->claimed || atomicCAS(&fault->claimed, 0, 1))
         return true;
     fault->label = recorder.label;
-    fault->finding = finding;
+    fault->error = error;
     __threadfence_system();
     *(volatile int32_t *)&fault->ready = 1;
     return true;

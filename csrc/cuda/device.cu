@@ -72,7 +72,7 @@ scatterops_status so_cuda_unpin(const char *label, void *memory) {
     return so_cuda_status(label, cudaFreeHost(memory));
 }
 
-scatterops_status so_cuda_copy(so_call *call, void *to, const void *from, int64_t bytes) {
+scatterops_status so_cuda_copy_bytes(so_call *call, void *to, const void *from, int64_t bytes) {
     if (call->sizing)
         return SCATTEROPS_OK;
     return so_cuda_status(call->label,

@@ -1,24 +1,25 @@
-/* Joins the ends of edges, reduces across them by the tile kernel, and takes dot products. */
+/* Message passing: copying the edges, the tile kernel for weighted SpMM, and SDDMM. */
 #include "cuda/tiles.cuh"
 
-struct dot_plan {
-    so_rows out, own, x;
+struct sddmm_plan {
+    so_rows out, at_dst, x;
     so_entries runs;
     const int32_t *neighbours;
-    int64_t x_rows, heads, packs; /* in a head */
-    int lane_bits;                /* of the threads that share a product */
+    int64_t x_rows, heads, packs; /* `packs` is those of one head */
+    int lane_bits;                /* log2 of the threads that share one dot product */
 };
 
 /* ---- Kernels ---- */
 
-static __global__ void join(const __grid_constant__ so_join_job job, so_recorder recorder) {
+static __global__ void copy_edges(const __grid_constant__ so_copy_edges_job job,
+                                  so_fault_recorder recorder) {
     if (so_thread() < job.ends[0].length)
-        so_record(recorder, so_join(&job, so_thread()));
+        so_record_fault(recorder, so_copy_edge(&job, so_thread()));
 }
 
-/* Edges go in sorted order, so that one of their two rows is in the cache. */
+/* Edges are visited in order of their targets, so that the target's row is usually in the cache. */
 template <typename Number, int V>
-static __global__ void __launch_bounds__(SO_BLOCK) dot(const __grid_constant__ dot_plan plan) {
+static __global__ void __launch_bounds__(SO_BLOCK) sddmm(const __grid_constant__ sddmm_plan plan) {
     typedef so_stored<Number, V> pack;
     const int lanes = 1 << plan.lane_bits, lane = threadIdx.x & (lanes - 1);
     const uint64_t item = so_thread() >> plan.lane_bits;
@@ -29,21 +30,21 @@ static __global__ void __launch_bounds__(SO_BLOCK) dot(const __grid_constant__ d
     const int32_t edge = exists ? ((const int32_t *)plan.runs.entry.data)[place] : -1;
     const int64_t packs =
         so_within(group, plan.runs.size) && so_within(row, plan.x_rows) ? plan.packs : 0;
-    const char *own = so_address(plan.own, 0, group, head * plan.packs);
+    const char *at_dst = so_address(plan.at_dst, 0, group, head * plan.packs);
     const char *x = so_address(plan.x, 0, row, head * plan.packs);
     typename Number::accumulator sum = 0;
 #pragma unroll 1
-    for (int64_t first = lane; first < packs; first += lanes * SO_DOT_BATCH) {
-        pack a[SO_DOT_BATCH] = {}, b[SO_DOT_BATCH] = {};
+    for (int64_t first = lane; first < packs; first += lanes * SO_SDDMM_BATCH) {
+        pack a[SO_SDDMM_BATCH] = {}, b[SO_SDDMM_BATCH] = {};
 #pragma unroll
-        for (int at = 0; at < SO_DOT_BATCH; ++at) {
+        for (int at = 0; at < SO_SDDMM_BATCH; ++at) {
             if (first + at * lanes < packs) {
-                a[at] = so_load<pack>(own + (first + at * lanes) * plan.own.pack_stride);
+                a[at] = so_load<pack>(at_dst + (first + at * lanes) * plan.at_dst.pack_stride);
                 b[at] = so_load<pack>(x + (first + at * lanes) * plan.x.pack_stride);
             }
         }
 #pragma unroll
-        for (int at = 0; at < SO_DOT_BATCH * V; ++at)
+        for (int at = 0; at < SO_SDDMM_BATCH * V; ++at)
             sum += Number::widen(a[at / V].at[at % V]) * Number::widen(b[at / V].at[at % V]);
     }
     for (int distance = lanes / 2; distance > 0; distance /= 2)
@@ -54,16 +55,17 @@ static __global__ void __launch_bounds__(SO_BLOCK) dot(const __grid_constant__ d
 
 /* ---- Launchers ---- */
 
-scatterops_status so_cuda_join(so_call *call, const so_join_job *job) {
-    return so_launch(call, join, so_blocks(job->ends[0].length, SO_BLOCK), SO_BLOCK, *job,
-                     so_recorder_of(call));
+scatterops_status so_cuda_copy_edges(so_call *call, const so_copy_edges_job *job) {
+    return so_launch(call, copy_edges, so_blocks(job->ends[0].length, SO_BLOCK), SO_BLOCK, *job,
+                     so_fault_recorder_of(call));
 }
 
-scatterops_status so_cuda_reduce_linked(so_call *call, const so_reduce_job *job) {
+scatterops_status so_cuda_spmm_by_edge(so_call *call, const so_reduce_job *job) {
 #define REDUCER(REDUCE, unused, NAME, name)                                                        \
     if (job->src.dtype == SCATTEROPS_##NAME && job->reduce == SCATTEROPS_##REDUCE)                 \
-        return launch_packed<so_##name, so_reducer_##REDUCE, true>(call, job);
-#define NUMBER(NAME, name, ...) REDUCER(SUM, , NAME, name) SO_CHOICES(REDUCER, NAME, name)
+        return launch_vectorized<so_##name, so_reducer_##REDUCE, true>(call, job);
+#define NUMBER(NAME, name, ...)                                                                    \
+    REDUCER(SUM, , NAME, name) SO_SELECTING_REDUCTIONS(REDUCER, NAME, name)
     SO_NUMBERS(NUMBER)
 #undef NUMBER
 #undef REDUCER
@@ -71,30 +73,30 @@ scatterops_status so_cuda_reduce_linked(so_call *call, const so_reduce_job *job)
 }
 
 template <typename Number, int V>
-static scatterops_status launch_dot(so_call *call, const so_dot_job *job) {
-    dot_plan plan = {so_rows_of(job->out, 1), so_rows_of(job->own, V),
-                     so_rows_of(job->x, V),   job->runs,
-                     job->neighbours,         job->x.rows,
-                     job->out.inner,          job->x.inner / job->out.inner / V};
-    while (2 << plan.lane_bits <= SO_WARP && SO_DOT_BATCH << plan.lane_bits < plan.packs)
+static scatterops_status launch_sddmm(so_call *call, const so_sddmm_job *job) {
+    sddmm_plan plan = {so_rows_of(job->out, 1), so_rows_of(job->at_dst, V),
+                       so_rows_of(job->x, V),   job->runs,
+                       job->neighbours,         job->x.rows,
+                       job->out.inner,          job->x.inner / job->out.inner / V};
+    while (2 << plan.lane_bits <= SO_WARP && SO_SDDMM_BATCH << plan.lane_bits < plan.packs)
         ++plan.lane_bits;
-    return so_launch(call, dot<Number, V>,
+    return so_launch(call, sddmm<Number, V>,
                      so_blocks(job->runs.length * plan.heads << plan.lane_bits, SO_BLOCK), SO_BLOCK,
                      plan);
 }
 
 template <typename Number>
-static scatterops_status launch_packed_dot(so_call *call, const so_dot_job *job) {
+static scatterops_status launch_vectorized_sddmm(so_call *call, const so_sddmm_job *job) {
     constexpr int V = Number::vector;
-    const bool packs =
-        so_packs(job->own, V) && so_packs(job->x, V) && job->x.inner / job->out.inner % V == 0;
-    return (packs ? launch_dot<Number, V> : launch_dot<Number, 1>)(call, job);
+    const bool packs = so_can_vectorize(job->at_dst, V) && so_can_vectorize(job->x, V) &&
+                       job->x.inner / job->out.inner % V == 0;
+    return (packs ? launch_sddmm<Number, V> : launch_sddmm<Number, 1>)(call, job);
 }
 
-scatterops_status so_cuda_dot(so_call *call, const so_dot_job *job) {
+scatterops_status so_cuda_sddmm(so_call *call, const so_sddmm_job *job) {
 #define NUMBER(NAME, name, ...)                                                                    \
     if (job->x.dtype == SCATTEROPS_##NAME)                                                         \
-        return launch_packed_dot<so_##name>(call, job);
+        return launch_vectorized_sddmm<so_##name>(call, job);
     SO_FLOATS(NUMBER)
 #undef NUMBER
     __builtin_unreachable(); /* the API layer checked it */

@@ -5,7 +5,7 @@
 struct fill_plan {
     so_rows out;
     so_entries runs;
-    int64_t packs, columns; /* in the inner dimension, and in all of a row */
+    int64_t packs, columns; /* packs in the inner dimension, and in outer x inner */
     int lanes;              /* threads across a row: a power of two */
     uint64_t pattern[2];
 };
@@ -16,7 +16,7 @@ static __device__ bool is_empty(const so_entries &runs, int64_t group) {
         return group < runs.size && runs.offsets[group] == runs.offsets[group + 1];
     const int64_t first = group - threadIdx.x;
     const int64_t place =
-        so_find(so_narrow(runs.group, runs.length, first, first + SO_BLOCK - 1), group);
+        so_find(so_narrow_search(runs.group, runs.length, first, first + SO_BLOCK - 1), group);
     return group < runs.size && (place == runs.length || so_get(runs.group, place) != group);
 }
 
@@ -61,19 +61,19 @@ static bool suits_clearing(const scatterops_array &out, const so_entries &runs) 
         return false;
     if (!runs.offsets && out.outer * row_bytes <= SO_FILL_NARROW_BYTES)
         return true;
-    /* The kernel writes ragged rows at a third of the speed. */
+    /* The kernel writes rows that are not whole vectors at a third of the speed. */
     return runs.length * (row_bytes % SO_VECTOR_BYTES ? 1 : SO_FILL_SPARSE) <= runs.size;
 }
 
-scatterops_status so_cuda_fill(so_call *call, const so_fill_job *job) {
+scatterops_status so_cuda_fill_empty_groups(so_call *call, const so_fill_job *job) {
     const int bytes = so_element_bytes(job->out.dtype);
     const scatterops_array &out = job->out;
     if (job->pattern == 0 && so_is_dense(&out) && suits_clearing(out, job->runs))
         return so_clear(call, out.data, out.outer * out.rows * out.inner * bytes);
 #define WIDTH(width)                                                                               \
-    if (so_packs(job->out, width / bytes))                                                         \
+    if (so_can_vectorize(job->out, width / bytes))                                                 \
         return launch_fill<so_word<width>::type>(call, job, width / bytes);
     SO_WIDTHS(WIDTH)
 #undef WIDTH
-    __builtin_unreachable(); /* one element always packs */
+    __builtin_unreachable(); /* a pack of one element always fits */
 }

@@ -1,4 +1,4 @@
-/* Checked copies of sorted ids and of offsets, and the one from the other. */
+/* Checks and copies sorted ids and offsets, and converts each to the other. */
 #include <cub/device/device_scan.cuh>
 
 #include "cuda/cub.cuh"
@@ -7,7 +7,7 @@
 
 static __global__ void find_offsets(so_entries runs) {
     const int64_t first = (int64_t)blockIdx.x * SO_BLOCK;
-    const so_window ids = so_narrow(runs.group, runs.length, first, first + SO_BLOCK - 1);
+    const so_window ids = so_narrow_search(runs.group, runs.length, first, first + SO_BLOCK - 1);
     const int64_t group = first + threadIdx.x;
     if (group <= runs.size)
         runs.offsets[group] = (int32_t)so_find(ids, group);
@@ -21,23 +21,24 @@ static __global__ void expand_offsets(so_entries runs) {
         so_set(runs.group, place, so_group_at(offsets, place, runs.size));
 }
 
-/* A running maximum follows these two, so that the copy rises whatever the caller gave. */
+/* A running maximum runs after each of these two kernels, so the copy is sorted even if the input
+ * is not. */
 
-static __global__ void copy_sorted(so_entries runs, so_ids ids, so_recorder recorder) {
+static __global__ void copy_sorted(so_entries runs, so_ids ids, so_fault_recorder recorder) {
     const int64_t place = so_thread();
     if (place >= runs.length)
         return;
-    const so_finding finding = so_judge_sorted_id(ids, place, runs.size);
-    so_set(runs.group, place, so_record(recorder, finding) ? -1 : finding.value);
+    const so_index_error error = so_check_sorted_id(ids, place, runs.size);
+    so_set(runs.group, place, so_record_fault(recorder, error) ? -1 : error.value);
 }
 
-static __global__ void copy_offsets(so_entries runs, so_ids offsets, so_recorder recorder) {
+static __global__ void copy_offsets(so_entries runs, so_ids offsets, so_fault_recorder recorder) {
     const int64_t group = so_thread();
     if (group > runs.size)
         return;
-    const so_finding finding = so_judge_offset(offsets, group, runs.length);
-    so_record(recorder, finding);
-    runs.offsets[group] = (int32_t)so_max(0, so_min(finding.value, runs.length));
+    const so_index_error error = so_check_offset(offsets, group, runs.length);
+    so_record_fault(recorder, error);
+    runs.offsets[group] = (int32_t)so_max(0, so_min(error.value, runs.length));
 }
 
 struct larger {
@@ -48,7 +49,7 @@ struct larger {
 
 /* ---- Launchers ---- */
 
-/* As unsigned numbers, among which -1 is the largest. */
+/* Compares as unsigned numbers, among which -1 is the largest. */
 static scatterops_status take_running_maximum(so_call *call, void *values, int64_t count) {
     if (count == 0)
         return SCATTEROPS_OK;
@@ -61,13 +62,13 @@ static scatterops_status take_running_maximum(so_call *call, void *values, int64
 
 scatterops_status so_cuda_copy_sorted(so_call *call, const so_entries *runs, so_ids ids) {
     SO_TRY(so_launch(call, copy_sorted, so_blocks(runs->length, SO_BLOCK), SO_BLOCK, *runs, ids,
-                     so_recorder_of(call)));
+                     so_fault_recorder_of(call)));
     return take_running_maximum(call, runs->group.data, runs->length);
 }
 
 scatterops_status so_cuda_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets) {
     SO_TRY(so_launch(call, copy_offsets, so_blocks(runs->size + 1, SO_BLOCK), SO_BLOCK, *runs,
-                     offsets, so_recorder_of(call)));
+                     offsets, so_fault_recorder_of(call)));
     return take_running_maximum(call, runs->offsets, runs->size + 1);
 }
 

@@ -1,5 +1,6 @@
-/* Histograms. One block on each processor streams samples, counts them in shared memory, and adds
- * its counts to the result once. With more bins than fit there, it keeps only the hot ones. */
+/* Histograms. One block on each SM streams samples, counts them in shared memory, and adds its
+ * counts to the result at the end. If the bins do not all fit there, it caches only the frequent
+ * ones. */
 #include <cub/block/block_reduce.cuh>
 
 #include "cuda/atomic.cuh"
@@ -8,8 +9,8 @@
 struct bin_plan {
     so_bin_job job;
     so_extremes *found; /* null unless the range is to be found */
-    int slot_bits;      /* of the hot bins */
-    so_recorder recorder;
+    int slot_bits;      /* log2 of the slots in the cache of frequent bins */
+    so_fault_recorder recorder;
 };
 
 /* ---- From a sample to its bin, or -1 ---- */
@@ -17,12 +18,14 @@ struct bin_plan {
 #define EDGE_TYPE(E, ...)                                                                          \
     struct by_##E {                                                                                \
         typedef E edge;                                                                            \
-        so_rule_##E rule;                                                                          \
+        so_binning_##E binning;                                                                    \
         __device__ explicit by_##E(const bin_plan &plan)                                           \
-            : rule(so_rule_of_##E(&plan.job.bins, so_spacing_of(&plan.job.bins, plan.found))) {}   \
+            : binning(                                                                             \
+                  so_binning_of_##E(&plan.job.bins, so_spacing_of(&plan.job.bins, plan.found))) {} \
         __device__ __forceinline__ int32_t bin(const bin_plan &, E x, int64_t) const {             \
-            return so_is_inside_##E(&rule, x) ? so_decide_##E(&rule, x, so_doubt_of_##E(&rule, x)) \
-                                              : -1;                                                \
+            return so_is_inside_##E(&binning, x)                                                   \
+                       ? so_search_bin_##E(&binning, x, so_candidate_bins_##E(&binning, x))        \
+                       : -1;                                                                       \
         }                                                                                          \
     };
 SO_EDGE_TYPES(EDGE_TYPE)
@@ -34,12 +37,12 @@ struct by_id {
                                            int64_t position) const {
         if (so_within(id, plan.job.bins.count))
             return (int32_t)id;
-        so_record(plan.recorder, so_judge_id(id, position, plan.job.bins.count));
+        so_record_fault(plan.recorder, so_check_id(id, position, plan.job.bins.count));
         return -1;
     }
 };
 
-/* ---- What becomes of a bin ---- */
+/* ---- Counters in shared memory ---- */
 
 extern __shared__ __align__(8) uint32_t counters[];
 
@@ -54,7 +57,7 @@ struct all_bins {
         for (int bin = threadIdx.x; bin < plan.job.bins.count; bin += SO_BIN_THREADS)
             counters[bin] = 0;
     }
-    static __device__ __forceinline__ void take(const bin_plan &, int32_t bin) {
+    static __device__ __forceinline__ void add(const bin_plan &, int32_t bin) {
         if (bin >= 0)
             atomicAdd(&counters[bin], 1);
     }
@@ -64,20 +67,22 @@ struct all_bins {
     }
 };
 
-/* A slot is a bin plus 1, or 0, and a count. It belongs to the first bin that asks for it. */
+/* A cache of frequent bins. Each slot has a key, which is its bin plus 1 or 0 while it is free, and
+ * a count. A slot belongs to the first bin that asks for it. */
 struct hot_bins {
     static __device__ void start(const bin_plan &plan) {
         for (int at = threadIdx.x; at < 2 << plan.slot_bits; at += SO_BIN_THREADS)
             counters[at] = 0;
     }
-    static __device__ __forceinline__ void take(const bin_plan &plan, int32_t bin) {
+    static __device__ __forceinline__ void add(const bin_plan &plan, int32_t bin) {
         const unsigned lanes = __activemask();
         int same;
-        __match_all_sync(lanes, bin, &same); /* as in sorted samples, which outlast the slots */
+        /* sorted samples would otherwise use up the slots */
+        __match_all_sync(lanes, bin, &same);
         if (bin < 0 || (same && threadIdx.x % SO_WARP + 1 != __ffs(lanes)))
             return;
         const uint32_t count = same ? __popc(lanes) : 1, key = bin + 1u;
-        /* Bins that collide in one block do not in the next. */
+        /* The hash depends on the block, so bins that collide in one block do not in the next. */
         const uint32_t slot = key * ((blockIdx.x * 2 + 1) * 0x9e3779b1U) >> (32 - plan.slot_bits);
         uint32_t owner = *(volatile uint32_t *)&counters[slot];
         if (!owner)
@@ -95,14 +100,14 @@ struct hot_bins {
 
 /* ---- Kernels ---- */
 
-struct wider {
+struct merge_extremes {
     __device__ so_extremes operator()(so_extremes a, so_extremes b) const {
         return {max(a.low, b.low), max(a.high, b.high)};
     }
 };
 
 template <typename Sample>
-static __global__ void SO_RESIDENT(SO_BIN_THREADS, 1)
+static __global__ void SO_LAUNCH_BOUNDS(SO_BIN_THREADS, 1)
     find_extremes(const __grid_constant__ bin_plan plan) {
     typedef std::conditional_t<std::is_same_v<typename Sample::value, float>, float, double> E;
     typedef cub::BlockReduce<so_extremes, SO_BIN_THREADS> reducer;
@@ -112,7 +117,7 @@ static __global__ void SO_RESIDENT(SO_BIN_THREADS, 1)
         low = isfinite(x) ? min(low, x) : low;
         high = isfinite(x) ? max(high, x) : high;
     });
-    const so_extremes all = reducer(storage).Reduce(so_extremes_of(low, high), wider());
+    const so_extremes all = reducer(storage).Reduce(so_extremes_of(low, high), merge_extremes());
     if (threadIdx.x == 0) {
         atomicMax((unsigned long long *)&plan.found->low, all.low);
         atomicMax((unsigned long long *)&plan.found->high, all.high);
@@ -126,7 +131,7 @@ static __global__ void prepare_bins(const __grid_constant__ bin_plan plan) {
     if (!bins.edges || so_thread() > bins.count)
         return;
     const so_spacing spacing = so_spacing_of(&bins, plan.found);
-    so_record(plan.recorder, so_settle_edge(&bins, &spacing, so_thread()));
+    so_record_fault(plan.recorder, so_write_or_check_edge(&bins, &spacing, so_thread()));
 }
 
 template <typename Sample, typename Counter, typename Finder>
@@ -134,45 +139,45 @@ static __device__ __forceinline__ void count_by(const bin_plan &plan, const Find
     Counter::start(plan);
     __syncthreads();
     so_each_sample<Sample>(plan.job.samples, [&](auto x, int64_t position) {
-        Counter::take(plan, finder.bin(plan, x, position));
+        Counter::add(plan, finder.bin(plan, x, position));
     });
     __syncthreads();
     Counter::finish(plan);
 }
 
 template <typename Sample, typename Finder, typename Counter>
-static __global__ void SO_RESIDENT(SO_BIN_THREADS, 1)
+static __global__ void SO_LAUNCH_BOUNDS(SO_BIN_THREADS, 1)
     count_samples(const __grid_constant__ bin_plan plan) {
     count_by<Sample, Counter>(plan, Finder(plan));
 }
 
-/* Where at most the nearest edge is in doubt, a sample needs no branch. Its bin starts at that
- * edge, or is the one before. Samples outside, and NaN, go to a counter at either end. */
+/* For even bins that are much wider than the rounding error. A sample's bin then either starts or
+ * ends at its nearest edge, which takes no search. Samples outside the range, and NaN, go to a
+ * spare counter at either end. */
 template <typename Sample, typename Finder>
-static __global__ void SO_RESIDENT(SO_BIN_THREADS, 1)
+static __global__ void SO_LAUNCH_BOUNDS(SO_BIN_THREADS, 1)
     count_evenly(const __grid_constant__ bin_plan plan) {
     typedef typename Finder::edge E;
     const Finder finder(plan);
-    const auto &rule = finder.rule;
-    const int count = rule.count;
-    const float margin = (float)rule.margin + 2 * FLT_EPSILON * count;
-    const E end = rule.closed ? nextafter(rule.last, (E)INFINITY) : rule.last;
+    const auto &binning = finder.binning;
+    const int count = binning.count;
+    const float margin = (float)binning.margin + 2 * FLT_EPSILON * count;
+    const E end = binning.closed ? nextafter(binning.last, (E)INFINITY) : binning.last;
     if (!(margin < 0.49f && isfinite(end)))
         return count_by<Sample, all_bins>(plan, finder);
 
     E *edges = (E *)counters;
     uint32_t *counts = (uint32_t *)(edges + count + 1) + 1; /* from -1 to `count` */
     for (int at = threadIdx.x; at <= count; at += SO_BIN_THREADS) {
-        edges[at] = at < count ? rule.edges[at] : end;
+        edges[at] = at < count ? binning.edges[at] : end;
         counts[at] = 0;
     }
     __syncthreads();
-    constexpr float ROUNDER =
-        1 << 23; /* a sum with it is whole, and has the integer as its low bits */
-    const E share = 1 / (rule.last - rule.first);
+    constexpr float ROUNDER = 1 << 23; /* adding this leaves the nearest integer in the low bits */
+    const E share = 1 / (binning.last - binning.first);
     const float bins = count;
     so_each_sample<Sample>(plan.job.samples, [&](E x, int64_t) {
-        const float fraction = __saturatef((float)((x - rule.first) * share));
+        const float fraction = __saturatef((float)((x - binning.first) * share));
         const float rounded = __fmaf_rn(fraction, bins, ROUNDER);
         const float beyond = __fmaf_rn(fraction, bins, ROUNDER - rounded);
         const int nearest = __float_as_int(rounded) - __float_as_int(ROUNDER);
@@ -185,7 +190,7 @@ static __global__ void SO_RESIDENT(SO_BIN_THREADS, 1)
 }
 
 template <typename Sample, typename Finder>
-static __global__ void SO_RESIDENT(SO_BIN_THREADS, 2)
+static __global__ void SO_LAUNCH_BOUNDS(SO_BIN_THREADS, 2)
     write_bins(const __grid_constant__ bin_plan plan) {
     const Finder finder(plan);
     so_each_sample<Sample, false>(plan.job.samples, [&](auto x, int64_t position) {
@@ -232,7 +237,7 @@ static scatterops_status launch_count(so_call *call, const bin_kernels &kernels,
     if (plan.job.ids)
         return so_launch(call, kernels.ids, 2 * blocks, SO_BIN_THREADS, plan);
     int room = 0;
-    SO_TRY(so_ask_device(call, cudaDevAttrMaxSharedMemoryPerBlockOptin, &room));
+    SO_TRY(so_device_attribute(call, cudaDevAttrMaxSharedMemoryPerBlockOptin, &room));
     const int64_t words = room / sizeof(uint32_t);
     const bool all = count <= words && count <= so_max(SO_BIN_FEW, length / SO_BIN_SAMPLES);
     const int64_t even_bytes =
@@ -249,12 +254,12 @@ static scatterops_status launch_count(so_call *call, const bin_kernels &kernels,
     return so_launch(call, kernel, blocks, so_block(SO_BIN_THREADS, bytes), plan);
 }
 
-scatterops_status so_cuda_bin(so_call *call, const so_bin_job *job) {
+scatterops_status so_cuda_bin_samples(so_call *call, const so_bin_job *job) {
     const bool finds = job->bins.spacing == SCATTEROPS_FOUND_RANGE;
-    const bin_plan plan = {.job = *job,
-                           .found =
-                               finds ? (so_extremes *)so_take(call, sizeof(so_extremes)) : nullptr,
-                           .recorder = so_recorder_of(call)};
+    const bin_plan plan = {
+        .job = *job,
+        .found = finds ? (so_extremes *)so_take_workspace(call, sizeof(so_extremes)) : nullptr,
+        .recorder = so_fault_recorder_of(call)};
     if (call->sizing)
         return SCATTEROPS_OK;
     bin_kernels kernels = {};
@@ -263,12 +268,12 @@ scatterops_status so_cuda_bin(so_call *call, const so_bin_job *job) {
         kernels = kernels_for<so_sample_##name>(job->bins);
     SO_SAMPLES(SAMPLE)
 #undef SAMPLE
-    int processors = 0;
-    SO_TRY(so_ask_device(call, cudaDevAttrMultiProcessorCount, &processors));
+    int sm_count = 0;
+    SO_TRY(so_device_attribute(call, cudaDevAttrMultiProcessorCount, &sm_count));
     /* A block's counters have 32 bits. */
     const int64_t length = job->samples.rows;
     const unsigned blocks =
-        (unsigned)so_max(so_min(processors, so_ceil_div(length, SO_BIN_THREADS * SO_BIN_BATCH)),
+        (unsigned)so_max(so_min(sm_count, so_ceil_div(length, SO_BIN_THREADS * SO_BIN_BATCH)),
                          so_ceil_div(length, INT32_MAX));
     if (finds) {
         SO_TRY(so_clear(call, plan.found, sizeof *plan.found));

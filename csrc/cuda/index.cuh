@@ -4,8 +4,8 @@
 
 #include "cuda/cuda.cuh"
 
-/* so_get for N places, with all the loads in flight together. They are read once, so they
- * give way to rows in the cache. */
+/* so_get for N places, with all the loads in flight together. They are streaming loads, so that the
+ * index does not evict rows from the cache. */
 template <int N>
 static __device__ __forceinline__ void so_get_many(int64_t (&values)[N], so_ids ids,
                                                    const int32_t (&places)[N]) {
@@ -13,7 +13,7 @@ static __device__ __forceinline__ void so_get_many(int64_t (&values)[N], so_ids 
 #pragma unroll
         for (int at = 0; at < N; ++at)
             values[at] = places[at];
-    } else if (ids.wide) {
+    } else if (ids.is_int64) {
 #pragma unroll
         for (int at = 0; at < N; ++at)
             values[at] = __ldcs((const int64_t *)ids.data + places[at] * ids.stride);
@@ -31,9 +31,10 @@ struct so_window {
 };
 
 /* Narrows a sorted vector to the part in which so_search would find the values from `least` to
- * `most`. The whole block calls this, and each round does the work of eight bisections. */
-static __device__ __forceinline__ so_window so_narrow(so_ids sorted, int64_t length, int64_t least,
-                                                      int64_t most) {
+ * `most`. The whole block calls this. Each round probes SO_BLOCK places, which replaces eight
+ * bisections. */
+static __device__ __forceinline__ so_window so_narrow_search(so_ids sorted, int64_t length,
+                                                             int64_t least, int64_t most) {
     so_window window = {sorted, 0, length};
     for (int round = 0; round < 2 && window.high - window.low > SO_BLOCK; ++round) {
         const int64_t step = so_ceil_div(window.high - window.low, SO_BLOCK);
@@ -54,7 +55,7 @@ static __device__ __forceinline__ int64_t so_find(so_window window, int64_t valu
 /* The window of the offsets that so_group_at needs for places from `first` to `last`. */
 static __device__ __forceinline__ so_window so_offsets_near(const so_entries &runs, int64_t first,
                                                             int64_t last) {
-    return so_narrow(so_ids_at(runs.offsets, false), runs.size + 1, first + 1, last + 1);
+    return so_narrow_search(so_ids_at(runs.offsets, false), runs.size + 1, first + 1, last + 1);
 }
 
 static __device__ __forceinline__ int64_t so_group_at(so_window offsets, int64_t place,

@@ -2,27 +2,27 @@
 #include <cub/device/device_merge_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
+#include "cuda/cooperative.cuh"
 #include "cuda/cub.cuh"
-#include "cuda/together.cuh"
 
 /* ---- Kernels ---- */
 
 static __device__ int32_t find_owner(const so_numbering &numbering, int32_t entry, uint64_t hash) {
-    const uint32_t claim = so_claim(&numbering, entry, hash);
+    const uint32_t claim = so_slot_value(&numbering, entry, hash);
     for (int64_t slot = so_first_slot(&numbering, hash);; slot = so_next_slot(&numbering, slot)) {
-        /* Reading first keeps a hot key's entries from queueing at one atomic. */
+        /* Reading before the atomic saves a frequent key's entries from contending for it. */
         uint32_t seen = __ldcg(&numbering.table[slot]);
         if (!seen)
             seen = atomicCAS(&numbering.table[slot], 0, claim);
         if (!seen)
             return entry;
-        const int32_t owner = (int32_t)so_match(&numbering, seen, claim);
+        const int32_t owner = (int32_t)so_matching_owner(&numbering, seen, claim);
         if (owner >= 0)
             return owner;
     }
 }
 
-/* Of a warp's entries with one key, only the first goes to the table. */
+/* Among a warp's entries with the same key, only the first goes to the table. */
 static __device__ __forceinline__ void insert(const so_numbering &numbering, int64_t item) {
     const so_number_job &job = numbering.job;
     const int32_t entry = (int32_t)item;
@@ -48,17 +48,19 @@ static __device__ __forceinline__ void insert(const so_numbering &numbering, int
         numbering.owners[entry] = takes_part ? owner : -1;
 }
 
-static __global__ void SO_TOGETHER find_owners(const __grid_constant__ so_numbering numbering) {
+static __global__ void SO_COOPERATIVE_BOUNDS
+find_owners(const __grid_constant__ so_numbering numbering) {
     const so_locate_job &locate = numbering.job.locate;
-    so_each_item(locate.out.rows, [&](int64_t point) {
+    so_grid_stride_loop(locate.out.rows, [&](int64_t point) {
         if (point < locate.out.rows)
-            so_locate(&locate, point);
+            so_locate_point(&locate, point);
     });
-    so_clear_together(numbering.table, so_cleared_bytes(&numbering));
-    so_each_item(numbering.length + 1, [&](int64_t item) { insert(numbering, item); });
+    so_clear_and_sync(numbering.table, so_cleared_bytes(&numbering));
+    so_grid_stride_loop(numbering.length + 1, [&](int64_t item) { insert(numbering, item); });
 }
 
-/* The table is done with, and takes the first entries, and then -1 up to the length. */
+/* The hash table is no longer needed, and is reused: for the keys' first entries, padded with
+ * -1. */
 static __global__ void collect_firsts(const __grid_constant__ so_numbering numbering) {
     const int64_t entry = so_thread();
     if (entry >= numbering.length)
@@ -75,8 +77,8 @@ static __global__ void renumber(const __grid_constant__ so_numbering numbering) 
         numbering.numbers[numbering.table[so_thread()]] = (int32_t)so_thread();
 }
 
-static __global__ void label(const __grid_constant__ so_numbering numbering) {
-    so_label(&numbering, so_thread());
+static __global__ void write_ids(const __grid_constant__ so_numbering numbering) {
+    so_write_numbering(&numbering, so_thread());
 }
 
 struct is_first {
@@ -89,7 +91,7 @@ struct is_first {
 struct kept_at {
     so_numbering numbering;
     __host__ __device__ int64_t operator()(int64_t offset) const {
-        return so_kept_at(&numbering, offset);
+        return so_kept_in_frame_before(&numbering, offset);
     }
 };
 
@@ -115,9 +117,9 @@ static scatterops_status renumber_by_value(so_call *call, const so_numbering &nu
     return so_launch(call, renumber, blocks, SO_BLOCK, numbering);
 }
 
-scatterops_status so_cuda_number(so_call *call, const so_number_job *job) {
+scatterops_status so_cuda_number_keys(so_call *call, const so_number_job *job) {
     const so_numbering numbering = so_take_numbering(call, job);
-    SO_TRY(so_launch_together(call, find_owners, numbering.length + 1, numbering));
+    SO_TRY(so_launch_cooperative_loop(call, find_owners, numbering.length + 1, numbering));
     SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
         return cub::DeviceScan::ExclusiveSum(scratch, bytes, so_values_of(is_first{numbering}),
                                              numbering.numbers, (uint32_t)numbering.length + 1,
@@ -131,6 +133,6 @@ scatterops_status so_cuda_number(so_call *call, const so_number_job *job) {
                                                  job->offsets, (uint32_t)job->frames.count + 1,
                                                  so_stream(call));
         }));
-    return so_launch(call, label, so_blocks(so_label_count(&numbering), SO_BLOCK), SO_BLOCK,
+    return so_launch(call, write_ids, so_blocks(so_numbering_items(&numbering), SO_BLOCK), SO_BLOCK,
                      numbering);
 }

@@ -5,21 +5,25 @@
 struct pad_plan {
     so_pad_job job;
     so_rows src;
-    int64_t packs;  /* in a row */
-    int64_t total;  /* packs in the output */
-    uint64_t share; /* groups that a block describes, in units of 2^-32 */
-    int lanes;      /* threads that share one element of a mean: a power of two */
+    int64_t packs; /* in a row */
+    int64_t total; /* packs in the output */
+    /* groups whose counts a block writes, as a fixed-point number with 32 fraction bits */
+    uint64_t groups_per_block;
+    int lanes; /* threads that share one element of a mean: a power of two */
 };
 
 /* ---- Kernels ---- */
 
-/* A block's share is about the groups that it has written, whose points are in the cache. */
-static __device__ __forceinline__ void describe(const pad_plan &plan) {
-    const auto border = [&](uint64_t block) { return (uint32_t)(block * plan.share >> 32); };
+/* A block takes roughly the groups whose rows it has just written, as their points are in the
+ * cache. */
+static __device__ __forceinline__ void write_counts_and_coords(const pad_plan &plan) {
+    const auto border = [&](uint64_t block) {
+        return (uint32_t)(block * plan.groups_per_block >> 32);
+    };
     const uint32_t end = min(border(blockIdx.x + 1), (uint32_t)plan.job.lists.size);
 #pragma unroll 1
     for (uint32_t group = border(blockIdx.x) + threadIdx.x; group < end; group += SO_BLOCK)
-        so_describe(&plan.job, group);
+        so_write_count_and_coords(&plan.job, group);
 }
 
 /* The words of the output that a block writes, as vectors of V. */
@@ -33,7 +37,8 @@ struct pad_tile {
 /* For each row of the output that a tile reaches, its row of src, or null. */
 extern __shared__ const char *sources[];
 
-/* The first of so many rows starts `shift` words on. The whole block calls this. */
+/* Fills `sources` for `rows` rows from `first`. The address of the first is advanced by `shift`
+ * words. The whole block calls this. */
 static __device__ __forceinline__ void find_sources(const pad_plan &plan, uint64_t first,
                                                     uint32_t rows, int64_t shift) {
     const so_pad_job &job = plan.job;
@@ -67,8 +72,9 @@ static __device__ __forceinline__ void find_sources(const pad_plan &plan, uint64
     __syncthreads();
 }
 
-/* A vector holds V words in a row, whatever rows they are of, so that narrow rows too are stored in
- * whole vectors. Within a tile, 32 bits suffice: a row that is wider counts as one tile wide. */
+/* A vector holds V consecutive words of the output, which may belong to several rows, so narrow
+ * rows too are stored in whole vectors. Offsets within a tile fit 32 bits, as a row that is wider
+ * than a tile is treated as one tile wide. */
 template <typename Word, int V>
 static __device__ __forceinline__ void write_tile(const pad_plan &plan) {
     typedef pad_tile<V> tile;
@@ -109,13 +115,13 @@ static __device__ __forceinline__ void write_tile(const pad_plan &plan) {
     }
 }
 
-/* Without tiles, the blocks only describe. */
+/* If the output is empty, the blocks write only the counts and coordinates. */
 template <typename Word, int V>
-static __global__ void SO_RESIDENT(SO_BLOCK, SO_PAD_BLOCKS_PER_SM)
+static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK, SO_PAD_BLOCKS_PER_SM)
     pad(const __grid_constant__ pad_plan plan) {
     if (plan.total > 0)
         write_tile<Word, V>(plan);
-    describe(plan);
+    write_counts_and_coords(plan);
 }
 
 template <typename Number>
@@ -129,18 +135,18 @@ static __global__ void __launch_bounds__(SO_BLOCK) average(const __grid_constant
     typename Number::accumulator sum = 0;
 #pragma unroll 4
     for (int64_t slot = lane; slot < span.count; slot += plan.lanes)
-        sum +=
-            Number::widen(so_load<T>(so_address(plan.src, 0, so_member(&job, span, slot), column)));
+        sum += Number::widen(
+            so_load<T>(so_address(plan.src, 0, so_listed_entry(&job, span, slot), column)));
     for (int distance = plan.lanes / 2; distance > 0; distance /= 2)
         sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
     if (lane == 0 && group < job.lists.size)
         ((T *)job.out.data)[element] = Number::narrow(Number::mean(sum, max(span.count, 1)));
-    describe(plan);
+    write_counts_and_coords(plan);
 }
 
-static __global__ void place(const __grid_constant__ so_place_job job) {
+static __global__ void ranks_to_rows(const __grid_constant__ so_ranks_to_rows_job job) {
     if (so_thread() < job.entries.length)
-        so_place(&job, so_thread());
+        so_rank_to_row(&job, so_thread());
 }
 
 /* ---- Launchers ---- */
@@ -156,7 +162,7 @@ static pad_plan plan_for(const so_pad_job *job, int64_t elements) {
 
 static scatterops_status launch(so_call *call, void (*kernel)(pad_plan), unsigned blocks,
                                 size_t shared_bytes, pad_plan plan) {
-    plan.share = so_ceil_div(plan.job.lists.size << 32, so_max(blocks, 1));
+    plan.groups_per_block = so_ceil_div(plan.job.lists.size << 32, so_max(blocks, 1));
     return so_launch(call, kernel, blocks, so_block(SO_BLOCK, shared_bytes), plan);
 }
 
@@ -188,13 +194,13 @@ scatterops_status so_cuda_pad(so_call *call, const so_pad_job *job) {
 #undef NUMBER
     const int bytes = so_element_bytes(job->src.dtype);
 #define WIDTH(width)                                                                               \
-    if (so_packs(job->src, width / bytes) && so_packs(job->out, width / bytes))                    \
+    if (so_can_vectorize(job->src, width / bytes) && so_can_vectorize(job->out, width / bytes))    \
         return launch_pad<so_word<width>::type>(call, job, width / bytes);
     SO_WIDTHS(WIDTH)
 #undef WIDTH
-    __builtin_unreachable(); /* one element always packs */
+    __builtin_unreachable(); /* a pack of one element always fits */
 }
 
-scatterops_status so_cuda_place(so_call *call, const so_place_job *job) {
-    return so_launch(call, place, so_blocks(job->entries.length, SO_BLOCK), SO_BLOCK, *job);
+scatterops_status so_cuda_ranks_to_rows(so_call *call, const so_ranks_to_rows_job *job) {
+    return so_launch(call, ranks_to_rows, so_blocks(job->entries.length, SO_BLOCK), SO_BLOCK, *job);
 }

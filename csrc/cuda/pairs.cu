@@ -10,19 +10,19 @@ struct pair_table {
 static_assert(sizeof(pair_table<SO_TABLE_SLOTS>) == sizeof(so_pair_table),
               "one is read as the other");
 
-/* ---- What is done to a pack ---- */
+/* ---- Policies: how a pack is loaded and stored ---- */
 
 template <typename Word>
 struct copying {
-    __device__ Word load(so_ends ends) const {
-        return so_load<Word, SO_READ_ONCE>(ends.from);
+    __device__ Word load(so_addresses addresses) const {
+        return so_load<Word, SO_READ_ONCE>(addresses.from);
     }
-    __device__ void store(so_ends ends, Word word) const {
-        so_store(ends.to, word);
+    __device__ void store(so_addresses addresses, Word word) const {
+        so_store(addresses.to, word);
     }
 };
 
-/* Adds, or only widens. */
+/* Adds the source to the target, or converts a half type to float32. */
 template <typename Number, int V>
 struct combining {
     struct terms {
@@ -32,27 +32,27 @@ struct combining {
     typename Number::accumulator alpha;
     bool adds, widens;
 
-    __device__ terms load(so_ends ends) const {
-        return {so_load<so_stored<Number, V>, SO_READ_ONCE>(ends.from),
-                adds ? so_read_out<Number, V>(ends.to, widens) : so_values<Number, V>()};
+    __device__ terms load(so_addresses addresses) const {
+        return {so_load<so_stored<Number, V>, SO_READ_ONCE>(addresses.from),
+                adds ? so_read_out<Number, V>(addresses.to, widens) : so_values<Number, V>()};
     }
-    __device__ void store(so_ends ends, terms both) const {
+    __device__ void store(so_addresses addresses, terms both) const {
         so_values<Number, V> values = so_scale<Number, V>(both.src, alpha);
 #pragma unroll
         for (int at = 0; adds && at < V; ++at)
             values.at[at] += both.old.at[at];
-        so_write_out<Number, V>(ends.to, values, widens);
+        so_write_out<Number, V>(addresses.to, values, widens);
     }
 };
 
 /* ---- Kernel ---- */
 
-/* The block takes so many packs, with a batch of them in flight. */
+/* The block processes `count` packs, and each thread has a batch of them in flight. */
 template <int BATCH, typename Action, typename Locate>
 static __device__ __forceinline__ void stream(int count, Action action, Locate locate) {
 #pragma unroll 1
     for (int first = threadIdx.x; first < count; first += SO_BLOCK * BATCH) {
-        decltype(action.load(so_ends())) loaded[BATCH] = {}; /* if unset, these would spill */
+        decltype(action.load(so_addresses())) loaded[BATCH] = {}; /* if unset, these would spill */
 #pragma unroll
         for (int at = 0; at < BATCH; ++at)
             if (first + at * SO_BLOCK < count)
@@ -64,13 +64,14 @@ static __device__ __forceinline__ void stream(int count, Action action, Locate l
     }
 }
 
-/* Takes dense items in packs of V, and those before and after them alone. */
+/* Processes dense items in aligned packs of V, and the `head` before and the rest after one by
+ * one. */
 template <int BATCH, int V, typename Packed, typename Single>
-static __device__ __forceinline__ void stream_dense(so_ends ends, int count, int head,
+static __device__ __forceinline__ void stream_dense(so_addresses addresses, int count, int head,
                                                     int dst_bytes, int src_bytes, Packed packed,
                                                     Single single) {
     const auto item = [&](int at) {
-        return so_ends{ends.to + at * dst_bytes, ends.from + at * src_bytes};
+        return so_addresses{addresses.to + at * dst_bytes, addresses.from + at * src_bytes};
     };
     const int packs = (count - head) / V;
     stream<BATCH>(packs, packed, [&](int at) { return item(head + at * V); });
@@ -81,12 +82,13 @@ static __device__ __forceinline__ void stream_dense(so_ends ends, int count, int
 
 template <typename Action>
 static __device__ __forceinline__ void stream_strided(const so_pair &pair, const so_slot *slots,
-                                                      so_piece piece, Action action) {
+                                                      so_element_range range, Action action) {
 #pragma unroll 1
-    for (int at = threadIdx.x; at < piece.count; at += 2 * SO_BLOCK) {
-        const bool two = at + SO_BLOCK < piece.count;
-        const so_ends first = so_ends_of(&pair, slots, piece.first + at);
-        const so_ends second = two ? so_ends_of(&pair, slots, piece.first + at + SO_BLOCK) : first;
+    for (int at = threadIdx.x; at < range.count; at += 2 * SO_BLOCK) {
+        const bool two = at + SO_BLOCK < range.count;
+        const so_addresses first = so_addresses_of(&pair, slots, range.first + at);
+        const so_addresses second =
+            two ? so_addresses_of(&pair, slots, range.first + at + SO_BLOCK) : first;
         const auto of_first = action.load(first), of_second = action.load(second);
         action.store(first, of_first);
         if (two)
@@ -95,67 +97,69 @@ static __device__ __forceinline__ void stream_strided(const so_pair &pair, const
 }
 
 template <int WIDTH>
-static __device__ __forceinline__ void copy_dense(so_ends ends, int bytes) {
+static __device__ __forceinline__ void copy_dense(so_addresses addresses, int bytes) {
     constexpr int batch = WIDTH == SO_VECTOR_BYTES ? SO_PAIR_BATCH : 2 * SO_PAIR_BATCH;
-    stream_dense<batch, WIDTH>(ends, bytes, min((int)(-(uintptr_t)ends.to % WIDTH), bytes), 1, 1,
+    stream_dense<batch, WIDTH>(addresses, bytes,
+                               min((int)(-(uintptr_t)addresses.to % WIDTH), bytes), 1, 1,
                                copying<typename so_word<WIDTH>::type>(), copying<uint8_t>());
 }
 
-/* Dense bytes go in the widest words that both ends can be aligned to. */
-static __device__ __forceinline__ void copy_piece(const so_pair &pair, const so_slot *slots,
-                                                  so_piece piece) {
+/* Dense arrays are copied in the widest words to which both source and target can be aligned. */
+static __device__ __forceinline__ void copy_range(const so_pair &pair, const so_slot *slots,
+                                                  so_element_range range) {
 #define WIDTH(width)                                                                               \
     if (pair.dims && pair.dst_bytes == width)                                                      \
-        return stream_strided(pair, slots, piece, copying<so_word<width>::type>());
+        return stream_strided(pair, slots, range, copying<so_word<width>::type>());
     SO_WIDTHS(WIDTH)
 #undef WIDTH
-    const so_ends ends = {pair.dst + piece.first * pair.dst_bytes,
-                          pair.src + piece.first * pair.dst_bytes};
-    const int bytes = (int)piece.count * pair.dst_bytes;
+    const so_addresses addresses = {pair.dst + range.first * pair.dst_bytes,
+                                    pair.src + range.first * pair.dst_bytes};
+    const int bytes = (int)range.count * pair.dst_bytes;
 #define WIDTH(width)                                                                               \
-    if (((uintptr_t)ends.to ^ (uintptr_t)ends.from) % width == 0)                                  \
-        return copy_dense<width>(ends, bytes);
+    if (((uintptr_t)addresses.to ^ (uintptr_t)addresses.from) % width == 0)                        \
+        return copy_dense<width>(addresses, bytes);
     SO_WIDTHS(WIDTH)
 #undef WIDTH
 }
 
 template <typename Number>
-static __device__ __forceinline__ void combine_piece(const so_pair_work &work, const so_pair &pair,
-                                                     const so_slot *slots, so_piece piece) {
+static __device__ __forceinline__ void add_range(const so_pair_work &work, const so_pair &pair,
+                                                 const so_slot *slots, so_element_range range) {
     typedef typename Number::accumulator A;
     constexpr int V = Number::vector, BYTES = sizeof(typename Number::stored);
     constexpr int BATCH = SO_PAIR_BATCH * BYTES / sizeof(A);
     const combining<Number, 1> single = {SO_PAIR_ALPHA(A, work.alpha), work.adds,
                                          pair.dst_bytes != BYTES};
     if (pair.dims)
-        return stream_strided(pair, slots, piece, single);
-    const so_ends ends = {pair.dst + piece.first * pair.dst_bytes, pair.src + piece.first * BYTES};
-    const int count = (int)piece.count;
-    const int head = min((int)(-(uintptr_t)ends.from % SO_VECTOR_BYTES / BYTES), count);
-    if ((uintptr_t)(ends.to + head * pair.dst_bytes) % SO_VECTOR_BYTES)
-        return stream_dense<2 * SO_PAIR_BATCH, 1>(ends, count, 0, pair.dst_bytes, BYTES, single,
-                                                  single);
+        return stream_strided(pair, slots, range, single);
+    const so_addresses addresses = {pair.dst + range.first * pair.dst_bytes,
+                                    pair.src + range.first * BYTES};
+    const int count = (int)range.count;
+    const int head = min((int)(-(uintptr_t)addresses.from % SO_VECTOR_BYTES / BYTES), count);
+    if ((uintptr_t)(addresses.to + head * pair.dst_bytes) % SO_VECTOR_BYTES)
+        return stream_dense<2 * SO_PAIR_BATCH, 1>(addresses, count, 0, pair.dst_bytes, BYTES,
+                                                  single, single);
     const combining<Number, V> packed = {single.alpha, single.adds, single.widens};
-    stream_dense<BATCH, V>(ends, count, head, pair.dst_bytes, BYTES, packed, single);
+    stream_dense<BATCH, V>(addresses, count, head, pair.dst_bytes, BYTES, packed, single);
 }
 
 template <int SLOTS>
-static __global__ void SO_RESIDENT(SO_BLOCK, SO_PAIR_BLOCKS_PER_SM)
-    transfer(const __grid_constant__ pair_table<SLOTS> table) {
+static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK, SO_PAIR_BLOCKS_PER_SM)
+    copy_or_add_pairs(const __grid_constant__ pair_table<SLOTS> table) {
     int at = so_first_pair(&table.work, table.slots, blockIdx.x);
     const uint32_t end_block = table.slots[at].pair.end_block;
 #pragma unroll 1
     for (; at < table.work.pairs && table.slots[at].pair.end_block == end_block; ++at) {
         const so_pair pair = table.slots[at].pair;
-        const so_piece piece = so_piece_of(&pair, blockIdx.x);
-        if (piece.count <= 0)
+        const so_element_range range = so_block_range(&pair, blockIdx.x);
+        if (range.count <= 0)
             continue;
         const bool combines = table.work.adds || pair.dst_bytes != pair.src_bytes;
         if (!combines)
-            copy_piece(pair, table.slots, piece);
+            copy_range(pair, table.slots, range);
 #define NUMBER(NAME, name, ...)                                                                    \
     if (combines && pair.dtype == SCATTEROPS_##NAME)                                               \
-        combine_piece<so_##name>(table.work, pair, table.slots, piece);
+        add_range<so_##name>(table.work, pair, table.slots, range);
         SO_NUMBERS(NUMBER)
 #undef NUMBER
         __syncthreads();
@@ -165,10 +169,10 @@ static __global__ void SO_RESIDENT(SO_BLOCK, SO_PAIR_BLOCKS_PER_SM)
 /* ---- Launchers ---- */
 
 /* A launch reads as much of the table as its kernel declares. */
-scatterops_status so_cuda_transfer(so_call *call, const so_pair_table *table) {
+scatterops_status so_cuda_copy_or_add_pairs(so_call *call, const so_pair_table *table) {
     const void *kernel = table->work.slots <= SO_PAIR_FEW_SLOTS
-                             ? (const void *)transfer<SO_PAIR_FEW_SLOTS>
-                             : (const void *)transfer<SO_TABLE_SLOTS>;
+                             ? (const void *)copy_or_add_pairs<SO_PAIR_FEW_SLOTS>
+                             : (const void *)copy_or_add_pairs<SO_TABLE_SLOTS>;
     void *parameters[] = {(void *)table};
     return so_cuda_status(call->label, cudaLaunchKernel(kernel, table->work.blocks, SO_BLOCK,
                                                         parameters, 0, so_stream(call)));

@@ -1,34 +1,34 @@
-/* The reduction of part of a run, for one column of packs. */
+/* A partial result of the tile kernel: the reduction of part of a run, for one pack of each row. */
 #ifndef SO_CUDA_PARTIAL_CUH
 #define SO_CUDA_PARTIAL_CUH
 
 #include "cuda/rows.cuh"
 
-/* One struct for each reducer. `merge` takes `later` into `value`, or starts afresh with it, and
- * returns whether it was chosen. */
-#define SO_FOLD(NAME, op, ...)                                                                     \
+/* One struct for each reduction. `merge` combines `later` into `value`, or copies it if it
+ * `is_first`. It returns whether `later` was selected. */
+#define SO_ARITHMETIC(NAME, op, ...)                                                               \
     struct so_reducer_##NAME {                                                                     \
-        static constexpr bool chooses = false;                                                     \
+        static constexpr bool selects = false;                                                     \
         template <typename A>                                                                      \
-        static __device__ bool merge(A &value, A later, bool afresh) {                             \
-            value = afresh ? later : value op later;                                               \
+        static __device__ bool merge(A &value, A later, bool is_first) {                           \
+            value = is_first ? later : value op later;                                             \
             return false;                                                                          \
         }                                                                                          \
     };
-#define SO_CHOICE(NAME, stays, ...)                                                                \
+#define SO_SELECTING(NAME, stays, ...)                                                             \
     struct so_reducer_##NAME {                                                                     \
-        static constexpr bool chooses = true;                                                      \
+        static constexpr bool selects = true;                                                      \
         template <typename A>                                                                      \
-        static __device__ bool merge(A &value, A later, bool afresh) {                             \
-            const bool wins = afresh | SO_LATER_WINS(value, stays, later);                         \
+        static __device__ bool merge(A &value, A later, bool is_first) {                           \
+            const bool wins = is_first | SO_LATER_WINS(value, stays, later);                       \
             value = wins ? later : value;                                                          \
             return wins;                                                                           \
         }                                                                                          \
     };
-SO_FOLDS(SO_FOLD, )
-SO_CHOICES(SO_CHOICE, )
-#undef SO_FOLD
-#undef SO_CHOICE
+SO_ARITHMETIC_REDUCTIONS(SO_ARITHMETIC, )
+SO_SELECTING_REDUCTIONS(SO_SELECTING, )
+#undef SO_ARITHMETIC
+#undef SO_SELECTING
 
 /* Partial results in memory, without their counts. */
 struct so_slots {
@@ -42,17 +42,17 @@ struct so_partial {
     typedef so_values<Number, V> value_pack;
     typedef so_pack<int32_t, V> arg_pack;
     static constexpr int vector = V, widest = Number::vector;
-    static constexpr bool chooses = Reducer::chooses;
-    static constexpr bool is_bulky = chooses && sizeof(value_pack) > SO_VECTOR_BYTES;
+    static constexpr bool selects = Reducer::selects;
+    static constexpr bool needs_more_registers = selects && sizeof(value_pack) > SO_VECTOR_BYTES;
 
     value_pack values;
-    arg_pack args;  /* only if it chooses */
-    uint32_t count; /* of entries; at 0 the rest means nothing */
+    arg_pack args;  /* only for min and max */
+    uint32_t count; /* the number of entries; if it is 0, the other fields are undefined */
 
     /* A block's slots, one for each thread. */
     struct shared {
         value_pack values[SO_BLOCK];
-        arg_pack args[chooses ? SO_BLOCK : 1];
+        arg_pack args[selects ? SO_BLOCK : 1];
         __device__ so_slots slots() {
             return {values, args};
         }
@@ -79,12 +79,12 @@ struct so_partial {
     static __device__ __forceinline__ so_partial load(so_slots slots, int64_t slot,
                                                       uint32_t count) {
         return {((const value_pack *)slots.values)[slot],
-                chooses ? ((const arg_pack *)slots.args)[slot] : arg_pack(), count};
+                selects ? ((const arg_pack *)slots.args)[slot] : arg_pack(), count};
     }
 
     __device__ __forceinline__ void store(so_slots slots, int64_t slot) const {
         ((value_pack *)slots.values)[slot] = values;
-        if (chooses)
+        if (selects)
             ((arg_pack *)slots.args)[slot] = args;
     }
 

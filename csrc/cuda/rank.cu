@@ -9,7 +9,7 @@
 
 typedef so_digit_tile<SO_RANK_THREADS, 9> rank_tile;
 
-/* `counts` is by id and then by tile. */
+/* `counts` is indexed by id, and then by tile. */
 static __global__ void __launch_bounds__(rank_tile::threads)
     count_tiles(uint32_t *counts, so_entries entries) {
     __shared__ uint32_t by_digit[rank_tile::digit_count];
@@ -28,9 +28,9 @@ static __global__ void __launch_bounds__(rank_tile::threads)
             counts[(int64_t)tile.id_of(digit) * gridDim.x + blockIdx.x] = by_digit[digit];
 }
 
-/* `before` holds the running totals of the counts; a lone tile has none. */
-static __global__ void SO_RESIDENT(rank_tile::threads, SO_RANK_BLOCKS_PER_SM)
-    rank_tiles(so_rank_job job, const uint32_t *before, so_recorder recorder) {
+/* `before` is the exclusive prefix sum of the counts, or null if there is only one tile. */
+static __global__ void SO_LAUNCH_BOUNDS(rank_tile::threads, SO_RANK_BLOCKS_PER_SM)
+    rank_tiles(so_rank_job job, const uint32_t *before, so_fault_recorder recorder) {
     constexpr int OWN = rank_tile::ranker::BINS_TRACKED_PER_THREAD;
     __shared__ rank_tile::ranker::TempStorage storage;
     __shared__ int32_t shifts[rank_tile::digit_count]; /* from a place in the tile to a rank */
@@ -58,7 +58,8 @@ static __global__ void SO_RESIDENT(rank_tile::threads, SO_RANK_BLOCKS_PER_SM)
     }
 }
 
-/* Writes to the output or, if there is `by_place`, to that. */
+/* Writes each rank to its entry in the output or, if `by_place` is not null, to its sorted place
+ * there. */
 static __global__ void rank_runs(so_rank_job job, int32_t *by_place) {
     const so_entries &runs = job.entries;
     const int64_t first = (int64_t)blockIdx.x * SO_BLOCK;
@@ -72,7 +73,7 @@ static __global__ void rank_runs(so_rank_job job, int32_t *by_place) {
         so_window near = {runs.group, so_max(first - SO_BLOCK, 0), place};
         const int64_t early = so_get(runs.group, near.low);
         if (early == so_get(runs.group, first)) {
-            const so_window far = so_narrow(runs.group, near.low, early, early);
+            const so_window far = so_narrow_search(runs.group, near.low, early, early);
             near = id == early ? far : near;
         }
         start = so_find(near, id);
@@ -86,7 +87,7 @@ static __global__ void rank_runs(so_rank_job job, int32_t *by_place) {
         so_set(job.out, so_safe_entry(so_get(runs.entry, place), runs.length), rank);
 }
 
-static __global__ void deliver_ranks(so_rank_job job, const int32_t *entries,
+static __global__ void scatter_ranks(so_rank_job job, const int32_t *entries,
                                      const int32_t *ranks) {
     const int64_t place = so_thread();
     if (place < job.entries.length)
@@ -101,7 +102,7 @@ scatterops_status so_cuda_rank_by_counting(so_call *call, const so_rank_job *job
     const int64_t cells = grid.x * job->entries.size;
     uint32_t *counts = nullptr;
     if (grid.x > 1 && cells > 0) {
-        counts = (uint32_t *)so_take(call, cells * sizeof *counts);
+        counts = (uint32_t *)so_take_workspace(call, cells * sizeof *counts);
         SO_TRY(so_launch(call, count_tiles, grid, rank_tile::threads, counts, job->entries));
         SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
             return cub::DeviceScan::ExclusiveSum(scratch, bytes, counts, counts, (uint32_t)cells,
@@ -109,21 +110,23 @@ scatterops_status so_cuda_rank_by_counting(so_call *call, const so_rank_job *job
         }));
     }
     return so_launch(call, rank_tiles, grid, rank_tile::threads, *job, (const uint32_t *)counts,
-                     so_recorder_of(call));
+                     so_fault_recorder_of(call));
 }
 
-/* Small writes all over a large output would each fetch their sector from memory. So one radix pass
- * first brings together the ranks that go to the same part of it. */
+/* Small writes all over a large output would each fetch a sector from memory. So one radix pass
+ * first brings together the ranks that go to the same part of the output. */
 scatterops_status so_cuda_rank_runs(so_call *call, const so_rank_job *job) {
     const so_entries &runs = job->entries;
     const unsigned blocks = so_blocks(runs.length, SO_BLOCK);
     if (runs.length <= SO_RANK_DIRECT_LENGTH || !runs.entry.data || job->out.stride != 1)
         return so_launch(call, rank_runs, blocks, SO_BLOCK, *job, (int32_t *)nullptr);
     int32_t *by_place = (int32_t *)job->out.data;
-    /* Ids that have no offsets are in workspace, and are done with by then. Wide ones hold both. */
-    int32_t *entries = (int32_t *)(runs.offsets ? so_take(call, runs.length * 4) : runs.group.data);
-    int32_t *ranks =
-        runs.group.wide ? entries + runs.length : (int32_t *)so_take(call, runs.length * 4);
+    /* Without offsets, the sorted ids are in workspace that is free to reuse by then. If they are
+     * int64, it has room for both buffers. */
+    int32_t *entries =
+        (int32_t *)(runs.offsets ? so_take_workspace(call, runs.length * 4) : runs.group.data);
+    int32_t *ranks = runs.group.is_int64 ? entries + runs.length
+                                         : (int32_t *)so_take_workspace(call, runs.length * 4);
     const int bits = so_id_bits(runs.length - 1, false);
     SO_TRY(so_launch(call, rank_runs, blocks, SO_BLOCK, *job, by_place));
     SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
@@ -132,6 +135,6 @@ scatterops_status so_cuda_rank_runs(so_call *call, const so_rank_job *job) {
                                                (uint32_t *)ranks, (int32_t)runs.length, bits - 8,
                                                bits, so_stream(call));
     }));
-    return so_launch(call, deliver_ranks, blocks, SO_BLOCK, *job, (const int32_t *)entries,
+    return so_launch(call, scatter_ranks, blocks, SO_BLOCK, *job, (const int32_t *)entries,
                      (const int32_t *)ranks);
 }

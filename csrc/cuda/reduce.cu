@@ -1,17 +1,18 @@
 /* The tile kernel for each type and reducer. */
 #include "cuda/tiles.cuh"
 
-scatterops_status so_cuda_reduce(so_call *call, const so_reduce_job *job) {
-    if (job->links.neighbours && (job->links.weights.data || job->arg.data))
-        return so_cuda_reduce_linked(call, job);
-#define CHOICE(REDUCE, stays, NAME, name)                                                          \
+scatterops_status so_cuda_reduce_runs(so_call *call, const so_reduce_job *job) {
+    if (job->spmm.neighbours && (job->spmm.weights.data || job->arg.data))
+        return so_cuda_spmm_by_edge(call, job);
+#define SELECTING(REDUCE, stays, NAME, name)                                                       \
     if (job->src.dtype == SCATTEROPS_##NAME && job->reduce == SCATTEROPS_##REDUCE)                 \
-        return launch_packed<so_##name, so_reducer_##REDUCE, false>(call, job);
-#define FOLD(REDUCE, op, identity, NAME, name) CHOICE(REDUCE, op, NAME, name)
-#define NUMBER(NAME, name, ...) SO_FOLDS(FOLD, NAME, name) SO_CHOICES(CHOICE, NAME, name)
+        return launch_vectorized<so_##name, so_reducer_##REDUCE, false>(call, job);
+#define ARITHMETIC(REDUCE, op, identity, NAME, name) SELECTING(REDUCE, op, NAME, name)
+#define NUMBER(NAME, name, ...)                                                                    \
+    SO_ARITHMETIC_REDUCTIONS(ARITHMETIC, NAME, name) SO_SELECTING_REDUCTIONS(SELECTING, NAME, name)
     SO_NUMBERS(NUMBER)
 #undef NUMBER
-#undef FOLD
-#undef CHOICE
+#undef ARITHMETIC
+#undef SELECTING
     __builtin_unreachable(); /* the API layer checked both */
 }

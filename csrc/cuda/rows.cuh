@@ -1,4 +1,6 @@
-/* Rows as kernels see them: columns of packed elements, each loaded and stored whole. */
+/* Rows as kernels see them. A "pack" is a few adjacent elements that are loaded and stored
+ * together, and a "vector" is a pack of 16 bytes. A "team" is the threads that share one row, and a
+ * "lane" is a thread's position in its team. */
 #ifndef SO_CUDA_ROWS_CUH
 #define SO_CUDA_ROWS_CUH
 
@@ -24,10 +26,10 @@ struct alignas(sizeof(T) * V < SO_VECTOR_BYTES ? sizeof(T) * V : SO_VECTOR_BYTES
     T at[V];
 };
 
-/* What is read once gives way in the cache. */
+/* SO_READ_ONCE uses streaming loads, which are evicted from the cache first. */
 enum so_reuse { SO_READ_AGAIN, SO_READ_ONCE };
 
-/* For memory that the kernel does not write. */
+/* Loads from memory that the kernel does not write. */
 template <typename Pack, so_reuse REUSE = SO_READ_AGAIN>
 static __device__ __forceinline__ Pack so_load(const char *address) {
     typedef typename so_word<alignof(Pack)>::type word;
@@ -41,7 +43,7 @@ static __device__ __forceinline__ Pack so_load(const char *address) {
     return pack;
 }
 
-/* For results, which should not push the source out of the cache. */
+/* A streaming store, so that results do not evict the source from the cache. */
 template <typename Pack>
 static __device__ __forceinline__ void so_store(char *address, Pack pack) {
     typedef typename so_word<alignof(Pack)>::type word;
@@ -90,7 +92,7 @@ so_scale(so_stored<Number, V> stored, typename Number::accumulator alpha) {
     return values;
 }
 
-/* These two reach an output, which is float32 if it `widens` a half type. */
+/* Read and write an output. If `widens` is set, it is float32 although Number is a half type. */
 
 template <typename Number, int V>
 static __device__ __forceinline__ so_values<Number, V> so_read_out(const char *address,
@@ -129,8 +131,8 @@ static __device__ __forceinline__ char *so_address(const so_rows &rows, int64_t 
     return rows.data + outer * rows.outer_stride + row * rows.row_stride + pack * rows.pack_stride;
 }
 
-/* Whether an array, if there is one, can be reached in aligned packs of so many elements. */
-static inline bool so_packs(const scatterops_array &array, int64_t elements) {
+/* Whether an array can be accessed in aligned packs of `elements`. An absent array can. */
+static inline bool so_can_vectorize(const scatterops_array &array, int64_t elements) {
     const so_rows rows = so_rows_of(array, elements);
     const int64_t alignment = so_min(elements * so_element_bytes(array.dtype), SO_VECTOR_BYTES);
     return !array.data || elements == 1 ||

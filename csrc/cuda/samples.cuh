@@ -27,7 +27,7 @@ static __device__ __forceinline__ void so_each_sample(const scatterops_array &sa
     const int64_t head = so_min(-(uintptr_t)data % sizeof(vector) / sizeof(T), samples.rows);
     const int64_t body =
         VECTORS && samples.row_stride == 1 ? (samples.rows - head) / BATCH * BATCH : 0;
-    /* A vector of the next batch is asked for as each is used, so a whole batch stays in flight. */
+    /* As each vector is used, one of the next batch is loaded, so a whole batch stays in flight. */
     const int64_t stride = (int64_t)gridDim.x * BATCH, own = head + threadIdx.x * V;
     const auto load = [&](int64_t first, int at) {
         return so_load<vector>((const char *)(data + own + first + at * SO_BIN_THREADS * V));

@@ -5,8 +5,9 @@
 
 /* ---- Kernels ---- */
 
-/* Copies the ids, with -1 for a bad one, and numbers them if `to` has entries. */
-static __global__ void prepare_sort(so_entries to, so_ids ids, so_recorder recorder) {
+/* Copies the ids, with -1 in place of a bad one. If `to.entry` has data, fills it with 0, 1, 2,
+ * ... */
+static __global__ void prepare_sort(so_entries to, so_ids ids, so_fault_recorder recorder) {
     const int64_t first = (int64_t)blockIdx.x * SO_BLOCK * SO_SORT_BATCH + threadIdx.x;
     int32_t places[SO_SORT_BATCH];
     int64_t values[SO_SORT_BATCH];
@@ -18,7 +19,7 @@ static __global__ void prepare_sort(so_entries to, so_ids ids, so_recorder recor
     for (int at = 0; at < SO_SORT_BATCH; ++at) {
         if (first + at * SO_BLOCK >= to.length)
             break;
-        const bool bad = so_record(recorder, so_judge_id(values[at], places[at], to.size));
+        const bool bad = so_record_fault(recorder, so_check_id(values[at], places[at], to.size));
         so_set(to.group, places[at], bad ? -1 : values[at]);
         if (to.entry.data)
             so_set(to.entry, places[at], places[at]);
@@ -27,9 +28,9 @@ static __global__ void prepare_sort(so_entries to, so_ids ids, so_recorder recor
 
 typedef so_digit_tile<1024, 8> short_tile;
 
-/* Every block ranks the whole index, which gives the sorted place of each id in its window. */
+/* Every block ranks the whole index, and writes the entries whose ids are in its own window. */
 static __global__ void __launch_bounds__(short_tile::threads)
-    sort_short(so_entries to, int32_t *copy, so_entries from, so_recorder recorder) {
+    sort_short(so_entries to, int32_t *copy, so_entries from, so_fault_recorder recorder) {
     __shared__ short_tile::ranker::TempStorage storage;
     short_tile tile;
     int places[short_tile::items];
@@ -51,10 +52,10 @@ static __global__ void __launch_bounds__(short_tile::threads)
 
 static scatterops_status prepare(so_call *call, const so_sort_job *job, so_entries unsorted) {
     return so_launch(call, prepare_sort, so_blocks(unsorted.length, SO_BLOCK * SO_SORT_BATCH),
-                     SO_BLOCK, unsorted, job->ids, so_recorder_of(call));
+                     SO_BLOCK, unsorted, job->ids, so_fault_recorder_of(call));
 }
 
-/* Leaves its input as it was, for which CUB takes a third pair of buffers. */
+/* Sorts without changing its input, for which CUB needs a third pair of buffers. */
 template <typename Item>
 static scatterops_status sort_copies(so_call *call, const so_entries &runs, void *sorted_items,
                                      so_ids ids, const void *items) {
@@ -78,7 +79,7 @@ static scatterops_status sort_items(so_call *call, so_sort_job *job) {
     const so_ids copy = so_take_ids(call, runs.length, false);
     const void *items = job->items;
     runs.group = so_take_ids(call, runs.length, false);
-    job->items = so_take(call, runs.length * job->item_bytes);
+    job->items = so_take_workspace(call, runs.length * job->item_bytes);
     SO_TRY(prepare(call, job, {runs.length, runs.size, copy}));
     const auto sort = job->item_bytes == 2   ? sort_copies<uint16_t>
                       : job->item_bytes == 4 ? sort_copies<uint32_t>
@@ -88,18 +89,18 @@ static scatterops_status sort_items(so_call *call, so_sort_job *job) {
 
 template <typename Key>
 static scatterops_status sort_entries(so_call *call, so_sort_job *job) {
-    constexpr bool wide = sizeof(Key) == 8;
+    constexpr bool is_int64 = sizeof(Key) == 8;
     so_entries &runs = job->runs;
-    runs.group = so_take_ids(call, runs.length, wide);
+    runs.group = so_take_ids(call, runs.length, is_int64);
     runs.entry = so_take_ids(call, runs.length, false);
     cub::DoubleBuffer<Key> ids((Key *)runs.group.data,
-                               (Key *)so_take_ids(call, runs.length, wide).data);
+                               (Key *)so_take_ids(call, runs.length, is_int64).data);
     cub::DoubleBuffer<uint32_t> entries((uint32_t *)runs.entry.data,
                                         (uint32_t *)so_take_ids(call, runs.length, false).data);
     SO_TRY(prepare(call, job, runs));
     SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
         return cub::DeviceRadixSort::SortPairs(scratch, bytes, ids, entries, (int32_t)runs.length,
-                                               0, so_id_bits(runs.size, wide), so_stream(call));
+                                               0, so_id_bits(runs.size, is_int64), so_stream(call));
     }));
     runs.group.data = ids.Current();
     runs.entry.data = entries.Current();
@@ -114,7 +115,7 @@ static scatterops_status sort_in_one_launch(so_call *call, so_sort_job *job) {
     }
     return so_launch(call, sort_short, short_tile::grid(runs), short_tile::threads, runs,
                      (int32_t *)job->copy.data, so_entries{runs.length, runs.size, job->ids},
-                     so_recorder_of(call));
+                     so_fault_recorder_of(call));
 }
 
 scatterops_status so_cuda_sort(so_call *call, so_sort_job *job) {
@@ -124,7 +125,7 @@ scatterops_status so_cuda_sort(so_call *call, so_sort_job *job) {
         return sort_in_one_launch(call, job);
     if (job->runs.offsets)
         return sort_into_groups(call, job);
-    if (so_sorts_wide(job))
+    if (so_sorts_int64(job))
         return sort_entries<uint64_t>(call, job);
     return job->items ? sort_items(call, job) : sort_entries<uint32_t>(call, job);
 }

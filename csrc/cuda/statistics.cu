@@ -1,8 +1,9 @@
-/* Softmax and its kin, as common/statistics.h describes. The tile kernel makes the summaries, and
- * leaves each group's terms in a table for the second pass, which goes in the caller's order. */
+/* Softmax, logsumexp and std, as common/statistics.h describes. The tile kernel makes the
+ * summaries, and leaves each group's terms in a table. The second pass reads that, in the caller's
+ * order of entries. */
 #include "cuda/tiles.cuh"
 
-/* One struct for each type of summary. */
+/* The formulas of common/statistics.h, selected by the summary's type. */
 #define FORMULAS(S)                                                                                \
     template <>                                                                                    \
     struct formulas<S> {                                                                           \
@@ -16,8 +17,8 @@
             return so_merge_##S(all...);                                                           \
         }                                                                                          \
         template <typename... All>                                                                 \
-        static __device__ summary conclude(All... all) {                                           \
-            return so_conclude_##S(all...);                                                        \
+        static __device__ summary finalize(All... all) {                                           \
+            return so_finalize_##S(all...);                                                        \
         }                                                                                          \
         template <typename... All>                                                                 \
         static __device__ S entry_result(All... all) {                                             \
@@ -30,7 +31,8 @@ FORMULAS(float)
 FORMULAS(double)
 #undef FORMULAS
 
-/* As so_partial. Moments are float64, as float32 would lose deviations from a large mean. */
+/* A partial result of the tile kernel, with the interface of so_partial. Moments are float64, as
+ * float32 would lose small deviations from a large mean. */
 template <typename Number, so_summary_kind KIND, int V>
 struct summarizing {
     typedef Number number;
@@ -38,8 +40,8 @@ struct summarizing {
     typedef formulas<S> math;
     typedef so_pack<typename math::summary, V> value_pack;
     static constexpr int vector = V, widest = Number::vector < 4 ? Number::vector : 4;
-    static constexpr bool chooses = false, is_bulky = KIND == SO_MOMENTS;
-    static constexpr bool single = sizeof(S) == sizeof(float);
+    static constexpr bool selects = false, needs_more_registers = KIND == SO_MOMENTS;
+    static constexpr bool single_precision = sizeof(S) == sizeof(float);
     static constexpr bool with_grad = KIND == SO_PRODUCTS || KIND == SO_GRADIENTS;
 
     value_pack values;
@@ -86,11 +88,11 @@ struct summarizing {
     }
 
     __device__ __forceinline__ void append(const summarizing &later) {
-        const S share = KIND == SO_MOMENTS ? (S)later.count / (count + later.count) : 0;
+        const S later_fraction = KIND == SO_MOMENTS ? (S)later.count / (count + later.count) : 0;
 #pragma unroll
         for (int at = 0; at < V; ++at) {
-            const auto both =
-                math::merge(KIND, values.at[at], later.values.at[at], (S)count, share, single);
+            const auto both = math::merge(KIND, values.at[at], later.values.at[at], (S)count,
+                                          later_fraction, single_precision);
             values.at[at] = count ? both : later.values.at[at];
         }
         count += later.count;
@@ -100,8 +102,9 @@ struct summarizing {
 /* ---- Kernels ---- */
 
 template <typename Number, so_summary_kind KIND, int V>
-static __device__ __forceinline__ void finish(const tile_plan &plan, const worker &self, int64_t id,
-                                              summarizing<Number, KIND, V> run) {
+static __device__ __forceinline__ void write_result(const tile_plan &plan,
+                                                    const thread_position &self, int64_t id,
+                                                    summarizing<Number, KIND, V> run) {
     typedef decltype(run) Partial;
     const so_statistic statistic = Partial::narrowed(plan.statistic);
     so_stored<Number, V> grad = {};
@@ -110,18 +113,18 @@ static __device__ __forceinline__ void finish(const tile_plan &plan, const worke
     so_values<Number, V> results;
 #pragma unroll
     for (int at = 0; at < V; ++at) {
-        run.values.at[at] = Partial::math::conclude(statistic, run.values.at[at], run.count,
+        run.values.at[at] = Partial::math::finalize(statistic, run.values.at[at], run.count,
                                                     Number::widen(grad.at[at]));
         results.at[at] = run.values.at[at].first;
     }
     char *out = so_address(plan.out, self.outer, id, self.pack);
-    if (so_is_by_entry(statistic))
+    if (so_has_result_per_entry(statistic))
         *(typename Partial::value_pack *)out = run.values;
     else
         so_write_out<Number, V>(out, results, false);
 }
 
-struct spread_plan {
+struct entry_plan {
     so_rows out, src, terms;
     so_entries entries;
     so_statistic statistic;
@@ -130,7 +133,7 @@ struct spread_plan {
 
 template <typename Partial>
 static __global__ void __launch_bounds__(SO_BLOCK)
-    spread(const __grid_constant__ spread_plan plan) {
+    write_entry_results(const __grid_constant__ entry_plan plan) {
     typedef typename Partial::number Number;
     if (so_thread() >= plan.total)
         return;
@@ -146,11 +149,11 @@ static __global__ void __launch_bounds__(SO_BLOCK)
     so_values<Number, Partial::vector> results;
 #pragma unroll
     for (int at = 0; at < Partial::vector; ++at)
-        results.at[at] =
-            grouped ? Partial::math::entry_result(Partial::narrowed(plan.statistic), terms.at[at],
-                                                  Number::widen(given.x.at[at]),
-                                                  Number::widen(given.grad.at[at]), Partial::single)
-                    : so_ungrouped_value(plan.statistic);
+        results.at[at] = grouped ? Partial::math::entry_result(
+                                       Partial::narrowed(plan.statistic), terms.at[at],
+                                       Number::widen(given.x.at[at]),
+                                       Number::widen(given.grad.at[at]), Partial::single_precision)
+                                 : so_ungrouped_value(plan.statistic);
     so_write_out<Number, Partial::vector>(so_address(plan.out, outer, entry, pack), results, false);
 }
 
@@ -163,12 +166,12 @@ static scatterops_status launch_passes(so_call *call, const so_statistic_job *jo
     const int64_t grad_offset =
         Partial::with_grad ? (intptr_t)job->grad.data - (intptr_t)src.data : 0;
     so_reduce_job summaries = {.out = job->out, .src = src, .arg = job->grad, .runs = job->runs};
-    if (!so_is_by_entry(job->statistic))
+    if (!so_has_result_per_entry(job->statistic))
         return launch_tiles<Partial, false>(call, &summaries, job->statistic);
 
     const int64_t size = job->runs.size, bytes = sizeof(typename Partial::math::summary);
-    summaries.out = {so_take(call, src.outer * size * src.inner * bytes),
-                     Partial::single ? SCATTEROPS_BYTES8 : SCATTEROPS_BYTES16,
+    summaries.out = {so_take_workspace(call, src.outer * size * src.inner * bytes),
+                     Partial::single_precision ? SCATTEROPS_BYTES8 : SCATTEROPS_BYTES16,
                      src.outer,
                      size,
                      src.inner,
@@ -176,21 +179,23 @@ static scatterops_status launch_passes(so_call *call, const so_statistic_job *jo
                      src.inner,
                      1};
     SO_TRY((launch_tiles<Partial, false>(call, &summaries, job->statistic, grad_offset)));
-    const spread_plan plan = {so_rows_of(job->out, V),
-                              so_rows_of(src, V),
-                              so_rows_of(summaries.out, V),
-                              job->entries,
-                              job->statistic,
-                              grad_offset,
-                              src.inner / V,
-                              src.outer * src.rows * src.inner / V};
-    return so_launch(call, spread<Partial>, so_blocks(plan.total, SO_BLOCK), SO_BLOCK, plan);
+    const entry_plan plan = {so_rows_of(job->out, V),
+                             so_rows_of(src, V),
+                             so_rows_of(summaries.out, V),
+                             job->entries,
+                             job->statistic,
+                             grad_offset,
+                             src.inner / V,
+                             src.outer * src.rows * src.inner / V};
+    return so_launch(call, write_entry_results<Partial>, so_blocks(plan.total, SO_BLOCK), SO_BLOCK,
+                     plan);
 }
 
 template <typename Number, so_summary_kind KIND>
 static scatterops_status launch_summary(so_call *call, const so_statistic_job *job) {
     constexpr int V = summarizing<Number, KIND, 1>::widest;
-    return so_packs(job->out, V) && so_packs(job->src, V) && so_packs(job->grad, V)
+    return so_can_vectorize(job->out, V) && so_can_vectorize(job->src, V) &&
+                   so_can_vectorize(job->grad, V)
                ? launch_passes<summarizing<Number, KIND, V>>(call, job)
                : launch_passes<summarizing<Number, KIND, 1>>(call, job);
 }

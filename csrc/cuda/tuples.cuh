@@ -4,11 +4,12 @@
 
 #include "cuda/cuda.cuh"
 
-/* The places of N tuples, with a batch of coordinates in flight. Records a bad one. */
+/* Ravels the coordinates of N tuples, with a batch of loads in flight. A bad tuple gets -1, and is
+ * recorded as a fault. */
 template <int N>
-static __device__ __forceinline__ void so_find_places(int64_t (&places)[N], const so_tuples &tuples,
-                                                      const uint32_t (&numbers)[N],
-                                                      so_recorder recorder) {
+static __device__ __forceinline__ void
+so_ravel_coordinates(int64_t (&places)[N], const so_tuples &tuples, const uint32_t (&numbers)[N],
+                     so_fault_recorder recorder) {
     constexpr int COLUMNS = N < SO_TUPLE_BATCH ? SO_TUPLE_BATCH / N : 1;
     const scatterops_array &coords = tuples.coords;
 #pragma unroll
@@ -26,8 +27,8 @@ static __device__ __forceinline__ void so_find_places(int64_t (&places)[N], cons
 #pragma unroll
             for (int at = 0; at < COLUMNS * N; ++at)
                 if (dim + at / N < coords.inner)
-                    places[at % N] = so_take_coord(&tuples, places[at % N], dim + at / N,
-                                                   values[at / N][at % N]);
+                    places[at % N] = so_append_coord(&tuples, places[at % N], dim + at / N,
+                                                     values[at / N][at % N]);
         }
     };
     if (coords.dtype == SCATTEROPS_INT64)
@@ -37,7 +38,7 @@ static __device__ __forceinline__ void so_find_places(int64_t (&places)[N], cons
 #pragma unroll
     for (int at = 0; at < N; ++at)
         if (places[at] < 0)
-            so_record(recorder, so_judge_tuple(&tuples, numbers[at]));
+            so_record_fault(recorder, so_check_coordinates(&tuples, numbers[at]));
 }
 
 #endif

@@ -1,31 +1,32 @@
-/* The sums that atomics add to: how they are cleared before, and divided and rounded after. */
-#ifndef SO_CUDA_SUMS_CUH
-#define SO_CUDA_SUMS_CUH
+/* The buffer that atomic sums go into: how it is cleared before, and divided and rounded after. */
+#ifndef SO_CUDA_SUM_BUFFER_CUH
+#define SO_CUDA_SUM_BUFFER_CUH
 
 #include "cuda/atomic.cuh"
 
-/* Sums that start at zero are dense, and so is `out`. */
-struct so_sums {
+/* Unless the sums are added to old values, `data` and `out` are both dense. */
+struct so_sum_buffer {
     void *data;
-    uint32_t *counts; /* by group; null unless for a mean */
+    uint32_t *counts; /* the number of entries in each group; only for a mean */
     void *out;        /* null, or where to divide and round the sums to; may be `data` */
     bool widens;
     int64_t elements, inner;
-    int64_t vectors; /* that the elements of both start with */
-    /* Not 0: a half type has far fewer entries than groups. So `out` is cleared, and of the sums
-     * only the rows that the entries name, which are so many packs, are cleared and finished. */
+    int64_t vectors; /* the number of whole vectors at the start of `data` and `out` */
+    /* Set for a half type with far fewer entries than groups, and otherwise 0. Then `out` is
+     * cleared whole, but only the rows of `data` that entries name are cleared and finished. This
+     * is the number of packs in those rows. */
     uint32_t named_packs;
 };
 
-/* The sums that one atomic adds. */
+/* How many elements one atomic instruction adds. */
 template <typename Number>
 constexpr int so_sum_vector = std::is_same_v<so_sum_type<Number>, float> ? 4 : 1;
 
 enum so_sum_stage { SO_CLEAR_SUMS, SO_CLEAR_OUT, SO_FINISH_SUMS };
 
-/* Takes V sums through a stage, from element `first`. */
+/* Clears or finishes V sums, from element `first`. */
 template <so_sum_stage STAGE, typename Number, int V>
-static __device__ __forceinline__ void so_stage_pack(const so_sums &sums, uint32_t size,
+static __device__ __forceinline__ void so_stage_pack(const so_sum_buffer &sums, uint32_t size,
                                                      int64_t first) {
     typedef so_sum_type<Number> T;
     typedef typename Number::stored Stored;
@@ -54,10 +55,11 @@ static __device__ __forceinline__ void so_stage_pack(const so_sums &sums, uint32
     }
 }
 
-/* Takes every `step`th item from `first` through a stage. Named rows are in packs of V. */
+/* Clears or finishes every `step`th pack from `first`. With `named_packs`, packs have V
+ * elements. */
 template <so_sum_stage STAGE, typename Number, int V>
-static __device__ __forceinline__ void so_stage_sums(const so_sums &sums, const so_entries &entries,
-                                                     int64_t first, int64_t step) {
+static __device__ __forceinline__ void
+so_stage_sums(const so_sum_buffer &sums, const so_entries &entries, int64_t first, int64_t step) {
     const uint32_t size = (uint32_t)entries.size, length = (uint32_t)entries.length;
     if (Number::is_half && STAGE != SO_CLEAR_OUT && sums.named_packs) {
         const uint32_t packs = (uint32_t)sums.inner / V;
@@ -81,18 +83,18 @@ static __device__ __forceinline__ void so_stage_sums(const so_sums &sums, const 
 }
 
 template <so_sum_stage STAGE, typename Number, int V>
-static __global__ void stage_sums(so_sums sums, so_entries entries) {
+static __global__ void stage_sums(so_sum_buffer sums, so_entries entries) {
     so_stage_sums<STAGE, Number, V>(sums, entries, so_thread(), (int64_t)gridDim.x * SO_BLOCK);
 }
 
-/* The threads that a stage has work for. */
+/* The number of packs that a stage processes. */
 template <typename Number>
-static int64_t so_stage_items(const so_sums &sums) {
+static int64_t so_stage_items(const so_sum_buffer &sums) {
     return sums.named_packs ? sums.named_packs : so_ceil_div(sums.elements, so_sum_vector<Number>);
 }
 
 template <so_sum_stage STAGE, typename Number, int V>
-static scatterops_status so_launch_stage(so_call *call, const so_sums &sums,
+static scatterops_status so_launch_stage(so_call *call, const so_sum_buffer &sums,
                                          const so_entries &entries) {
     return so_launch(call, stage_sums<STAGE, Number, V>,
                      so_blocks(so_stage_items<Number>(sums), SO_BLOCK), SO_BLOCK, sums, entries);

@@ -1,46 +1,48 @@
-/* Finds the first entries of each group without a sort, whose many launches a short index feels.
+/* Lists the first entries of each group, such as the points of each voxel, without a sort. For a
+ * short index, this saves the sort's many launches.
  *
- * A warp takes 32 entries in a row, and adds one record to the list of each group among them. Lists
- * fill in any order, but a record tells where its warp is, so an entry's rank is what the records
- * of earlier warps count, plus its rank in the warp. A thread reads a short list whole. A block
- * takes a long one: it spreads the counts over a window of warps, and scans that. */
+ * A warp takes 32 consecutive entries, and appends one record to the list of each group among them:
+ * the warp's number, and a mask of its lanes in that group. Records arrive in any order. An entry's
+ * rank is the number of lanes in the records of earlier warps, plus its rank within its own warp.
+ * One thread reads a short list whole. A long list gets a whole block, which lays the counts out by
+ * warp number and takes their prefix sum. */
 #include <cub/block/block_scan.cuh>
 
-#include "cuda/together.cuh"
+#include "cuda/cooperative.cuh"
 
 struct alignas(8) record {
     uint32_t warp, lanes;
 };
 
-/* Counted by one atomic, as a 64-bit number. */
-struct alignas(8) tally {
+/* A list's entries and records. One 64-bit atomic updates both. */
+struct alignas(8) list_counts {
     union {
         uint32_t entries;
-        int32_t start; /* of the list, once it has its places */
+        int32_t start; /* replaces `entries` once the list has its space */
     };
     uint32_t records;
 };
 
 struct list_plan {
-    so_list_job job;
-    /* [size + 1] the last counts the places that are given out, and the long lists */
-    tally *tallies;
-    int32_t *ends, *listed; /* of the so_lists */
-    uint32_t *arrivals;     /* [length] a record's place in its list, by its first entry */
+    so_entry_list_job job;
+    /* [size + 1] the last one counts the space that is reserved so far, and the long lists */
+    list_counts *counts_by_group;
+    int32_t *ends, *listed; /* the buffers of the resulting so_entry_lists */
+    uint32_t *arrivals;     /* [length] each record's position in its list, at its first entry */
     record *records;        /* [length] from each list's start */
-    int32_t *long_lists;    /* their groups */
+    int32_t *long_lists;    /* the groups that have long lists */
     unsigned long_blocks;
-    so_recorder recorder;
+    so_fault_recorder recorder;
 };
 
 /* An entry, among those of its warp. */
-struct member {
+struct warp_entry {
     int64_t id;     /* as given */
     int32_t group;  /* or -1 */
     uint32_t peers; /* the lanes with that group */
     int rank;       /* among them */
 
-    __device__ member(const so_entries &entries, int64_t entry) {
+    __device__ warp_entry(const so_entries &entries, int64_t entry) {
         id = entry < entries.length ? so_get(entries.group, entry) : -1;
         group = (int32_t)so_safe_group(id, entries.size);
         peers = __match_any_sync(UINT32_MAX, group);
@@ -55,55 +57,55 @@ struct member {
 
 static __device__ __forceinline__ void count_record(const list_plan &plan, int64_t entry) {
     const so_entries &entries = plan.job.entries;
-    const member self(entries, entry);
-    so_record(plan.recorder, so_judge_id(self.id, entry, entries.size));
+    const warp_entry self(entries, entry);
+    so_record_fault(plan.recorder, so_check_id(self.id, entry, entries.size));
     if (!self.leads())
         return;
-    const uint64_t before =
-        atomicAdd((unsigned long long *)&plan.tallies[self.group], 1ull << 32 | __popc(self.peers));
+    const uint64_t before = atomicAdd((unsigned long long *)&plan.counts_by_group[self.group],
+                                      1ull << 32 | __popc(self.peers));
     plan.arrivals[entry] = before >> 32;
     if (before >> 32 == SO_LIST_SHORT)
-        plan.long_lists[atomicAdd(&plan.tallies[entries.size].records, 1u)] = self.group;
+        plan.long_lists[atomicAdd(&plan.counts_by_group[entries.size].records, 1u)] = self.group;
 }
 
-/* The whole block calls this, and takes places for its lists at once. */
-static __device__ __forceinline__ void take_places(const list_plan &plan, int64_t group) {
-    typedef cub::BlockScan<uint32_t, SO_TOGETHER_THREADS, cub::BLOCK_SCAN_WARP_SCANS> scanner;
+/* The whole block calls this, and reserves the space for all its lists with one atomic. */
+static __device__ __forceinline__ void reserve_list_space(const list_plan &plan, int64_t group) {
+    typedef cub::BlockScan<uint32_t, SO_COOPERATIVE_THREADS, cub::BLOCK_SCAN_WARP_SCANS> scanner;
     __shared__ scanner::TempStorage storage;
     const int64_t size = plan.job.entries.size;
-    const uint32_t entries = group < size ? plan.tallies[group].entries : 0;
+    const uint32_t entries = group < size ? plan.counts_by_group[group].entries : 0;
     auto take = [&](uint32_t total) {
-        return threadIdx.x == 0 ? atomicAdd(&plan.tallies[size].entries, total) : 0;
+        return threadIdx.x == 0 ? atomicAdd(&plan.counts_by_group[size].entries, total) : 0;
     };
     uint32_t start;
     scanner(storage).ExclusiveSum(entries, start, take);
     __syncthreads();
     if (group < size) {
-        plan.tallies[group].start = start;
+        plan.counts_by_group[group].start = start;
         plan.ends[group] = start + entries;
     }
 }
 
-/* An entry of a short list sets its own rank later. A long list's block sets only the kept ones. */
+/* Entries of a long list get rank -1 here, as its block later writes only the kept ones. */
 static __device__ __forceinline__ void write_record(const list_plan &plan, int64_t entry) {
-    const member self(plan.job.entries, entry);
+    const warp_entry self(plan.job.entries, entry);
     if (self.group < 0)
         return;
-    const tally list = plan.tallies[self.group];
+    const list_counts list = plan.counts_by_group[self.group];
     if (plan.job.ranks && list.records > SO_LIST_SHORT)
         plan.job.ranks[entry] = -1;
     if (self.leads() && list.records > 1)
         plan.records[list.start + plan.arrivals[entry]] = {(uint32_t)(entry / SO_WARP), self.peers};
 }
 
-static __global__ void SO_TOGETHER make_lists(const __grid_constant__ list_plan plan) {
+static __global__ void SO_COOPERATIVE_BOUNDS make_lists(const __grid_constant__ list_plan plan) {
     const so_entries &entries = plan.job.entries;
-    so_clear_together(plan.tallies, (entries.size + 1) * sizeof(tally));
-    so_each_item(entries.length, [&](int64_t entry) { count_record(plan, entry); });
-    so_wait_for_grid();
-    so_each_item(entries.size, [&](int64_t group) { take_places(plan, group); });
-    so_wait_for_grid();
-    so_each_item(entries.length, [&](int64_t entry) { write_record(plan, entry); });
+    so_clear_and_sync(plan.counts_by_group, (entries.size + 1) * sizeof(list_counts));
+    so_grid_stride_loop(entries.length, [&](int64_t entry) { count_record(plan, entry); });
+    so_grid_sync();
+    so_grid_stride_loop(entries.size, [&](int64_t group) { reserve_list_space(plan, group); });
+    so_grid_sync();
+    so_grid_stride_loop(entries.length, [&](int64_t entry) { write_record(plan, entry); });
 }
 
 /* Visits every `step`th record from `first`, with a batch of them in flight. */
@@ -124,8 +126,8 @@ static __device__ __forceinline__ void each_record(const record *list, uint32_t 
 }
 
 static __device__ __forceinline__ void rank_short_list(const list_plan &plan, int64_t entry) {
-    const member self(plan.job.entries, entry);
-    const tally list = self.group < 0 ? tally() : plan.tallies[self.group];
+    const warp_entry self(plan.job.entries, entry);
+    const list_counts list = self.group < 0 ? list_counts() : plan.counts_by_group[self.group];
     if (entry >= plan.job.entries.length || list.records > SO_LIST_SHORT)
         return;
     const uint32_t warp = (uint32_t)(entry / SO_WARP);
@@ -140,14 +142,15 @@ static __device__ __forceinline__ void rank_short_list(const list_plan &plan, in
         plan.job.ranks[entry] = kept ? (int64_t)rank : -1;
 }
 
-/* The whole block calls this. Each window starts at the first warp that is still to be ranked. */
+/* The whole block calls this. It ranks a window of warps at a time, each window starting at the
+ * first warp that is not yet ranked. */
 static __device__ __forceinline__ void rank_long_list(const list_plan &plan, int32_t group) {
     constexpr uint32_t WINDOW = SO_BLOCK * SO_LIST_WINDOW;
     typedef cub::BlockScan<uint32_t, SO_BLOCK, cub::BLOCK_SCAN_WARP_SCANS> scanner;
     __shared__ scanner::TempStorage storage;
     __shared__ uint32_t by_warp[WINDOW];
     __shared__ uint32_t next;
-    const tally list = plan.tallies[group];
+    const list_counts list = plan.counts_by_group[group];
     const int64_t kept = so_min(plan.ends[group] - list.start, plan.job.limit);
     const auto each = [&](auto visit) {
         each_record(plan.records + list.start, list.records, threadIdx.x, SO_BLOCK, visit);
@@ -164,7 +167,8 @@ static __device__ __forceinline__ void rank_long_list(const list_plan &plan, int
             atomicMin(&next, low);
         __syncthreads();
         low = next;
-        /* Thread t scans warps from t * SO_LIST_WINDOW on, which this keeps in one bank. */
+        /* Thread t scans the warps from t * SO_LIST_WINDOW on. This layout avoids bank
+         * conflicts. */
         const auto counter = [&](record one) -> uint32_t & {
             const uint32_t at = one.warp - low;
             return by_warp[at % SO_LIST_WINDOW * SO_BLOCK + at / SO_LIST_WINDOW];
@@ -200,31 +204,34 @@ static __device__ __forceinline__ void rank_long_list(const list_plan &plan, int
 }
 
 /* The first blocks take the long lists, so that those start first. */
-static __global__ void SO_RESIDENT(SO_BLOCK, SO_LIST_BLOCKS_PER_SM)
+static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK, SO_LIST_BLOCKS_PER_SM)
     rank_lists(const __grid_constant__ list_plan plan) {
     if (blockIdx.x >= plan.long_blocks)
         return rank_short_list(plan, so_thread() - plan.long_blocks * SO_BLOCK);
-    const uint32_t count = plan.tallies[plan.job.entries.size].records;
+    const uint32_t count = plan.counts_by_group[plan.job.entries.size].records;
     for (uint32_t at = blockIdx.x; at < count; at += plan.long_blocks)
         rank_long_list(plan, plan.long_lists[at]);
 }
 
 /* ---- Launchers ---- */
 
-scatterops_status so_cuda_list(so_call *call, const so_list_job *job, so_lists *lists) {
+scatterops_status so_cuda_list_entries(so_call *call, const so_entry_list_job *job,
+                                       so_entry_lists *lists) {
     const int64_t length = job->entries.length, size = job->entries.size;
     const int64_t most_long = so_min(length / (SO_LIST_SHORT + 1), size);
-    const list_plan plan = {.job = *job,
-                            .tallies = (tally *)so_take(call, (size + 1) * sizeof(tally)),
-                            .ends = (int32_t *)so_take(call, size * sizeof(int32_t)),
-                            .listed = (int32_t *)so_take(call, length * sizeof(int32_t)),
-                            .arrivals = (uint32_t *)so_take(call, length * sizeof(uint32_t)),
-                            .records = (record *)so_take(call, length * sizeof(record)),
-                            .long_lists = (int32_t *)so_take(call, most_long * sizeof(int32_t)),
-                            .long_blocks = (unsigned)so_min(most_long, SO_LIST_BLOCKS),
-                            .recorder = so_recorder_of(call)};
-    *lists = {length, size, so_ids_at(plan.listed, false), &plan.tallies->start, plan.ends, 2};
-    SO_TRY(so_launch_together(call, make_lists, so_max(length, size + 1), plan));
+    const list_plan plan = {
+        .job = *job,
+        .counts_by_group = (list_counts *)so_take_workspace(call, (size + 1) * sizeof(list_counts)),
+        .ends = (int32_t *)so_take_workspace(call, size * sizeof(int32_t)),
+        .listed = (int32_t *)so_take_workspace(call, length * sizeof(int32_t)),
+        .arrivals = (uint32_t *)so_take_workspace(call, length * sizeof(uint32_t)),
+        .records = (record *)so_take_workspace(call, length * sizeof(record)),
+        .long_lists = (int32_t *)so_take_workspace(call, most_long * sizeof(int32_t)),
+        .long_blocks = (unsigned)so_min(most_long, SO_LIST_BLOCKS),
+        .recorder = so_fault_recorder_of(call)};
+    *lists = {length,    size, so_ids_at(plan.listed, false), &plan.counts_by_group->start,
+              plan.ends, 2};
+    SO_TRY(so_launch_cooperative_loop(call, make_lists, so_max(length, size + 1), plan));
     return so_launch(call, rank_lists, plan.long_blocks + so_blocks(length, SO_BLOCK), SO_BLOCK,
                      plan);
 }

@@ -1,14 +1,14 @@
-/* Finds the first entries of each group with a counter for each, and no sort. */
+/* Lists the entries of each group by a counting sort. */
 #include "cpu/cpu.h"
 
 typedef struct listing {
-    so_list_job job;
+    so_entry_list_job job;
     so_entries runs;
     int32_t *ranks;
 } listing;
 
-static inline void deliver(const listing *list, int64_t entry) {
-    const so_list_job *job = &list->job;
+static inline void list_entry(const listing *list, int64_t entry) {
+    const so_entry_list_job *job = &list->job;
     const int64_t id = so_get(job->entries.group, entry);
     const int64_t rank = list->ranks[entry];
     /* Entries in no group go last, so that no store depends on a branch. */
@@ -18,15 +18,16 @@ static inline void deliver(const listing *list, int64_t entry) {
         job->ranks[entry] = rank | -(int64_t)((id < 0) | (rank >= job->limit));
 }
 
-SO_CPU_TASK(deliver_task, listing, deliver)
+SO_CPU_TASK(list_task, listing, list_entry)
 
-scatterops_status so_cpu_list(so_call *call, const so_list_job *job, so_lists *lists) {
+scatterops_status so_cpu_list_entries(so_call *call, const so_entry_list_job *job,
+                                      so_entry_lists *lists) {
     const so_entries entries = job->entries;
     so_entries runs = {.length = entries.length, .size = entries.size};
     runs.entry = so_take_ids(call, entries.length, false);
     runs.offsets = so_take_ids(call, entries.size + 1, false).data;
     const listing list = {*job, runs, so_take_ids(call, entries.length, false).data};
-    *lists = so_lists_of(runs);
+    *lists = so_entry_lists_of(runs);
     if (call->sizing)
         return SCATTEROPS_OK;
     SO_TRY(so_cpu_check_ids(call, &entries));
@@ -37,5 +38,5 @@ scatterops_status so_cpu_list(so_call *call, const so_list_job *job, so_lists *l
     counts[0] = 0;
     for (int64_t group = 0; group < entries.size; ++group)
         counts[group + 1] += counts[group];
-    return so_cpu_for(call, entries.length, SO_ELEMENTS_PER_TASK, deliver_task, &list);
+    return so_cpu_for(call, entries.length, SO_ELEMENTS_PER_TASK, list_task, &list);
 }

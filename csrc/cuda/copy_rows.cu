@@ -1,10 +1,10 @@
-/* Row copies: gather, assignment, and the gradient of min and max. A block first finds where each
- * of its rows comes from and goes to. Then its x runs across a row, and each thread has several
- * rows in flight. */
+/* Row copies: gather, assignment, and the gradients of scatter. A block first puts the source and
+ * target addresses of its rows in shared memory. Then threadIdx.x runs across a row, and each
+ * thread has several rows in flight. */
 #include "cuda/index.cuh"
 #include "cuda/rows.cuh"
 
-struct move_plan {
+struct copy_plan {
     so_rows out, src, arg;
     so_entries entries;
     int64_t rows;  /* outer x length */
@@ -12,32 +12,33 @@ struct move_plan {
     int block_rows;
     scatterops_scalar alpha;
     bool assign, widens;
-    so_recorder recorder;
+    so_fault_recorder recorder;
 };
 
-/* One row to move. `from` is null for zeros, and `to` is null for nothing. */
-struct alignas(16) route {
+/* One row to copy. If `from` is null, zeros are written. If `to` is null, the row is skipped. */
+struct alignas(16) row_addresses {
     const char *from;
     char *to;
 };
 
-/* ---- What is done to a pack on its way ---- */
+/* ---- Policies: how a pack is loaded and stored ---- */
 
 template <typename Pack>
 struct copying {
     typedef Pack pack;
-    __device__ void note(const move_plan &, int, int64_t, int64_t, int64_t) {}
-    __device__ pack load(const move_plan &plan, int, route row, int64_t column) const {
+    __device__ void remember_row(const copy_plan &, int, int64_t, int64_t, int64_t) {}
+    __device__ pack load(const copy_plan &plan, int, row_addresses row, int64_t column) const {
         return so_load<pack>(row.from + column * plan.src.pack_stride);
     }
-    __device__ void store(const move_plan &plan, route row, int64_t column, pack value) const {
+    __device__ void store(const copy_plan &plan, row_addresses row, int64_t column,
+                          pack value) const {
         so_store(row.to + column * plan.out.pack_stride, value);
     }
 };
 
 template <typename Number, int V>
 struct scaling : copying<so_stored<Number, V>> {
-    __device__ void store(const move_plan &plan, route row, int64_t column,
+    __device__ void store(const copy_plan &plan, row_addresses row, int64_t column,
                           so_stored<Number, V> value) const {
         /* Zeros stay zeros, even beside an infinite alpha. */
         const auto alpha = row.from ? Number::scalar(plan.alpha) : 1;
@@ -47,16 +48,16 @@ struct scaling : copying<so_stored<Number, V>> {
 };
 
 template <typename T, int V>
-struct picking : copying<so_pack<T, V>> {
-    const char *args[SO_MOVE_ROWS];
-    int32_t entries[SO_MOVE_ROWS];
+struct masking_by_arg : copying<so_pack<T, V>> {
+    const char *args[SO_COPY_ROWS];
+    int32_t entries[SO_COPY_ROWS];
 
-    __device__ void note(const move_plan &plan, int slot, int64_t outer, int64_t group,
-                         int64_t entry) {
+    __device__ void remember_row(const copy_plan &plan, int slot, int64_t outer, int64_t group,
+                                 int64_t entry) {
         args[slot] = so_address(plan.arg, outer, so_max(group, 0), 0);
         entries[slot] = (int32_t)entry;
     }
-    __device__ so_pack<T, V> load(const move_plan &plan, int slot, route row,
+    __device__ so_pack<T, V> load(const copy_plan &plan, int slot, row_addresses row,
                                   int64_t column) const {
         so_pack<T, V> value = copying<so_pack<T, V>>::load(plan, slot, row, column);
         const auto arg = so_load<so_pack<int64_t, V>>(args[slot] + column * plan.arg.pack_stride);
@@ -69,16 +70,16 @@ struct picking : copying<so_pack<T, V>> {
 
 /* ---- Kernels ---- */
 
-/* Finds the routes of every `step`th slot from `first`, a batch of them. */
-template <typename Mover>
-static __device__ __forceinline__ void find_routes(route *routes, Mover &mover,
-                                                   const move_plan &plan, int first, int step) {
+/* Finds the addresses of a batch of the block's rows: slot `first`, and every `step`th after it. */
+template <typename Policy>
+static __device__ __forceinline__ void find_addresses(row_addresses *addresses, Policy &policy,
+                                                      const copy_plan &plan, int first, int step) {
     const so_entries &entries = plan.entries;
     const int64_t start = (int64_t)blockIdx.x * plan.block_rows;
-    int64_t outers[SO_MOVE_BATCH], ids[SO_MOVE_BATCH], at_places[SO_MOVE_BATCH];
-    int32_t places[SO_MOVE_BATCH];
+    int64_t outers[SO_COPY_BATCH], ids[SO_COPY_BATCH], at_places[SO_COPY_BATCH];
+    int32_t places[SO_COPY_BATCH];
 #pragma unroll
-    for (int at = 0; at < SO_MOVE_BATCH; ++at) {
+    for (int at = 0; at < SO_COPY_BATCH; ++at) {
         const int64_t row = so_min(start + min(first + at * step, plan.block_rows), plan.rows - 1);
         outers[at] = row < entries.length ? 0 : row / entries.length;
         places[at] = (int32_t)(row - outers[at] * entries.length);
@@ -86,92 +87,94 @@ static __device__ __forceinline__ void find_routes(route *routes, Mover &mover,
     so_get_many(ids, entries.group, places);
     so_get_many(at_places, entries.entry, places);
 #pragma unroll
-    for (int at = 0; at < SO_MOVE_BATCH; ++at) {
+    for (int at = 0; at < SO_COPY_BATCH; ++at) {
         const int slot = first + at * step;
         if (slot >= plan.block_rows)
             break;
         const int64_t outer = outers[at], next = places[at] + 1;
         const int64_t entry = so_safe_entry(at_places[at], entries.length);
         const int64_t group = so_safe_group(ids[at], entries.size);
-        route row = {};
+        row_addresses row = {};
         if (start + slot < plan.rows && !plan.assign) {
-            so_record(plan.recorder, so_judge_id(ids[at], entry, entries.size));
-            mover.note(plan, slot, outer, group, entry);
+            so_record_fault(plan.recorder, so_check_id(ids[at], entry, entries.size));
+            policy.remember_row(plan, slot, outer, group, entry);
             row = {group < 0 ? nullptr : so_address(plan.src, outer, group, 0),
                    so_address(plan.out, outer, entry, 0)};
         } else if (start + slot < plan.rows && group >= 0 &&
                    (next == entries.length || so_get(entries.group, next) != group)) {
             row = {so_address(plan.src, outer, entry, 0), so_address(plan.out, outer, group, 0)};
         }
-        routes[slot] = row;
+        addresses[slot] = row;
     }
 }
 
-template <typename Mover>
-static __global__ void SO_RESIDENT(SO_BLOCK, SO_MOVE_BLOCKS_PER_SM)
-    move(const __grid_constant__ move_plan plan) {
-    __shared__ route routes[SO_MOVE_ROWS];
-    __shared__ Mover mover;
+template <typename Policy>
+static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK, SO_COPY_BLOCKS_PER_SM)
+    copy_rows(const __grid_constant__ copy_plan plan) {
+    __shared__ row_addresses addresses[SO_COPY_ROWS];
+    __shared__ Policy policy;
     const int threads = blockDim.x * blockDim.y;
 #pragma unroll 1
     for (int slot = threadIdx.y * blockDim.x + threadIdx.x; slot < plan.block_rows;
-         slot += threads * SO_MOVE_BATCH)
-        find_routes(routes, mover, plan, slot, threads);
+         slot += threads * SO_COPY_BATCH)
+        find_addresses(addresses, policy, plan, slot, threads);
     __syncthreads();
 #pragma unroll 1
     for (int64_t column = blockIdx.y * blockDim.x + threadIdx.x; column < plan.packs;
          column += gridDim.y * blockDim.x) {
 #pragma unroll 1
         for (int first = threadIdx.y; first < plan.block_rows;
-             first += SO_MOVE_BATCH * blockDim.y) {
-            typename Mover::pack values[SO_MOVE_BATCH] = {};
+             first += SO_COPY_BATCH * blockDim.y) {
+            typename Policy::pack values[SO_COPY_BATCH] = {};
 #pragma unroll
-            for (int at = 0; at < SO_MOVE_BATCH; ++at) {
+            for (int at = 0; at < SO_COPY_BATCH; ++at) {
                 const int slot = first + at * blockDim.y;
-                if (routes[slot].from)
-                    values[at] = mover.load(plan, slot, routes[slot], column);
+                if (addresses[slot].from)
+                    values[at] = policy.load(plan, slot, addresses[slot], column);
             }
 #pragma unroll
-            for (int at = 0; at < SO_MOVE_BATCH; ++at) {
-                const route row = routes[first + at * blockDim.y];
+            for (int at = 0; at < SO_COPY_BATCH; ++at) {
+                const row_addresses row = addresses[first + at * blockDim.y];
                 if (row.to)
-                    mover.store(plan, row, column, values[at]);
+                    policy.store(plan, row, column, values[at]);
             }
         }
     }
 }
 
-/* A gather of rows that are one word each, whose routes are not worth sharing. */
+/* A gather of rows that are one word each. One thread copies a whole row, so its addresses need no
+ * shared memory. */
 template <typename Word>
-static __global__ void SO_RESIDENT(SO_BLOCK, SO_MOVE_BLOCKS_PER_SM)
-    gather_words(so_rows out, so_rows src, so_entries entries, so_recorder recorder) {
-    const int64_t first = (int64_t)blockIdx.x * SO_BLOCK * SO_MOVE_BATCH + threadIdx.x;
-    int32_t places[SO_MOVE_BATCH];
-    int64_t ids[SO_MOVE_BATCH];
-    Word words[SO_MOVE_BATCH] = {};
+static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK, SO_COPY_BLOCKS_PER_SM)
+    gather_words(so_rows out, so_rows src, so_entries entries, so_fault_recorder recorder) {
+    const int64_t first = (int64_t)blockIdx.x * SO_BLOCK * SO_COPY_BATCH + threadIdx.x;
+    int32_t places[SO_COPY_BATCH];
+    int64_t ids[SO_COPY_BATCH];
+    Word words[SO_COPY_BATCH] = {};
 #pragma unroll
-    for (int at = 0; at < SO_MOVE_BATCH; ++at)
+    for (int at = 0; at < SO_COPY_BATCH; ++at)
         places[at] = (int32_t)so_min(first + at * SO_BLOCK, entries.length - 1);
     so_get_many(ids, entries.group, places);
 #pragma unroll
-    for (int at = 0; at < SO_MOVE_BATCH; ++at)
+    for (int at = 0; at < SO_COPY_BATCH; ++at)
         if (so_within(ids[at], entries.size))
             words[at] = so_load<Word>(so_address(src, 0, ids[at], 0));
-            /* Past the last entry, a thread takes that one again. */
+            /* A thread past the last entry repeats that entry. */
 #pragma unroll
-    for (int at = 0; at < SO_MOVE_BATCH; ++at)
+    for (int at = 0; at < SO_COPY_BATCH; ++at)
         so_store(so_address(out, 0, places[at], 0), words[at]);
 #pragma unroll
-    for (int at = 0; at < SO_MOVE_BATCH; ++at)
-        so_record(recorder, so_judge_id(ids[at], places[at], entries.size));
+    for (int at = 0; at < SO_COPY_BATCH; ++at)
+        so_record_fault(recorder, so_check_id(ids[at], places[at], entries.size));
 }
 
 /* ---- Launchers ---- */
 
-template <typename Mover>
-static scatterops_status launch_move(so_call *call, const so_move_job *job, int64_t elements) {
+template <typename Policy>
+static scatterops_status launch_copy_rows(so_call *call, const so_copy_rows_job *job,
+                                          int64_t elements) {
     /* With nothing to write, the ids are still checked. */
-    move_plan plan = {.out = so_rows_of(job->out, elements),
+    copy_plan plan = {.out = so_rows_of(job->out, elements),
                       .src = so_rows_of(job->src, elements),
                       .arg = so_rows_of(job->arg, elements),
                       .entries = job->entries,
@@ -180,49 +183,49 @@ static scatterops_status launch_move(so_call *call, const so_move_job *job, int6
                       .alpha = job->alpha,
                       .assign = job->assign,
                       .widens = job->out.dtype != job->src.dtype,
-                      .recorder = so_recorder_of(call)};
-    /* The grid runs down all rows before it moves across. With narrow slabs, a row that is asked
-     * for again is more likely to be in the cache still. */
-    const int slab = SO_MOVE_SLAB_BYTES / SO_VECTOR_BYTES;
-    const bool in_slabs = !job->assign && sizeof(typename Mover::pack) == SO_VECTOR_BYTES &&
+                      .recorder = so_fault_recorder_of(call)};
+    /* Wide rows are copied in slabs of columns, all rows of one slab before the next. A source row
+     * that is read again is then more likely to be still in the cache. */
+    const int slab = SO_COPY_SLAB_BYTES / SO_VECTOR_BYTES;
+    const bool in_slabs = !job->assign && sizeof(typename Policy::pack) == SO_VECTOR_BYTES &&
                           plan.packs % slab == 0 &&
                           job->src.rows * so_row_bytes(&job->src) > SO_CACHE_BYTES;
     const int lanes = so_lanes(plan.packs, in_slabs ? slab : SO_BLOCK);
-    const int teams = (int)so_min(SO_BLOCK / lanes, SO_MOVE_ROWS / SO_MOVE_BATCH);
+    const int teams = (int)so_min(SO_BLOCK / lanes, SO_COPY_ROWS / SO_COPY_BATCH);
     const int64_t chunks = so_max(1, so_min(so_ceil_div(plan.packs, lanes), SO_MAX_GRID_Y));
-    const int batch = teams * SO_MOVE_BATCH;
-    const int64_t batches = so_min(plan.rows * chunks / batch / SO_MOVE_MIN_BLOCKS,
-                                   so_min(SO_MOVE_ROWS / batch, SO_MOVE_MAX_BATCHES));
+    const int batch = teams * SO_COPY_BATCH;
+    const int64_t batches = so_min(plan.rows * chunks / batch / SO_COPY_MIN_BLOCKS,
+                                   so_min(SO_COPY_ROWS / batch, SO_COPY_MAX_BATCHES));
     plan.block_rows = batch * (int)so_max(batches, 1);
-    return so_launch(call, move<Mover>,
+    return so_launch(call, copy_rows<Policy>,
                      dim3(so_blocks(plan.rows, plan.block_rows), (unsigned)chunks),
                      dim3(lanes, teams), plan);
 }
 
-static bool packs(const so_move_job *job, int64_t elements) {
-    return so_packs(job->out, elements) && so_packs(job->src, elements) &&
-           so_packs(job->arg, elements);
+static bool packs(const so_copy_rows_job *job, int64_t elements) {
+    return so_can_vectorize(job->out, elements) && so_can_vectorize(job->src, elements) &&
+           so_can_vectorize(job->arg, elements);
 }
 
 template <typename Number, int V>
-static scatterops_status launch_typed(so_call *call, const so_move_job *job) {
+static scatterops_status launch_typed(so_call *call, const so_copy_rows_job *job) {
     typedef typename so_word<sizeof(typename Number::stored)>::type T;
-    return job->scales ? launch_move<scaling<Number, V>>(call, job, V)
-                       : launch_move<picking<T, V>>(call, job, V);
+    return job->scales ? launch_copy_rows<scaling<Number, V>>(call, job, V)
+                       : launch_copy_rows<masking_by_arg<T, V>>(call, job, V);
 }
 
 template <typename Word>
-static scatterops_status launch_copy(so_call *call, const so_move_job *job, int64_t elements) {
+static scatterops_status launch_copy(so_call *call, const so_copy_rows_job *job, int64_t elements) {
     const scatterops_array &out = job->out;
     if (job->assign || job->entries.entry.data || out.outer != 1 || out.inner != elements)
-        return launch_move<copying<Word>>(call, job, elements);
+        return launch_copy_rows<copying<Word>>(call, job, elements);
     return so_launch(call, gather_words<Word>,
-                     so_blocks(job->entries.length, SO_BLOCK * SO_MOVE_BATCH), SO_BLOCK,
+                     so_blocks(job->entries.length, SO_BLOCK * SO_COPY_BATCH), SO_BLOCK,
                      so_rows_of(out, elements), so_rows_of(job->src, elements), job->entries,
-                     so_recorder_of(call));
+                     so_fault_recorder_of(call));
 }
 
-scatterops_status so_cuda_move(so_call *call, const so_move_job *job) {
+scatterops_status so_cuda_copy_rows(so_call *call, const so_copy_rows_job *job) {
 #define NUMBER(NAME, name, ...)                                                                    \
     if (job->src.dtype == SCATTEROPS_##NAME && (job->scales || job->arg.data))                     \
         return packs(job, so_##name::vector)                                                       \
@@ -236,5 +239,5 @@ scatterops_status so_cuda_move(so_call *call, const so_move_job *job) {
         return launch_copy<so_word<width>::type>(call, job, width / bytes);
     SO_WIDTHS(WIDTH)
 #undef WIDTH
-    __builtin_unreachable(); /* one element always packs */
+    __builtin_unreachable(); /* a pack of one element always fits */
 }

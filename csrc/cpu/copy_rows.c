@@ -1,27 +1,27 @@
-/* Row copies: gather, assignment, and the gradient of min and max. */
+/* Row copies: gather, assignment, and the gradients of scatter. */
 #include <string.h>
 
 #include "cpu/cpu.h"
-#include "cpu/strip.h"
+#include "cpu/row_loops.h"
 
-/* One stretch of `inner` elements: `from` is a row of src, or -1 for zeros, and `to` one of out. */
+/* One row to copy. `from` is a row of src, or -1 for zeros, and `to` is a row of out. */
 typedef struct copy {
     int64_t outer, from, to;
 } copy;
 
-static void scale_row(const so_move_job *job, copy row) {
-    for (int64_t inner = 0; inner < job->out.inner; inner += SO_STRIP_WIDTH) {
+static void scale_row(const so_copy_rows_job *job, copy row) {
+    for (int64_t inner = 0; inner < job->out.inner; inner += SO_MAX_ACCUMULATORS) {
         const so_columns src = so_columns_of(&job->src, row.outer, inner, &job->alpha);
         const so_columns out = so_columns_of(&job->out, row.outer, inner, NULL);
-        so_strip strip;
-        strip.width = (int)so_min(SO_STRIP_WIDTH, job->out.inner - inner);
-        so_loops[job->src.dtype].load(&strip, &src, row.from);
-        so_loops[job->out.dtype].store(&out, row.to, &strip);
+        so_accumulators accumulators;
+        accumulators.width = (int)so_min(SO_MAX_ACCUMULATORS, job->out.inner - inner);
+        so_loops[job->src.dtype].load(&accumulators, &src, row.from);
+        so_loops[job->out.dtype].store(&out, row.to, &accumulators);
     }
 }
 
 /* Inlined with `bytes` a constant, so that an element is one load and one store. */
-static inline __attribute__((always_inline)) void copy_row(const so_move_job *job, copy row,
+static inline __attribute__((always_inline)) void copy_row(const so_copy_rows_job *job, copy row,
                                                            int64_t bytes) {
     const scatterops_array *out = &job->out;
     const scatterops_array *src = &job->src;
@@ -48,8 +48,9 @@ static inline __attribute__((always_inline)) void copy_row(const so_move_job *jo
             memset(to + at * out->inner_stride * bytes, 0, (size_t)bytes);
 }
 
-/* Asks for both rows of an assignment. */
-SO_PREFETCHER look_ahead(const so_move_job *job, int64_t outer, int64_t place, int64_t bytes) {
+/* Prefetches the source and target rows of an assignment. */
+SO_PREFETCHER prefetch_ahead(const so_copy_rows_job *job, int64_t outer, int64_t place,
+                             int64_t bytes) {
     const so_entries *entries = &job->entries;
     const int64_t group = so_safe_group(so_get(entries->group, place), entries->size);
     const int64_t entry = so_safe_entry(so_get(entries->entry, place), entries->length);
@@ -57,8 +58,8 @@ SO_PREFETCHER look_ahead(const so_move_job *job, int64_t outer, int64_t place, i
     so_prefetch(so_address(&job->out, outer, so_max(group, 0), 0), bytes);
 }
 
-static inline __attribute__((always_inline)) void move_places(const so_move_job *job, int64_t first,
-                                                              int64_t last, int64_t bytes) {
+static inline __attribute__((always_inline)) void
+copy_places(const so_copy_rows_job *job, int64_t first, int64_t last, int64_t bytes) {
     const so_entries entries = job->entries;
     const int64_t fetched =
         so_min(job->out.inner_stride == 1 ? job->out.inner * bytes : 1, SO_PREFETCH_BYTES);
@@ -66,7 +67,7 @@ static inline __attribute__((always_inline)) void move_places(const so_move_job 
     for (int64_t outer = 0; outer < job->out.outer; ++outer)
         for (int64_t place = first; place < last; ++place) {
             if (job->assign && place + ahead < last)
-                look_ahead(job, outer, place + ahead, fetched);
+                prefetch_ahead(job, outer, place + ahead, fetched);
             const int64_t group = so_safe_group(so_get(entries.group, place), entries.size);
             const int64_t entry = so_safe_entry(so_get(entries.entry, place), entries.length);
             if (job->assign && (group < 0 || (place + 1 < entries.length &&
@@ -81,11 +82,12 @@ static inline __attribute__((always_inline)) void move_places(const so_move_job 
         }
 }
 
-/* A gather by entry, of rows that are each one stretch of `bytes`. Inlined with `wide`, and for a
- * narrow row `bytes`, as constants. */
-static inline __attribute__((always_inline)) void look_up(const so_move_job *job, int64_t first,
-                                                          int64_t last, bool wide, int64_t bytes) {
-    const so_ids ids = {job->entries.group.data, job->entries.group.stride, wide};
+/* A gather in the caller's order, of contiguous rows of `bytes`. It is inlined with `is_int64` as a
+ * constant, and for narrow rows `bytes` too. */
+static inline __attribute__((always_inline)) void gather_rows(const so_copy_rows_job *job,
+                                                              int64_t first, int64_t last,
+                                                              bool is_int64, int64_t bytes) {
+    const so_ids ids = {job->entries.group.data, job->entries.group.stride, is_int64};
     const int64_t size = job->entries.size;
     const int64_t element = so_element_bytes(job->out.dtype);
     const int64_t src_step = job->src.row_stride * element;
@@ -108,42 +110,43 @@ static inline __attribute__((always_inline)) void look_up(const so_move_job *job
 }
 
 static inline __attribute__((always_inline)) void
-look_up_by_width(const so_move_job *job, int64_t first, int64_t last, bool wide) {
+gather_by_width(const so_copy_rows_job *job, int64_t first, int64_t last, bool is_int64) {
     switch (so_row_bytes(&job->out)) {
 #define WIDTH(bytes)                                                                               \
     case bytes:                                                                                    \
-        look_up(job, first, last, wide, bytes);                                                    \
+        gather_rows(job, first, last, is_int64, bytes);                                            \
         break;
         SO_WIDTHS(WIDTH)
 #undef WIDTH
     default:
-        look_up(job, first, last, wide, so_row_bytes(&job->out));
+        gather_rows(job, first, last, is_int64, so_row_bytes(&job->out));
     }
 }
 
-static void look_up_task(int64_t first, int64_t last, void *state) {
-    const so_move_job job = *(const so_move_job *)state;
-    if (job.entries.group.wide)
-        look_up_by_width(&job, first, last, true);
+static void gather_task(int64_t first, int64_t last, void *state) {
+    const so_copy_rows_job job = *(const so_copy_rows_job *)state;
+    if (job.entries.group.is_int64)
+        gather_by_width(&job, first, last, true);
     else
-        look_up_by_width(&job, first, last, false);
+        gather_by_width(&job, first, last, false);
 }
 
-static bool is_look_up(const so_move_job *job) {
+static bool is_plain_gather(const so_copy_rows_job *job) {
     return !job->assign && !job->scales && !job->arg.data && !job->entries.entry.data &&
            job->src.data && job->out.inner_stride == 1 && job->src.inner_stride == 1;
 }
 
-static void move_task(int64_t first, int64_t last, void *state) {
-    const so_move_job job = *(const so_move_job *)state; /* a copy, which no store can alias */
-#define MOVE(bytes)                                                                                \
+static void copy_rows_task(int64_t first, int64_t last, void *state) {
+    const so_copy_rows_job job =
+        *(const so_copy_rows_job *)state; /* a copy, which no store can alias */
+#define WIDTH(bytes)                                                                               \
     if (so_element_bytes(job.out.dtype) == (bytes))                                                \
-        move_places(&job, first, last, bytes);
-    SO_WIDTHS(MOVE)
-#undef MOVE
+        copy_places(&job, first, last, bytes);
+    SO_WIDTHS(WIDTH)
+#undef WIDTH
 }
 
-scatterops_status so_cpu_move(so_call *call, const so_move_job *job) {
+scatterops_status so_cpu_copy_rows(so_call *call, const so_copy_rows_job *job) {
     const so_entries *entries = &job->entries;
     if (call->sizing)
         return SCATTEROPS_OK;
@@ -154,23 +157,23 @@ scatterops_status so_cpu_move(so_call *call, const so_move_job *job) {
     if (!job->assign)
         so_cpu_will_fill(&job->out);
     return so_cpu_for_rows(call, entries->length, &job->out,
-                           is_look_up(job) ? look_up_task : move_task, job);
+                           is_plain_gather(job) ? gather_task : copy_rows_task, job);
 }
 
-typedef struct stretch {
+typedef struct byte_copy {
     char *to;
     const char *from;
-} stretch;
+} byte_copy;
 
 static void copy_task(int64_t first, int64_t last, void *state) {
-    const stretch *job = state;
+    const byte_copy *job = state;
     memcpy(job->to + first, job->from + first, (size_t)(last - first));
 }
 
-scatterops_status so_cpu_copy(so_call *call, void *to, const void *from, int64_t bytes) {
+scatterops_status so_cpu_copy_bytes(so_call *call, void *to, const void *from, int64_t bytes) {
     if (call->sizing)
         return SCATTEROPS_OK;
     so_cpu_will_fill(&(scatterops_array){to, SCATTEROPS_BYTES1, 1, 1, bytes, 0, 0, 1});
     return so_cpu_for(call, bytes, SO_ELEMENTS_PER_TASK * sizeof(float), copy_task,
-                      &(stretch){to, from});
+                      &(byte_copy){to, from});
 }

@@ -1,20 +1,21 @@
-/* Sums by atomics, in no fixed order.
+/* Sums with atomics, in no fixed order.
  *
- * Atomics on one address queue up. So each block keeps a cache of sums in shared memory, and adds
- * it to the output when it ends. A slot belongs to the first id that asks for it, and a hot id
- * nearly always asks first. Neighbours with one id, as in a sorted index, are added in registers.
- */
+ * Atomics on one address are serialised. So each block caches sums in shared memory, and adds them
+ * to the output when it ends. A cache slot belongs to the first id that asks for it, and a frequent
+ * id nearly always asks first. Adjacent entries with the same id, as in a sorted index, are added
+ * in registers. */
+#include "cuda/cooperative.cuh"
 #include "cuda/index.cuh"
-#include "cuda/sums.cuh"
-#include "cuda/together.cuh"
+#include "cuda/sum_buffer.cuh"
 
-/* How threads share a row. Where rows are not whole vectors, SHIFTED threads take the aligned
- * vectors of the sums that a row reaches into, and add zeros to the neighbours' part of them. */
+/* How a row is split among threads. SHIFTED is for rows that are not a whole number of vectors:
+ * each thread takes one of the aligned output vectors that the row overlaps, and adds zeros to the
+ * elements that belong to neighbouring rows. */
 enum packing { SCALARS, VECTORS, SHIFTED };
 
 struct sum_plan {
-    so_sums sums;
-    so_rows to, src; /* `to` is the sums */
+    so_sum_buffer sums;
+    so_rows to, src; /* `to` is the sum buffer */
     so_entries entries;
     scatterops_scalar alpha;
     int64_t rows;     /* outer x length */
@@ -23,13 +24,14 @@ struct sum_plan {
     int batch;        /* the rows that a block takes at a time */
     int slots;        /* of the cache: a power of two, or 0 */
     int slot_bits;
-    int copy_bits; /* a few ids have several slots each, which teams take in turn */
-    so_recorder recorder;
-    uint32_t first_key, keys; /* that a half type's launch adds */
-    bool one_launch;          /* the adding kernel also clears and finishes the sums */
+    int copy_bits; /* With few ids, each gets 2^copy_bits slots, so that teams contend less. */
+    so_fault_recorder recorder;
+    uint32_t first_key, keys; /* for half types, the range of keys that this launch adds */
+    /* a cooperative launch, in which the kernel also clears and finishes the sums */
+    bool cooperative;
 };
 
-/* A key numbers a row of the output, across its outer dimension too. */
+/* A key is the number of an output row, counted across the outer dimension: outer * size + id. */
 enum : uint32_t { NO_KEY = UINT32_MAX };
 
 template <typename T, int V>
@@ -62,7 +64,7 @@ static __device__ __forceinline__ so_stored<Number, V> load_columns(const sum_pl
 template <packing PACKING, typename T, int V>
 static __device__ __forceinline__ void add_to_output(const sum_plan &plan, uint32_t key,
                                                      uint32_t pack, term<T, V> sum) {
-    const so_sums &sums = plan.sums;
+    const so_sum_buffer &sums = plan.sums;
     const uint32_t size = (uint32_t)plan.entries.size;
     if (sums.counts && pack == 0 && key < size)
         so_add(sums.counts + key, sum.count);
@@ -86,8 +88,8 @@ static __device__ __forceinline__ void add_to_output(const sum_plan &plan, uint3
             so_add((T *)sums.data + first + at, sum.value.at[at]);
 }
 
-/* Where many of a warp's rows have the key of the row before, leaves each stretch's sum in its
- * first row, and no key in the others. The whole warp calls this. */
+/* If many of a warp's rows have the same key as the row before, sums each such sequence into its
+ * first row, and sets the other rows' keys to NO_KEY. The whole warp calls this. */
 template <typename T, int V>
 static __device__ __forceinline__ void merge_neighbours(uint32_t &key, term<T, V> &sum, int lanes) {
     const int thread = threadIdx.x % SO_WARP;
@@ -96,7 +98,7 @@ static __device__ __forceinline__ void merge_neighbours(uint32_t &key, term<T, V
     const unsigned followers = __ballot_sync(UINT32_MAX, follows);
     if (__popc(followers) < SO_SUM_MIN_FOLLOWERS)
         return;
-    unsigned reaches = followers >> lanes; /* the threads whose stretch goes on `step` further */
+    unsigned reaches = followers >> lanes; /* threads with the same key `step` threads on */
     for (int step = lanes; reaches; reaches &= reaches >> step, step *= 2) {
         const bool adds = reaches >> thread & 1;
 #pragma unroll
@@ -112,7 +114,7 @@ static __device__ __forceinline__ void merge_neighbours(uint32_t &key, term<T, V
 
 template <typename T, int V>
 struct cache {
-    T *values; /* by element of a pack, slot and lane, which spreads a warp over the banks */
+    T *values; /* indexed by element of a pack, slot and lane, which avoids bank conflicts */
     int plane;
     uint32_t *keys, *counts;
 
@@ -136,7 +138,8 @@ struct cache {
         }
     }
 
-    /* Returns whether the key has a slot. Keys that collide in one block do not in the next. */
+    /* Adds to the key's slot, and returns false if another key owns it. The hash depends on the
+     * block, so keys that collide in one block do not in the next. */
     __device__ __forceinline__ bool add(const sum_plan &plan, uint32_t key, int team, int lane,
                                         term<T, V> sum) {
         const uint32_t hash = (key >> plan.slot_bits) * ((blockIdx.x * 2 + 1) * 0x9e3779b1U);
@@ -179,16 +182,17 @@ struct cache {
 template <typename Number, packing PACKING>
 struct widths {
     static constexpr int added = PACKING == SCALARS ? 1 : so_sum_vector<Number>;
-    static constexpr int whole = PACKING == VECTORS ? added : 1; /* divides a row */
+    /* a pack size that divides the row's width */
+    static constexpr int whole = PACKING == VECTORS ? added : 1;
 };
 
 template <typename Number, packing PACKING>
-static __global__ void SO_RESIDENT(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
+static __global__ void SO_LAUNCH_BOUNDS(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
     add_rows(const __grid_constant__ sum_plan plan) {
     typedef so_sum_type<Number> T;
     constexpr int V = widths<Number, PACKING>::added, WHOLE = widths<Number, PACKING>::whole;
     __shared__ uint4 memory[SO_SUM_CACHE_BYTES / sizeof(uint4)];
-    cache<T, V> hot(plan, memory);
+    cache<T, V> hot_ids(plan, memory);
     const so_entries &entries = plan.entries;
     const int lane = threadIdx.x % plan.lanes, team = threadIdx.x / plan.lanes;
     const uint32_t pack = blockIdx.y * plan.lanes + lane;
@@ -197,13 +201,13 @@ static __global__ void SO_RESIDENT(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
     const auto alpha = Number::scalar(plan.alpha);
     const int thread = blockIdx.x * SO_SUM_THREADS + threadIdx.x;
     const int threads = gridDim.x * SO_SUM_THREADS;
-    if (plan.one_launch) {
+    if (plan.cooperative) {
         so_stage_sums<SO_CLEAR_SUMS, Number, WHOLE>(plan.sums, entries, thread, threads);
         for (int id = thread; plan.sums.counts && id < entries.size; id += threads)
             plan.sums.counts[id] = 0;
         if (Number::is_half && plan.sums.named_packs)
             so_stage_sums<SO_CLEAR_OUT, Number, WHOLE>(plan.sums, entries, thread, threads);
-        so_wait_for_grid();
+        so_grid_sync();
     }
     __syncthreads();
 
@@ -241,7 +245,7 @@ static __global__ void SO_RESIDENT(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
         for (int at = 0; at < SO_SUM_BATCH; ++at) {
             const bool good = so_within(ids[at], entries.size);
             if (!good)
-                so_record(plan.recorder, so_judge_id(ids[at], places[at], entries.size));
+                so_record_fault(plan.recorder, so_check_id(ids[at], places[at], entries.size));
             const bool present = active && at * plan.teams + team < count;
             uint32_t key = good && present ? keys[at] + (uint32_t)ids[at] : NO_KEY;
             if (Number::is_half && key - plan.first_key >= plan.keys)
@@ -252,15 +256,15 @@ static __global__ void SO_RESIDENT(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
                 sum.value.at[element] = (T)(alpha * Number::widen(rows[at].at[element]));
             if (plan.lanes < SO_WARP)
                 merge_neighbours(key, sum, plan.lanes);
-            if (key != NO_KEY && !(plan.slots && hot.add(plan, key, team, lane, sum)))
+            if (key != NO_KEY && !(plan.slots && hot_ids.add(plan, key, team, lane, sum)))
                 add_to_output<PACKING>(plan, key, pack, sum);
         }
     }
     __syncthreads();
     if (active)
-        hot.template flush<PACKING>(plan, team, lane, pack);
-    if (plan.one_launch && plan.sums.out) {
-        so_wait_for_grid();
+        hot_ids.template flush<PACKING>(plan, team, lane, pack);
+    if (plan.cooperative && plan.sums.out) {
+        so_grid_sync();
         so_stage_sums<SO_FINISH_SUMS, Number, WHOLE>(plan.sums, entries, thread, threads);
     }
 }
@@ -269,15 +273,15 @@ static __global__ void SO_RESIDENT(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
 
 /* Sets the teams and the cache, and returns the grid. */
 template <typename Cache>
-static dim3 choose_blocks(sum_plan *plan, int64_t keys, int processors) {
+static dim3 choose_blocks(sum_plan *plan, int64_t keys, int sm_count) {
     plan->lanes = so_lanes(plan->packs, SO_SUM_THREADS);
     plan->teams = SO_SUM_THREADS / plan->lanes;
     const unsigned chunks = so_blocks(plan->packs, plan->lanes);
-    /* A short input is spread over the device. */
-    const int64_t turns = so_ceil_div(plan->rows * chunks, plan->teams * processors);
+    /* With few rows, smaller batches spread the work over all SMs. */
+    const int64_t turns = so_ceil_div(plan->rows * chunks, plan->teams * sm_count);
     plan->batch = plan->teams * (int)so_min(turns, SO_SUM_BATCH);
     const int64_t batches = so_ceil_div(plan->rows, plan->batch);
-    const int64_t blocks = so_min(batches, so_ceil_div(processors * SO_SUM_BLOCKS_PER_SM, chunks));
+    const int64_t blocks = so_min(batches, so_ceil_div(sm_count * SO_SUM_BLOCKS_PER_SM, chunks));
     if (plan->rows <= SO_SUM_FEW_ROWS)
         return dim3((unsigned)blocks, chunks);
     /* A slot is cleared and flushed whether or not it is used. */
@@ -293,31 +297,31 @@ static dim3 choose_blocks(sum_plan *plan, int64_t keys, int processors) {
 }
 
 template <typename Number, packing PACKING>
-static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job,
+static scatterops_status launch_sums(so_call *call, const so_unsorted_reduce_job *job,
                                      const scatterops_array &to, sum_plan plan, bool sparse) {
     typedef so_sum_type<Number> T;
     constexpr int V = widths<Number, PACKING>::added, WHOLE = widths<Number, PACKING>::whole;
     const auto kernel = add_rows<Number, PACKING>;
-    so_sums &sums = plan.sums;
+    so_sum_buffer &sums = plan.sums;
     const int64_t most_shift = PACKING != SHIFTED ? 0 : to.inner % 2 ? V - 1 : to.inner % V;
     plan.to = so_rows_of(to, WHOLE);
     plan.src = so_rows_of(job->src, WHOLE);
     plan.packs = so_ceil_div(to.inner + most_shift, V);
-    int processors = 0;
-    SO_TRY(so_ask_device(call, cudaDevAttrMultiProcessorCount, &processors));
-    const dim3 grid = choose_blocks<cache<T, V>>(&plan, to.outer * to.rows, processors);
+    int sm_count = 0;
+    SO_TRY(so_device_attribute(call, cudaDevAttrMultiProcessorCount, &sm_count));
+    const dim3 grid = choose_blocks<cache<T, V>>(&plan, to.outer * to.rows, sm_count);
     if (job->with_old)
         return so_launch(call, kernel, grid, SO_SUM_THREADS, plan);
 
     sums.named_packs = sparse ? (uint32_t)(plan.rows * plan.packs) : 0;
     const int64_t items = so_max(so_stage_items<Number>(sums), sums.counts ? to.rows : 0);
-    const int64_t most = (int64_t)processors * SO_SUM_THREADS * SO_SUM_CLEARS;
-    plan.one_launch = grid.y == 1 && grid.x <= (unsigned)processors && items <= most;
-    if (plan.one_launch) {
+    const int64_t most = (int64_t)sm_count * SO_SUM_THREADS * SO_SUM_CLEARS;
+    plan.cooperative = grid.y == 1 && grid.x <= (unsigned)sm_count && items <= most;
+    if (plan.cooperative) {
         const int64_t work = so_max(items, sparse ? sums.vectors / SO_SUM_CLEARS : 0);
-        const int64_t blocks = so_min(so_ceil_div(work, SO_SUM_THREADS), processors);
-        return so_launch_at_once(call, kernel, (unsigned)so_max(grid.x, blocks), SO_SUM_THREADS,
-                                 plan);
+        const int64_t blocks = so_min(so_ceil_div(work, SO_SUM_THREADS), sm_count);
+        return so_launch_cooperative(call, kernel, (unsigned)so_max(grid.x, blocks), SO_SUM_THREADS,
+                                     plan);
     }
     if (sparse) {
         SO_TRY(so_clear(call, sums.out, sums.elements * sizeof(typename Number::stored)));
@@ -326,7 +330,8 @@ static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job
         SO_TRY(so_clear(call, sums.data, sums.elements * sizeof(T)));
     }
     SO_TRY(so_clear(call, sums.counts, to.rows * sizeof *sums.counts));
-    /* Narrow rows cost less to read twice than sums that do not stay in the cache cost to reach. */
+    /* If the sums are too large for the L2 cache but half of them fit, two launches add half of the
+     * groups each. Reading narrow rows twice costs less than the cache misses. */
     const int64_t bytes = sums.elements * sizeof(T);
     if (Number::is_half && to.inner <= 2 && job->src.rows >= SO_SUM_HALVES * to.rows &&
         bytes > SO_CACHE_BYTES && bytes <= 2 * SO_CACHE_BYTES) {
@@ -339,7 +344,7 @@ static scatterops_status launch_sums(so_call *call, const so_accumulate_job *job
                     : SCATTEROPS_OK;
 }
 
-/* Whether it costs less to clear and finish the sums by entry than by group. */
+/* Whether it costs less to clear and finish only the rows that entries name than all rows. */
 static bool is_sparse(const scatterops_array &sums, const scatterops_array &src) {
     const int64_t row_bytes = so_row_bytes(&sums);
     return src.outer * src.rows * src.inner <= INT32_MAX &&
@@ -348,7 +353,7 @@ static bool is_sparse(const scatterops_array &sums, const scatterops_array &src)
 }
 
 template <typename Number>
-static scatterops_status accumulate(so_call *call, const so_accumulate_job *job) {
+static scatterops_status sum_with_atomics(so_call *call, const so_unsorted_reduce_job *job) {
     typedef so_sum_type<Number> T;
     constexpr int V = so_sum_vector<Number>;
     const scatterops_array &out = job->out;
@@ -358,40 +363,43 @@ static scatterops_status accumulate(so_call *call, const so_accumulate_job *job)
     scatterops_array to = out;
     if (rounds) {
         to.dtype = SCATTEROPS_FLOAT32;
-        to.data = so_take(call, elements * sizeof(T));
+        to.data = so_take_workspace(call, elements * sizeof(T));
     }
-    const sum_plan plan = {
-        .sums = {.data = to.data,
-                 .counts =
-                     job->mean ? (uint32_t *)so_take(call, out.rows * sizeof(uint32_t)) : nullptr,
-                 .out = rounds || job->mean ? out.data : nullptr,
-                 .widens = out.dtype != job->src.dtype,
-                 .elements = elements,
-                 .inner = out.inner,
-                 .vectors = aligned ? elements / V : 0},
-        .entries = job->entries,
-        .alpha = job->alpha,
-        .rows = job->src.outer * job->src.rows,
-        .recorder = so_recorder_of(call),
-        .keys = (uint32_t)(out.outer * out.rows)};
+    const sum_plan plan = {.sums = {.data = to.data,
+                                    .counts = job->mean ? (uint32_t *)so_take_workspace(
+                                                              call, out.rows * sizeof(uint32_t))
+                                                        : nullptr,
+                                    .out = rounds || job->mean ? out.data : nullptr,
+                                    .widens = out.dtype != job->src.dtype,
+                                    .elements = elements,
+                                    .inner = out.inner,
+                                    .vectors = aligned ? elements / V : 0},
+                           .entries = job->entries,
+                           .alpha = job->alpha,
+                           .rows = job->src.outer * job->src.rows,
+                           .recorder = so_fault_recorder_of(call),
+                           .keys = (uint32_t)(out.outer * out.rows)};
     if (call->sizing)
         return SCATTEROPS_OK;
     const bool sparse = rounds && is_sparse(to, job->src);
     if constexpr (V > 1) {
-        if (so_packs(out, V) && so_packs(job->src, V))
+        if (so_can_vectorize(out, V) && so_can_vectorize(job->src, V))
             return launch_sums<Number, VECTORS>(call, job, to, plan, sparse);
-        /* The zeros must be harmless: added to fresh sums, and not scaled by an infinity. */
-        const bool fresh = !job->with_old && !sparse && !job->alpha.data && job->alpha.real == 1;
-        if (fresh && aligned && out.inner >= (plan.rows < SO_SUM_MANY_ROWS ? SO_SUM_SHIFTED : 3))
+        /* SHIFTED adds zeros to neighbouring rows. That is harmless only if all sums start at zero,
+         * and no alpha can turn the zeros into NaN. */
+        const bool starts_at_zero =
+            !job->with_old && !sparse && !job->alpha.data && job->alpha.real == 1;
+        if (starts_at_zero && aligned &&
+            out.inner >= (plan.rows < SO_SUM_MANY_ROWS ? SO_SUM_SHIFTED : 3))
             return launch_sums<Number, SHIFTED>(call, job, to, plan, sparse);
     }
     return launch_sums<Number, SCALARS>(call, job, to, plan, sparse);
 }
 
-scatterops_status so_cuda_accumulate(so_call *call, const so_accumulate_job *job) {
+scatterops_status so_cuda_reduce_unsorted(so_call *call, const so_unsorted_reduce_job *job) {
 #define NUMBER(NAME, name, ...)                                                                    \
     if (job->src.dtype == SCATTEROPS_##NAME)                                                       \
-        return accumulate<so_##name>(call, job);
+        return sum_with_atomics<so_##name>(call, job);
     SO_NUMBERS(NUMBER)
 #undef NUMBER
     __builtin_unreachable(); /* the API layer checked it */

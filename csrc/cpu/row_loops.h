@@ -1,29 +1,30 @@
-/* The typed loops. They work on a strip: some adjacent columns of one row, held as accumulators.
- * All other CPU code is the same for every type. */
-#ifndef SO_CPU_STRIP_H
-#define SO_CPU_STRIP_H
+/* The loops that depend on the number type. Each works on the accumulators of up to
+ * SO_MAX_ACCUMULATORS adjacent columns, so the code that calls them is the same for every type. */
+#ifndef SO_CPU_ROW_LOOPS_H
+#define SO_CPU_ROW_LOOPS_H
 
 #include "common/reducers.h"
 #include "cpu/cpu.h"
 
-enum { SO_STRIP_WIDTH = 256 };
+enum { SO_MAX_ACCUMULATORS = 256 };
 
-typedef struct so_strip {
-    _Alignas(SO_LINE_BYTES) union {
-        float as_float[SO_STRIP_WIDTH];
-        double as_double[SO_STRIP_WIDTH];
-        int64_t as_int64_t[SO_STRIP_WIDTH];
+typedef struct so_accumulators {
+    _Alignas(SO_CACHE_LINE_BYTES) union {
+        float as_float[SO_MAX_ACCUMULATORS];
+        double as_double[SO_MAX_ACCUMULATORS];
+        int64_t as_int64_t[SO_MAX_ACCUMULATORS];
     } values;
-    int32_t args[SO_STRIP_WIDTH]; /* kept by SO_CHOICES only */
+    int32_t args[SO_MAX_ACCUMULATORS]; /* only for min and max */
     int width;
-} so_strip;
+} so_accumulators;
 
-/* The same columns in every row of an array. */
+/* A range of columns, in every row of an array. */
 typedef struct so_columns {
     void *data; /* the first column of row 0 */
     int64_t row_stride, inner_stride;
     const scatterops_scalar *alpha; /* scales what is read */
-    /* Null, or as in so_links: by place, which of so many rows is read; and by entry, its alpha. */
+    /* For an SpMM, as in so_spmm: the row to read at each place, of `rows` in all, and each entry's
+     * weight, which replaces alpha. Otherwise null. */
     const int32_t *neighbours;
     int64_t rows;
     const char *weights;
@@ -50,7 +51,8 @@ typedef struct so_run {
     int64_t group, first, last;
 } so_run;
 
-/* A task takes the runs that start among its places. This gives a run before the first of them. */
+/* A task handles the runs that start among its places. This gives an empty run just before the
+ * first of them, for so_next_run. */
 static inline so_run so_before_runs(const so_entries *runs, int64_t first, int64_t last) {
     while (first > 0 && first < last &&
            so_get(runs->group, first) == so_get(runs->group, first - 1))
@@ -70,18 +72,18 @@ static inline bool so_next_run(const so_entries *runs, so_run *run, int64_t last
     return false;
 }
 
-/* Folds in the rows that `runs` has at places [first, last). */
-typedef void so_fold(so_strip *strip, const so_columns *from, const so_entries *runs, int64_t first,
-                     int64_t last);
+/* Reduces the rows at places [first, last) into the accumulators. */
+typedef void so_reduce_rows(so_accumulators *accumulators, const so_columns *from,
+                            const so_entries *runs, int64_t first, int64_t last);
 
-typedef struct so_strip_loops {
-    void (*load)(so_strip *strip, const so_columns *from, int64_t row);
-    void (*store)(const so_columns *to, int64_t row, const so_strip *strip);
-    void (*divide)(so_strip *strip, int64_t count);
-    so_fold *fold[SO_REDUCE_COUNT]; /* by reducer */
-} so_strip_loops;
+typedef struct so_row_loops {
+    void (*load)(so_accumulators *accumulators, const so_columns *from, int64_t row);
+    void (*store)(const so_columns *to, int64_t row, const so_accumulators *accumulators);
+    void (*divide)(so_accumulators *accumulators, int64_t count);
+    so_reduce_rows *reduce[SO_REDUCE_COUNT]; /* by reducer */
+} so_row_loops;
 
 /* By number type. */
-extern const so_strip_loops so_loops[];
+extern const so_row_loops so_loops[];
 
 #endif
