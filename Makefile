@@ -46,7 +46,7 @@ test-wheel: $(VENV)/.installed
 sanitize: $(VENV)/.installed
 	for tool in memcheck racecheck initcheck; do \
 	    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	        $(bin)/python -m pytest -q tests/test_every_kernel.py -k agrees || exit; \
+	        $(bin)/python -m pytest -q tests/robustness/test_every_kernel.py -k agrees || exit; \
 	done
 
 # Needs clang and its libFuzzer. The corpus, and any input that fails, stay in build/fuzz.

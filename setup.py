@@ -17,9 +17,12 @@ WRAPPER = NATIVE / "capi.c"
 
 
 def write_wrapper() -> None:
-    # Fields that hold a tensor's address become integers of the same size, which spares a cast.
+    """Makes CFFI's declarations from the header, with two changes that make calls cheaper."""
+    # A field that holds a tensor's address becomes an integer of the same size, which saves a cast.
     field = r"^    (?:const )?(?:void|int32_t|int64_t) \*(\w+;)"
     header = re.sub(field, r"    uintptr_t \1", HEADER.read_text(), flags=re.M)
+    # A parameter that points to a constant struct becomes untyped, and so accepts packed bytes.
+    header = re.sub(r"const scatterops_\w+ \*(\w+[,)])", r"const void *\1", header)
     declarations = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.S)
     declarations = re.sub(r"^#(?!define \w+ ).*$", "", declarations, flags=re.M)
     declarations = re.sub(r"^(#define \w+) .*$", r"\1 ...", declarations, flags=re.M)
@@ -27,6 +30,8 @@ def write_wrapper() -> None:
     ffi.cdef(declarations)
     # To find PyTorch's thread pool without linking to it.
     ffi.cdef("void *dlopen(const char *, int); void *dlsym(void *, const char *);")
+    # A scatterops_allocate, which _runtime/ffi.py defines.
+    ffi.cdef('extern "Python" uintptr_t allocate_workspace(int32_t, int64_t, uintptr_t);')
     ffi.set_source("scatterops._capi", "#include <dlfcn.h>\n" + header)
     ffi.emit_c_code(str(WRAPPER))
 

@@ -34,6 +34,15 @@ def batched(inputs: Inputs, width: int, by_element: bool = False) -> Case:
 
 
 ROWS = [
-    Row("D1", "torch_scatter sum of 16 x 256k x 64, an id a row", partial(batched, width=64)),
-    Row("D2", "16 x 256k x 4, an id an element", partial(batched, width=4, by_element=True)),
+    Row(
+        "drop-in",
+        "torch_scatter's sum of [16, 256k, 64], an id for each row",
+        partial(batched, width=64),
+    ),
+    Row(
+        "drop-in-elements",
+        "torch_scatter's sum of [16, 256k, 4], an id for each element",
+        partial(batched, width=4, by_element=True),
+        in_manual=True,
+    ),
 ]

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.rows import Case, Inputs, K, M, Row, memory_limit
+from benchmarks.rows import Case, Inputs, K, M, Row, memory_limit, with_backward
 
 
 def lookup(
@@ -43,21 +43,42 @@ def assignment(inputs: Inputs, rows: int, width: int) -> Case:
     )
 
 
+def small(inputs: Inputs) -> Case:
+    """The forward pass of a table that requires a gradient."""
+    src, index = inputs.values(2_708, 16).requires_grad_(), inputs.ids(10_556, 2_708)
+    peers = {"index_select": partial(src.index_select, 0, index)}
+    moved = 2 * len(index) * src[0].nbytes
+    return Case("gather", {"src": src, "index": index}, peers, moved, src.nbytes)
+
+
+wide = partial(lookup, rows=4 * M, width=128)
+
 ROWS = [
-    Row("G1", "gather 4M x 128", partial(lookup, rows=4 * M, width=128), floors=1.1, cpu_speedup=1),
-    Row("G2", "gather 16M x 16", partial(lookup, rows=16 * M, width=16), floors=1.35),
+    Row("gather", "Gather 4M rows of 128", wide, in_manual=True, on_cpu=True),
     Row(
-        "G3",
-        "gather 64k x 4096, bfloat16",
+        "gather-training",
+        "Gather 4M rows of 128, forward and backward",
+        partial(with_backward, build=wide),
+        wall=True,
+    ),
+    Row("gather-narrow", "Gather 16M rows of 16", partial(lookup, rows=16 * M, width=16)),
+    Row(
+        "gather-bfloat16",
+        "Gather 64k rows of 4,096 bfloat16",
         partial(lookup, rows=64 * K, width=4096, dtype=torch.bfloat16),
-        speedup=1,
     ),
-    Row("G4", "gather 32M x 1", partial(lookup, rows=32 * M, width=1), speedup=1, cpu_speedup=1),
     Row(
-        "G5",
-        "assign 4M x 128 by a permutation",
-        partial(assignment, rows=4 * M, width=128),
-        speedup=1.1,
+        "gather-scalars",
+        "Gather 32M scalars",
+        partial(lookup, rows=32 * M, width=1),
+        in_manual=True,
+        on_cpu=True,
     ),
-    Row("T1", "gather 4M x 128 with alpha", partial(lookup, rows=4 * M, width=128, alpha=0.5)),
+    Row(
+        "assign",
+        "Assign 4M rows of 128 by a permutation",
+        partial(assignment, rows=4 * M, width=128),
+    ),
+    Row("gather-scaled", "Gather 4M rows of 128, times alpha", partial(wide, alpha=0.5)),
+    Row("gather-small", "Gather 10,556 rows of 16, recording the gradient", small, wall=True),
 ]

@@ -75,21 +75,58 @@ def tokens(inputs: Inputs) -> Case:
 
 ROWS = [
     Row(
-        "H1",
-        "128M float64 sin(i), 20 bins",
+        "histogram-float64",
+        "128M float64 sines in 20 bins",
         partial(even, bins=20, kind="sine", length=128 * M),
-        floors=1.05,
     ),
-    Row("H2", "256M uniform, 256 bins", partial(even, bins=256), floors=1.05),
-    Row("H2c", "H2, constant", partial(even, bins=256, kind="constant"), floors=1.05),
-    Row("H3", "256M normal, 4,096 bins", partial(even, bins=4096, kind="normal"), floors=1.1),
-    Row("H4", "256M uniform, 1M bins", partial(even, bins=M), speedup=1),
-    Row("H4c", "H4, constant", partial(even, bins=M, kind="constant")),
-    Row("H5", "bincount 64M Zipf ids of 50,257", tokens, floors=2, cpu_speedup=1),
-    Row("H6", "64M uniform with weights, 256 bins", partial(weighted, kind="uniform"), speedup=1),
-    Row("H6z", "H6, skewed", partial(weighted, kind="skewed"), speedup=1),
-    Row("H7", "64M uniform, 257 given edges", partial(uneven, kind="uniform"), speedup=1),
-    Row("H7z", "H7, skewed", partial(uneven, kind="skewed"), speedup=1),
-    Row("H8", "256M normal, 256 bins, range found", found),
-    Row("C3", "H2 with 512M samples", partial(even, bins=256, length=512 * M), cpu_speedup=4),
+    Row("histogram", "256M uniform samples in 256 bins", partial(even, bins=256), in_manual=True),
+    Row(
+        "histogram-constant",
+        "256M equal samples in 256 bins",
+        partial(even, bins=256, kind="constant"),
+    ),
+    Row(
+        "histogram-normal",
+        "256M normal samples in 4,096 bins",
+        partial(even, bins=4096, kind="normal"),
+    ),
+    Row(
+        "histogram-many-bins",
+        "256M uniform samples in 1M bins",
+        partial(even, bins=M),
+        in_manual=True,
+    ),
+    Row(
+        "histogram-many-bins-constant",
+        "256M equal samples in 1M bins",
+        partial(even, bins=M, kind="constant"),
+    ),
+    Row("bincount", "bincount of 64M Zipf ids among 50,257", tokens, on_cpu=True),
+    Row(
+        "histogram-weighted",
+        "64M uniform samples with weights in 256 bins",
+        partial(weighted, kind="uniform"),
+    ),
+    Row(
+        "histogram-weighted-skewed",
+        "64M skewed samples with weights in 256 bins",
+        partial(weighted, kind="skewed"),
+    ),
+    Row(
+        "histogram-edges",
+        "64M uniform samples between 257 given edges",
+        partial(uneven, kind="uniform"),
+    ),
+    Row(
+        "histogram-edges-skewed",
+        "64M skewed samples between 257 given edges",
+        partial(uneven, kind="skewed"),
+    ),
+    Row("histogram-no-range", "256M normal samples in 256 bins, finding their range", found),
+    Row(
+        "histogram-large",
+        "512M uniform samples in 256 bins",
+        partial(even, bins=256, length=512 * M),
+        on_cpu=True,
+    ),
 ]

@@ -44,7 +44,7 @@ def look_up(inputs: Inputs, shape: tuple[int, ...], length: int, spread: str) ->
 
 
 def elements(inputs: Inputs, reduction: str | None, spread: str = "uniform", axis: int = 1) -> Case:
-    """4k x 4k indices along lines of 4k, or 1M x 16 along columns of 64k. None: a gather."""
+    """4k x 4k indices along rows of 4k, or 1M x 16 along columns of 64k. None: a gather."""
     updates = inputs.values(4 * K, 4 * K) if axis else inputs.values(M, 16)
     data = torch.randn_like(updates) if axis else inputs.values(64 * K, 16)
     indices = (
@@ -71,28 +71,51 @@ CUBE, IMAGES = (
 )
 
 
+SCALARS, ROWS_OF_64 = "16M scalars of 512 x 512 x 512", "1M rows of 64 of 8 x 512 x 512"
+SQUARE, COLUMNS = "4k x 4k along axis 1", "1M x 16 into 64k x 16 along axis 0"
+
+
 def both_spreads(name: str, workload: str, build: partial[Case]) -> list[Row]:
     return [
-        Row(name, workload, partial(build, spread="uniform"), speedup=1),
-        Row(f"{name}z", f"{name} with Zipf indices", partial(build, spread="Zipf"), speedup=1),
+        Row(name, workload, partial(build, spread="uniform")),
+        Row(f"{name}-zipf", f"{workload}, Zipf indices", partial(build, spread="Zipf")),
     ]
 
 
 ROWS = [
-    Row("N1", "scatter_nd_ 16M distinct scalars into 512^3", partial(put, **CUBE), speedup=1),
+    Row("scatter-nd-scalars", f"scatter_nd_ to {SCALARS}", partial(put, **CUBE)),
     Row(
-        "N2", "1M x 64 into 8 x 512 x 512 x 64", partial(put, **IMAGES), speedup=1.5, cpu_speedup=1
+        "scatter-nd",
+        f"scatter_nd_ to {ROWS_OF_64}",
+        partial(put, **IMAGES),
+        in_manual=True,
+        on_cpu=True,
     ),
-    Row("N3", "N1 with add", partial(put, **CUBE, reduction="add"), speedup=5),
-    *both_spreads("N4", "gather_nd, N1's shapes", partial(look_up, **CUBE)),
-    *both_spreads("N5", "gather_nd, N2's shapes", partial(look_up, **IMAGES)),
-    *both_spreads("N6", "gather_elements 4k x 4k, axis 1", partial(elements, reduction=None)),
-    *both_spreads("N7", "scatter_elements, N6's shapes", partial(elements, reduction="none")),
-    *both_spreads("N8", "N7 with add", partial(elements, reduction="add")),
     Row(
-        "N9",
-        "scatter_elements 1M x 16 into 64k, axis 0",
+        "scatter-nd-add", f"scatter_nd_ adding to {SCALARS}", partial(put, **CUBE, reduction="add")
+    ),
+    *both_spreads("gather-nd-scalars", f"gather_nd from {SCALARS}", partial(look_up, **CUBE)),
+    *both_spreads("gather-nd", f"gather_nd from {ROWS_OF_64}", partial(look_up, **IMAGES)),
+    *both_spreads(
+        "gather-elements", f"gather_elements of {SQUARE}", partial(elements, reduction=None)
+    ),
+    *both_spreads(
+        "scatter-elements", f"scatter_elements of {SQUARE}", partial(elements, reduction="none")
+    ),
+    *both_spreads(
+        "scatter-elements-add",
+        f"scatter_elements adding {SQUARE}",
+        partial(elements, reduction="add"),
+    ),
+    Row(
+        "scatter-elements-long",
+        f"scatter_elements of {COLUMNS}",
         partial(elements, reduction="none", axis=0),
+        in_manual=True,
     ),
-    Row("N10", "N9 with add", partial(elements, reduction="add", axis=0)),
+    Row(
+        "scatter-elements-long-add",
+        f"scatter_elements adding {COLUMNS}",
+        partial(elements, reduction="add", axis=0),
+    ),
 ]

@@ -1,5 +1,7 @@
 """Rows that take a whole graph network forward and backward, beside PyG."""
 
+import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import GATConv, GCNConv, SAGEConv
+from torch_geometric.utils import add_self_loops, remove_self_loops, to_torch_csr_tensor
 
-from benchmarks.rows import Case, Inputs, Row, captured, extra_bytes
+from benchmarks.rows import Case, Inputs, Row, captured, compiled, extra_bytes
 from examples import layers
 from scatterops import Edges
 from scatterops.compat import patch_pyg
@@ -54,6 +57,7 @@ def step(network: Any, x: Tensor, edges: Any, labels: Tensor) -> tuple[Tensor, .
     return out.detach(), *torch.autograd.grad(loss, list(network.parameters()))
 
 
+@functools.cache
 def graph(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
     """Features, edges and labels."""
     nodes = inputs.count(NODES)
@@ -70,30 +74,52 @@ def moved_bytes(x: Tensor, ends: Tensor) -> int:
     return 6 * (ends.nbytes // 2 + 2 * x.nbytes)
 
 
-def training(
-    inputs: Inputs, kind: str, anew: bool = False, replayed: bool = False, compiled: bool = False
-) -> Case:
-    """With `anew`, both take the edges afresh in each step. Otherwise GCNConv caches them too."""
+@functools.cache
+def pyg_steps(inputs: Inputs, kind: str, planned: bool) -> dict[str, Callable[[], Any]]:
+    """PyG's ways to take a step. If `planned`, it prepares the graph beforehand as ours does:
+    GCNConv caches its weights, GATConv is given its self loops, and the sparse matrix exists."""
     x, ends, labels = graph(inputs)
-    nodes = len(x)
-    options = {"cached": not anew} if kind == "GCN" else {}
-    (network, theirs), build = both_networks(kind, inputs.device, **options), KINDS[kind][2]
-    edges = build(ends, nodes)
-    peers = {"PyG": partial(step, theirs, x, ends, labels)}
-    # Compiled by PyTorch 2.11, the backward pass of GATConv fails with a misaligned address.
-    if compiled and inputs.shrink == 1 and kind != "GAT":
-        peers["PyG, compiled"] = partial(step, torch.compile(theirs), x, ends, labels)
+    options = {"GCN": {"cached": True}, "GAT": {"add_self_loops": False}}.get(kind, {})
+    if planned and kind == "GAT":
+        ends = add_self_loops(remove_self_loops(ends)[0], num_nodes=len(x))[0]
+
+    def network() -> Network:  # each has its own, as a GCNConv's cache holds one form of the graph
+        return both_networks(kind, inputs.device, **(options if planned else {}))[1]
+
+    def adjacency() -> Tensor:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that sparse tensors are in beta
+            return to_torch_csr_tensor(ends.flip(0), size=len(x))
+
+    dense, sparse, matrix = network(), network(), adjacency()
+    step(dense, x, ends, labels)  # fills the cache, which the compiler would trace otherwise
+    steps = {
+        f"PyG{suffix}": partial(step, way, x, ends, labels)
+        for suffix, way in compiled(dense, inputs).items()
+    }
+    steps["PyG, sparse"] = lambda: step(sparse, x, matrix if planned else adjacency(), labels)
+    return steps
+
+
+def training(inputs: Inputs, kind: str, planned: bool = True, replayed: bool = False) -> Case:
+    """Unless `planned`, both sides take the edges afresh in each step."""
+    (x, ends, labels), build = graph(inputs), KINDS[kind][2]
+    (network, theirs), edges = both_networks(kind, inputs.device), build(ends, len(x))
+    peers = pyg_steps(inputs, kind, planned)
 
     def eagerly() -> dict[str, Tensor]:
-        return named(network, step(network, x, build(ends, nodes) if anew else edges, labels))
+        return named(network, step(network, x, edges if planned else build(ends, len(x)), labels))
 
-    ours = captured(eagerly) if replayed and x.is_cuda else eagerly
+    ours, limit = eagerly, extra_bytes(peers["PyG"]) if x.is_cuda else 0
+    if replayed and x.is_cuda:
+        # The backward pass of a sparse product reads from the device, and so cannot be captured.
+        ours = captured(eagerly)
+        peers = {name: captured(peer) for name, peer in peers.items() if "sparse" not in name}
 
     def check() -> None:
-        torch.testing.assert_close(ours(), named(theirs, peers["PyG"]()), atol=1e-4, rtol=1e-3)
+        wanted = named(theirs, step(theirs, x, ends, labels))
+        torch.testing.assert_close(ours(), wanted, atol=1e-4, rtol=1e-3)
 
-    peers["PyG"]()
-    limit = extra_bytes(peers["PyG"]) // (1 if anew else 4) if x.is_cuda else 0
     return Case(kind, {}, peers, moved_bytes(x, ends), limit, ours, check)
 
 
@@ -103,40 +129,35 @@ def named(network: Network, results: tuple[Tensor, ...]) -> dict[str, Tensor]:
 
 def on_one_thread(inputs: Inputs, kind: str) -> Case:
     one_thread = partial(torch.autograd.set_multithreading_enabled, False)
-    return replace(training(inputs, kind, compiled=True), setting=one_thread)
+    return replace(training(inputs, kind), setting=one_thread)
 
 
 def patched(inputs: Inputs, kind: str) -> Case:
-    """PyG's own network, with `patch_pyg` and without."""
-    x, ends, labels = graph(inputs)
-    theirs = partial(step, both_networks(kind, inputs.device)[1], x, ends, labels)
-    wanted = theirs()
+    """PyG's own network under `patch_pyg`."""
+    peers = pyg_steps(inputs, kind, True)
+    unchanged, (x, ends, _) = peers["PyG"], graph(inputs)
+    wanted = unchanged()
 
     def check() -> None:
-        torch.testing.assert_close(theirs(), wanted, atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(unchanged(), wanted, atol=1e-4, rtol=1e-3)
 
     # Beyond PyG's own peak, one call of ours may hold its workspace.
-    limit = (
-        extra_bytes(theirs) + 32 * ends.shape[1] + ends.shape[1] * WIDTH * 4 // 10
-        if x.is_cuda
-        else 0
-    )
-    return Case(kind, {}, {"PyG": theirs}, moved_bytes(x, ends), limit, theirs, check, patch_pyg)
+    limit = extra_bytes(unchanged) + (32 + WIDTH * 4 // 10) * ends.shape[1] if x.is_cuda else 0
+    return Case(kind, {}, peers, moved_bytes(x, ends), limit, unchanged, check, patch=patch_pyg)
 
 
-def rows(name: str, kind: str, speedup: float) -> list[Row]:
-    def row(suffix: str, workload: str, build: Any, speedup: float | None = None) -> Row:
-        return Row(
-            name + suffix, f"{workload}, wall time", partial(build, kind=kind), speedup, wall=True
-        )
+def rows(kind: str) -> list[Row]:
+    def row(suffix: str, how: str, build: Any, in_manual: bool = False) -> Row:
+        name, workload = kind.lower() + suffix, f"{kind} training step{how}"
+        return Row(name, workload, partial(build, kind=kind), wall=True, in_manual=in_manual)
 
     return [
-        row("", f"{kind} step on tolokers", partial(training, compiled=True), speedup),
-        row("t", f"{name} with autograd on the calling thread", on_one_thread),
-        row("g", f"{name} as a graph replay", partial(training, replayed=True, compiled=True)),
-        row("n", f"{name} with new Edges", partial(training, anew=True), 1),
-        row("p", f"PyG's own {kind} under patch_pyg", patched, 1),
+        row("", "", training, True),
+        row("-one-thread", ", with autograd on the calling thread", on_one_thread),
+        row("-replay", ", as a CUDA graph", partial(training, replayed=True), kind == "GraphSAGE"),
+        row("-new-edges", ", with new edges", partial(training, planned=False)),
+        row("-patched", ", unchanged PyG model under patch_pyg", patched, kind == "GraphSAGE"),
     ]
 
 
-ROWS = [*rows("E1", "GCN", 2.5), *rows("E2", "GraphSAGE", 3), *rows("E3", "GAT", 5)]
+ROWS = [row for kind in KINDS for row in rows(kind)]

@@ -1,4 +1,4 @@
-"""Rows that number keys, and that pad groups to one capacity."""
+"""Rows that pad groups to one capacity."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import scatterops
-from benchmarks.rank import rank_by_sorting
+from benchmarks.groups import rank_by_sorting
 from benchmarks.rows import Case, Inputs, K, M, Row, memory_limit
 
 
@@ -81,36 +81,28 @@ def dynamic_voxels(inputs: Inputs, length: int, skewed: bool) -> Case:
     )
 
 
-def keyed(inputs: Inputs, length: int, size: int, order: str) -> Case:
-    keys = inputs.ids(length, size) * 0x2545F4914F6CDD1D
-    return Case(
-        "Groups.from_keys",
-        {"keys": keys, "order": order},
-        {"unique": partial(keys.unique, return_inverse=True, return_counts=True)},
-        keys.nbytes + 12 * len(keys),
-        64 * len(keys),
-    )
-
-
 narrow = partial(padding, length=4 * M, width=4, spread="uniform")
 wide = partial(padding, length=256 * K, width=128, spread="uniform")
 dynamic = partial(dynamic_voxels, length=4 * M)
-many_keys = partial(keyed, length=16 * M, size=M)
+
+NARROW, WIDE = "4M rows of 4 into 256k groups of 32", "256k rows of 128 into 16k groups of 32"
+DYNAMIC = "points_to_voxels of 4M points into 256k voxels"
 
 ROWS = [
-    Row("P1", "to_padded 4M x 4 into 256k x 32", narrow, speedup=1),
-    Row("P1z", "P1 with Zipf ids", partial(narrow, spread="Zipf"), speedup=1),
-    Row("P2", "to_padded 256k x 128 into 16k x 32", wide, speedup=1),
-    Row("P2z", "P2 with Zipf ids", partial(wide, spread="Zipf"), speedup=1),
-    Row("P3", "from_padded, P1's shapes", partial(narrow, inverse=True), speedup=1),
-    Row("P3z", "P3 with Zipf ids", partial(narrow, spread="Zipf", inverse=True), speedup=1),
-    Row("P4", "points_to_voxels 4M x 4 into 256k", partial(dynamic, skewed=False), speedup=1),
+    Row("pad", f"Pad {NARROW}", narrow, in_manual=True),
+    Row("pad-zipf", f"Pad {NARROW}, Zipf ids", partial(narrow, spread="Zipf")),
+    Row("pad-wide", f"Pad {WIDE}", wide),
+    Row("pad-wide-zipf", f"Pad {WIDE}, Zipf ids", partial(wide, spread="Zipf")),
+    Row("unpad", f"Undo the padding of {NARROW}", partial(narrow, inverse=True)),
     Row(
-        "P4z",
-        "P4 with a quarter of the points in 4k voxels",
-        partial(dynamic, skewed=True),
-        speedup=1,
+        "unpad-zipf",
+        f"Undo the padding of {NARROW}, Zipf ids",
+        partial(narrow, spread="Zipf", inverse=True),
     ),
-    Row("K1", "from_keys, 16M keys of 1M, first order", partial(many_keys, order="first")),
-    Row("K2", "K1 in sorted order", partial(many_keys, order="sorted")),
+    Row("points-to-voxels", DYNAMIC, partial(dynamic, skewed=False)),
+    Row(
+        "points-to-voxels-skewed",
+        f"{DYNAMIC}, a quarter of them in 4k",
+        partial(dynamic, skewed=True),
+    ),
 ]

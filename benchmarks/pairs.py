@@ -6,7 +6,8 @@ import torch
 
 import scatterops
 from benchmarks.rows import Case, Inputs, K, M, Row
-from scatterops import _checking, reference
+from scatterops import reference
+from scatterops._debug import check
 
 
 def many(
@@ -25,16 +26,24 @@ def many(
         (3 if name == "add" else 2) * 4 * sum(lengths),
         4 * sum(lengths) // 10,
         ours,
-        partial(_checking.run_many, operation, ours, getattr(reference, operation), dsts, srcs),
+        partial(check.run_many, operation, ours, getattr(reference, operation), dsts, srcs),
     )
 
 
 small, large = partial(many, count=2000, longest=4 * K), partial(many, count=500, longest=M)
 
+SMALL, LARGE = "2,000 tensors of up to 4k elements", "500 tensors of up to 1M elements"
+
 ROWS = [
-    Row("B1", "TensorPairs, copy 2,000 of 1 to 4k, wall time", small, speedup=3, wall=True),
-    Row("B1a", "B1 with add, wall time", partial(small, name="add"), speedup=3, wall=True),
-    Row("B2", "copy 500 of 1 to 1M, wall time", large, floors=1.15, cpu_speedup=1, wall=True),
-    Row("B2a", "B2 with add", partial(large, name="add")),
-    Row("B3", "B1 by copy_many_, which checks each time", partial(small, planned=False)),
+    Row("copy-many", f"Copy {SMALL} with a TensorPairs", small, wall=True, in_manual=True),
+    Row("add-many", f"Add {SMALL} with a TensorPairs", partial(small, name="add"), wall=True),
+    Row("copy-many-large", f"Copy {LARGE} with a TensorPairs", large, wall=True, on_cpu=True),
+    Row("add-many-large", f"Add {LARGE} with a TensorPairs", partial(large, name="add")),
+    Row(
+        "copy-many-unplanned",
+        f"Copy {SMALL} with copy_many_",
+        partial(small, planned=False),
+        wall=True,
+        in_manual=True,
+    ),
 ]

@@ -1,8 +1,9 @@
 """What a benchmark row is, and the inputs that rows are made of."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from operator import attrgetter
@@ -32,7 +33,7 @@ class Inputs:
         return torch.randn(self.count(rows), width, dtype=dtype, device=self.device)
 
     def ids(self, length: int, size: int, spread: str = "uniform") -> Tensor:
-        """Under "Zipf", the id of popularity rank r has weight 1/r, and the ids are shuffled."""
+        """Under "Zipf", the r-th most popular id has weight 1/r, and under "skewed" 1/r^0.8."""
         length, size = self.count(length), self.count(size)
         if spread == "uniform":
             return torch.randint(size, (length,), device=self.device)
@@ -43,7 +44,8 @@ class Inputs:
         shuffled = torch.randperm(size, device=self.device)
         if spread == "permutation":
             return shuffled
-        bounds = (1 / torch.arange(1, size + 1, dtype=torch.float64, device=self.device)).cumsum(0)
+        ranks = torch.arange(1, size + 1, dtype=torch.float64, device=self.device)
+        bounds = (ranks ** -{"Zipf": 1, "skewed": 0.8}[spread]).cumsum(0)
         draws = torch.rand(length, dtype=torch.float64, device=self.device) * bounds[-1]
         return shuffled[torch.searchsorted(bounds, draws)]
 
@@ -59,7 +61,8 @@ class Case:
     memory_limit: int  # bytes beyond inputs and outputs
     ours: Callable[[], Any] | None = None  # where more than that call is timed
     check: Callable[[], object] | None = None  # where its result is not all there is to compare
-    setting: Callable[[], AbstractContextManager] = nullcontext  # for ours, and not for the peers
+    setting: Callable[[], AbstractContextManager] = nullcontext  # for ours and the peers alike
+    patch: Callable[[], AbstractContextManager] = nullcontext  # that makes a peer's code use ours
 
     def call(self) -> Callable[[], Any]:
         """What is timed as ours."""
@@ -71,11 +74,50 @@ class Row:
     name: str
     workload: str
     build: Callable[[Inputs], Case]
-    speedup: float | None = None  # target: at least this many times as fast as the fastest peer
-    floors: float | None = None  # target: at most this many times the floor
-    microseconds: float | None = None  # target: at most so long
-    cpu_speedup: float | None = None  # the target on the CPU
-    wall: bool = False  # on CUDA, timed by the host, with a warm cache
+    wall: bool = False  # on CUDA, timed by the host's clock and not by events
+    in_manual: bool = False  # docs/benchmarks.md shows it
+    on_cpu: bool = False  # a run on the CPU includes it by default
+
+
+def with_backward(inputs: Inputs, build: Callable[[Inputs], Case], of: str = "src") -> Case:
+    """The case's forward and backward pass, for the gradient of its argument `of`."""
+    case = build(inputs)
+    source, forward = case.arguments[of].requires_grad_(), case.call()
+
+    def first(result: Any) -> Tensor:
+        return result if isinstance(result, Tensor) else result[0]
+
+    grad = torch.randn_like(first(forward()))
+
+    def step(function: Callable[[], Any]) -> Tensor:
+        result = first(function())
+        return torch.autograd.grad(result, source, grad if result.dim() > 1 else grad.flatten())[0]
+
+    def check() -> None:
+        wanted = step(partial(getattr(scatterops.reference, case.operation), **case.arguments))
+        torch.testing.assert_close(step(forward), wanted, atol=1e-3, rtol=1e-3)
+
+    return replace(
+        case,
+        peers={name: partial(step, peer) for name, peer in case.peers.items()},
+        moved_bytes=2 * case.moved_bytes,
+        memory_limit=case.memory_limit + 3 * grad.nbytes,  # the result, and an int64 arg
+        ours=partial(step, forward),
+        check=check,
+    )
+
+
+def compiled(function: Callable[..., Any], inputs: Inputs) -> dict[str, Callable[..., Any]]:
+    """A peer as it is and, at full size, compiled too. The keys are suffixes for its name."""
+    return {"": function} | ({", compiled": torch.compile(function)} if inputs.shrink == 1 else {})
+
+
+def csr_matrix(groups: scatterops.Groups, columns: Tensor, src: Tensor) -> Tensor:
+    """The sparse matrix that sums into `groups`, where entry i reads row `columns[i]` of `src`."""
+    parts = groups.offsets.int(), columns[groups.order].int(), src.new_ones(len(columns))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that sparse tensors are in beta
+        return torch.sparse_csr_tensor(*parts, (groups.size, len(src)))
 
 
 def memory_limit(length: int, size: int, src: Tensor) -> int:

@@ -16,34 +16,38 @@ from benchmarks import (
     drop_ins,
     edges,
     gather,
+    groups,
     histogram,
     indexing,
     networks,
     padding,
     pairs,
-    rank,
     report,
     scatter,
+    statistics,
     voxels,
 )
 from benchmarks.rows import Case, Inputs, M, Row, extra_bytes
-from scatterops._checking import before_call, compare
-from scatterops._timing import median_microseconds, wall_microseconds
+from benchmarks.wall_time import wall_microseconds
+from scatterops._debug.check import before_call, compare
+from scatterops._debug.timing import median_microseconds
 
-FAMILIES = (
-    gather,
-    scatter,
-    rank,
-    voxels,
-    padding,
-    indexing,
-    histogram,
-    pairs,
-    edges,
-    networks,
-    drop_ins,
-)
-ROWS = {row.name: row for family in FAMILIES for row in family.ROWS}
+FAMILIES = {
+    "Graph networks": networks,
+    "Gather": gather,
+    "Scatter": scatter,
+    "Groups": groups,
+    "Edges": edges,
+    "Statistics": statistics,
+    "Padding": padding,
+    "Voxels": voxels,
+    "ONNX indexing": indexing,
+    "Histograms": histogram,
+    "Many tensors": pairs,
+    "Drop-ins": drop_ins,
+}
+ROWS = {row.name: row for family in FAMILIES.values() for row in family.ROWS}
+FAMILY_OF = {row.name: title for title, family in FAMILIES.items() for row in family.ROWS}
 
 
 def copy_rate(inputs: Inputs) -> float:
@@ -67,23 +71,26 @@ def check(case: Case, ours: Callable[[], Any]) -> None:
 def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
     torch.manual_seed(0)
     case = row.build(inputs)
-    ours = case.call()
-    on_cuda = inputs.device.type == "cuda"
-    timer = wall_microseconds if row.wall and on_cuda else median_microseconds
+    ours, device = case.call(), inputs.device
+    wall = row.wall and device.type == "cuda"
     with case.setting():
-        check(case, ours)
-        time, extra = timer(ours, inputs.device), extra_bytes(ours) if on_cuda else None
+        with case.patch():
+            check(case, ours)
+            extra = extra_bytes(ours) if device.type == "cuda" else None
+            times = {} if wall else {"ours": median_microseconds(ours, device)}
+        if wall:
+            times = wall_microseconds({"ours": ours, **case.peers}, device, {"ours": case.patch})
+        else:
+            times |= {name: median_microseconds(peer, device) for name, peer in case.peers.items()}
     return {
         "name": row.name,
+        "family": FAMILY_OF.get(row.name),
         "workload": row.workload,
-        "ours_us": round(time, 1),
-        "peers_us": {
-            name: round(timer(peer, inputs.device), 1) for name, peer in case.peers.items()
-        },
+        "in_manual": row.in_manual,
+        "wall_time": wall,
+        "ours_us": round(times.pop("ours"), 1),
+        "peers_us": {name: round(time, 1) for name, time in times.items()},
         "floor_us": round(case.moved_bytes / rate, 1),
-        "target_speedup": row.speedup if on_cuda else row.cpu_speedup,
-        "target_floors": row.floors if on_cuda else None,
-        "target_us": row.microseconds if on_cuda else None,
         "extra_bytes": extra,
         "limit_bytes": case.memory_limit,
     }
@@ -94,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "rows",
         nargs="*",
-        help=f"of {' '.join(ROWS)}; default: all, or on the CPU those with a target",
+        help=f"of {' '.join(ROWS)}; default: all, or on the CPU a selection",
     )
     parser.add_argument("--output", type=Path, help="the JSON file to write")
     parser.add_argument(
@@ -123,17 +130,17 @@ def main(argv: list[str] | None = None) -> None:
         "torch": torch.__version__,
         "build": scatterops.build_info(),
         "shrink": inputs.shrink,
-        "real_frames": options.data is not None,
+        "real_data": options.data is not None,
         "copy_gb_per_s": round(rate / 1e3, 1),
         "rows": [],
     }
-    usual = [name for name, row in ROWS.items() if on_cuda or row.cpu_speedup]
+    usual = [name for name, row in ROWS.items() if on_cuda or row.on_cpu]
     for name in (progress := tqdm(options.rows or usual, unit="row")):
         progress.set_description(name)
         results["rows"].append(measure(ROWS[name], inputs, rate))
         if options.output:  # after each row, so that an interrupted run keeps what it has
             options.output.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.table(results))
+    print(report.table(results["rows"]))
 
 
 if __name__ == "__main__":

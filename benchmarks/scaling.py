@@ -7,9 +7,12 @@ import torch
 
 from benchmarks.rows import Inputs, Row
 from benchmarks.run import ROWS
-from scatterops._timing import median_microseconds
+from scatterops._debug.timing import median_microseconds
 
-NAMES = ("G2", "S1", "S11", "R1", "V5", "P1", "K1", "N2", "H3", "B2", "F1", "F4")
+NAMES = (
+    *("gather-narrow", "sum", "sum-scalars-zipf", "rank", "voxels-batch", "pad", "keys"),
+    *("scatter-nd", "histogram-normal", "copy-many-large", "messages", "softmax"),
+)
 
 
 def costs(row: Row, inputs: Inputs) -> tuple[float, int]:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import scatterops
 from benchmarks.rows import Inputs
-from scatterops._timing import microseconds
+from scatterops._debug.timing import microseconds
 
 WIDTHS = (1, 3, 16, 33, 100, 1024)
 LENGTHS = (10**3, 3 * 10**4, 10**6, 10**7, 10**8)
@@ -76,7 +76,7 @@ def measure(index: Tensor, size: int, width: int) -> list[Cell]:
 
 def calls(src: Tensor, table: Tensor, index: Tensor) -> dict[str, list[Callable[..., Tensor]]]:
     """Ours, and then the peers, which take the first `n` entries."""
-    spread = index[:, None].expand_as(src)
+    expanded = index[:, None].expand_as(src)
     return {
         "gather": [
             lambda: scatterops.gather(table, index),
@@ -85,7 +85,7 @@ def calls(src: Tensor, table: Tensor, index: Tensor) -> dict[str, list[Callable[
         "sum": [
             lambda: scatterops.scatter(src, index, 0, len(table)),
             lambda n: torch.zeros_like(table).index_add_(0, index[:n], src[:n]),
-            lambda n: torch.zeros_like(table).scatter_add_(0, spread[:n], src[:n]),
+            lambda n: torch.zeros_like(table).scatter_add_(0, expanded[:n], src[:n]),
         ],
     }
 
@@ -107,10 +107,6 @@ def ratio(cell: Cell) -> float:
     return cell["peer_us"] / cell["ours_us"]
 
 
-def is_missed(cell: Cell) -> bool:
-    return ratio(cell) < (0.7 if cell["peer_us"] < 50 else 0.9)
-
-
 def plot(results: dict[str, Any], path: Path) -> None:
     cells = results["cells"]
     rows = sorted({(cell["width"], cell["length"]) for cell in cells})
@@ -124,7 +120,6 @@ def plot(results: dict[str, Any], path: Path) -> None:
                 IDS.index((cell["size"], cell["ids"])),
             )
             value = ratios[y, x] = ratio(cell)
-            box = {"fill": False, "edgecolor": "black", "pad": 2} if is_missed(cell) else None
             ink = "white" if value > 5 else "black"
             axes.text(
                 x,
@@ -134,7 +129,6 @@ def plot(results: dict[str, Any], path: Path) -> None:
                 va="center",
                 size=8,
                 c=ink,
-                bbox=box,
             )
         image = axes.imshow(ratios, cmap="RdBu", norm=LogNorm(0.1, 10), aspect="auto")
         axes.set_title(", ".join(kind))
@@ -159,8 +153,8 @@ def main(argv: list[str] | None = None) -> None:
     lines = ",\n".join(map(json.dumps, cells))
     options.output.write_text(f'{json.dumps(about)[:-1]}, "cells": [\n{lines}\n]}}\n')
     plot({**about, "cells": cells}, options.output.with_suffix(".png"))
-    missed = list(filter(is_missed, cells))
-    print(f"{len(missed)} of {len(cells)} results are under the limit", *missed, sep="\n")
+    slower = [cell for cell in cells if ratio(cell) < 0.9]
+    print(f"{len(slower)} of {len(cells)} results are under 0.9x", *slower, sep="\n")
 
 
 if __name__ == "__main__":

@@ -119,18 +119,43 @@ def one_voxel(inputs: Inputs, frame: Frame) -> Case:
     return replace(case_for(points, frame.sensor), peers=peers)
 
 
-def row(name: str, workload: str, build: Any, **targets: float) -> Row:
-    return Row(name, f"{workload}, wall time", build, wall=True, **targets)
+def row(name: str, workload: str, build: Any, **options: bool) -> Row:
+    return Row(name, workload, build, wall=True, **options)
 
+
+SWEEPS = "Voxelize ten nuScenes sweeps at 0.075 m"
 
 ROWS = [
-    row("V1", "KITTI pillars", partial(one_frame, frame=KITTI), speedup=8, cpu_speedup=3),
-    row("V2", "nuScenes at 0.075 m", partial(one_frame, frame=FINE), speedup=8, cpu_speedup=3),
-    row("V3", "nuScenes pillars", partial(one_frame, frame=PILLARS), speedup=6, cpu_speedup=3),
-    row("V2m", "V2 with the mean", partial(one_frame, frame=FINE, reduce="mean")),
-    row("V4", "V2, static, as a graph replay", replayed, microseconds=70),
-    row("V5", "eight V2 frames in one call", batch, speedup=2),
-    row("V6", "V2 by voxel_coords, from_keys and mean", dynamic_mean, microseconds=250),
-    row("V7", "V1 with all in one voxel", partial(one_voxel, frame=KITTI), speedup=1 / 3),
-    row("V8", "V3 with all in one voxel", partial(one_voxel, frame=PILLARS), speedup=1 / 3),
+    row(
+        "pillars-kitti",
+        "Pillars of a KITTI frame",
+        partial(one_frame, frame=KITTI),
+        in_manual=True,
+        on_cpu=True,
+    ),
+    row("voxels", SWEEPS, partial(one_frame, frame=FINE), in_manual=True, on_cpu=True),
+    row(
+        "pillars-nuscenes",
+        "Pillars of ten nuScenes sweeps",
+        partial(one_frame, frame=PILLARS),
+        on_cpu=True,
+    ),
+    row(
+        "voxels-mean",
+        f"{SWEEPS}, with each voxel's mean",
+        partial(one_frame, frame=FINE, reduce="mean"),
+    ),
+    row("voxels-replay", f"{SWEEPS}, as a CUDA graph, which the peer cannot be", replayed),
+    row("voxels-batch", f"{SWEEPS}, eight frames in one call", batch),
+    row("voxels-dynamic", f"{SWEEPS}, by voxel_coords, from_keys and a mean", dynamic_mean),
+    row(
+        "pillars-kitti-crowded",
+        "Pillars of a KITTI frame with all points in one",
+        partial(one_voxel, frame=KITTI),
+    ),
+    row(
+        "pillars-nuscenes-crowded",
+        "Pillars of ten nuScenes sweeps with all points in one",
+        partial(one_voxel, frame=PILLARS),
+    ),
 ]

@@ -21,7 +21,7 @@ compile_cu := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-Wall --fmad=false -Xfatbi
     $(targets) $(includes) $(NVCCFLAGS)
 link_flags := --version-script=exports.map -z defs -soname libscatterops.so
 
-sources := $(wildcard api/*.c cpu/*.c)
+sources := $(wildcard api/*.c common/*.c cpu/*.c)
 ifeq ($(NVCC),)
 sources += cuda/absent.c
 link := $(CC) $(CFLAGS) $(LDFLAGS)

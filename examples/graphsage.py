@@ -1,5 +1,5 @@
 """Trains GraphSAGE from the same weights in plain PyTorch, and with scatterops: eagerly, compiled
-and as a CUDA graph.
+and as a CUDA graph. With --pyg, it also trains the same model with compiled PyG.
 
 The graph is an .npz file with `edge_index` [2, edges], `features`, binary `labels`, `train_mask`
 and `test_mask`. Without a file, a synthetic graph is used.
@@ -35,6 +35,13 @@ def neighbour_mean(graph: Graph) -> Aggregate:
     """Each end of the edges is sorted once, for every layer, step and backward pass."""
     edges = scatterops.Edges(*graph.edge_index, len(graph.features))
     return lambda x: scatterops.gather_scatter(x, edges, "mean")
+
+
+def pyg_neighbour_mean(graph: Graph) -> Aggregate:
+    from torch_geometric.nn import SimpleConv
+
+    layer, edge_index = SimpleConv("mean"), graph.edge_index.long()
+    return lambda x: layer(x, edge_index)
 
 
 def plain_neighbour_mean(graph: Graph) -> Aggregate:
@@ -97,7 +104,8 @@ def train(
 ) -> Outcome:
     torch.manual_seed(seed)
     model = GraphSAGE(graph.features.size(1), hidden).to(graph.features.device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, capturable=graph.features.is_cuda)
+    on_cuda = graph.features.is_cuda
+    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, fused=on_cuda, capturable=on_cuda)
     labels, weight = graph.labels.float(), graph.train_mask / graph.train_mask.float().mean()
     forward = torch.compile(model, fullgraph=True) if mode == "compiled" else model
 
@@ -151,6 +159,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--hidden", type=int, default=128)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pyg", action="store_true", help="also train with PyG, compiled")
     options = parser.parse_args()
     graph = load(options.graph, options.device)
     settings = (options.steps, options.hidden, options.seed)
@@ -161,6 +170,8 @@ def main() -> None:
         "PyTorch": train(graph, plain_neighbour_mean(graph), *settings),
         "scatterops": eager,
     }
+    if options.pyg:
+        outcomes["PyG, compiled"] = train(graph, pyg_neighbour_mean(graph), *settings, "compiled")
     for mode in ("compiled", "CUDA graph") if graph.features.is_cuda else ("compiled",):
         outcomes[f"scatterops, {mode}"] = train(graph, neighbour_mean(graph), *settings, mode)
     for name, outcome in outcomes.items():

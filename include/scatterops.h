@@ -1,14 +1,16 @@
 /* scatterops: gather, scatter, histograms and voxels on raw pointers, for the CPU and CUDA.
  *
- * An operation never allocates, synchronises, prints or exits. It uses only the given stream,
- * leaves the current device as it found it, and may be called from many threads at once. One that
- * refuses its arguments has changed nothing.
+ * An operation never allocates by itself, synchronises, prints or exits. It uses only the given
+ * stream, leaves the current device as it found it, and may be called from many threads at once.
+ * One that refuses its arguments has changed nothing.
  *
- * Each operation has a twin, NAME_workspace, that checks the same arguments and gives the bytes of
- * scratch memory that the operation needs. The answer depends on types, layouts and the context's
- * device and threads, and never on data.
+ * Each operation NAME has a query, NAME_workspace, that checks the same arguments and gives the
+ * bytes of scratch memory that the operation needs. The answer depends on types, layouts and the
+ * context's device and threads, and never on data.
  *
- * A struct that starts with struct_size may gain fields at its end; the others never change. */
+ * A struct that starts with struct_size may gain fields at its end; the others never change. Set
+ * struct_size to the sizeof that your program was compiled with. Fields that a later library has
+ * and your struct lacks count as zero. */
 #ifndef SCATTEROPS_H
 #define SCATTEROPS_H
 
@@ -32,11 +34,12 @@ extern "C" {
 
 typedef enum scatterops_status {
     SCATTEROPS_OK = 0,
-    SCATTEROPS_ERROR_VALUE = 1,     /* a wrong shape, pointer or option, or aliasing */
-    SCATTEROPS_ERROR_TYPE = 2,      /* a dtype that the operation does not take */
-    SCATTEROPS_ERROR_INDEX = 3,     /* an id or offset out of range or out of order */
-    SCATTEROPS_ERROR_WORKSPACE = 4, /* less workspace than the query gave */
-    SCATTEROPS_ERROR_CUDA = 5       /* a CUDA error, or a build without CUDA */
+    SCATTEROPS_ERROR_VALUE = 1,        /* a wrong shape, pointer or option, or aliasing */
+    SCATTEROPS_ERROR_TYPE = 2,         /* a dtype that the operation does not take */
+    SCATTEROPS_ERROR_INDEX = 3,        /* an id or offset out of range or out of order */
+    SCATTEROPS_ERROR_WORKSPACE = 4,    /* less workspace than the query gave */
+    SCATTEROPS_ERROR_CUDA = 5,         /* a CUDA error, or a build without CUDA */
+    SCATTEROPS_ERROR_PENDING_FAULT = 6 /* see stops_at_fault in scatterops_context */
 } scatterops_status;
 
 typedef enum scatterops_dtype {
@@ -50,7 +53,7 @@ typedef enum scatterops_dtype {
     SCATTEROPS_INT8 = 16,
     SCATTEROPS_UINT8 = 17,
     SCATTEROPS_INT16 = 18,
-    /* Elements of so many bytes, which can be copied but not scaled or reduced. */
+    /* Opaque elements of 1 to 16 bytes, which can be copied but not scaled or reduced. */
     SCATTEROPS_BYTES1 = 32,
     SCATTEROPS_BYTES2 = 33,
     SCATTEROPS_BYTES4 = 34,
@@ -71,7 +74,8 @@ typedef enum scatterops_reduce {
 typedef enum scatterops_mode {
     SCATTEROPS_FILL = 0,    /* write every row; an empty group gets 0, or 1 under PROD */
     SCATTEROPS_REPLACE = 1, /* overwrite the rows that the index names, and touch no other */
-    SCATTEROPS_UPDATE = 2   /* likewise, with the old value as entry 0 (except under ASSIGN) */
+    /* as REPLACE, but the old value is reduced too (except under ASSIGN) */
+    SCATTEROPS_UPDATE = 2
 } scatterops_mode;
 
 /* An array of outer x rows x inner elements, where an index picks among the rows. Strides count
@@ -95,14 +99,14 @@ typedef struct scatterops_index {
     void *ids;           /* [length] */
     int32_t dtype;       /* of ids: SCATTEROPS_INT32 or SCATTEROPS_INT64 */
     int64_t stride;      /* of ids, in elements */
-    int32_t *sorted_ids; /* [length] rising, with -1 last */
-    int32_t *order;      /* [length] the entry at each sorted place; null where ids are sorted */
-    int32_t *offsets;    /* [size + 1] the sorted place at which each group starts */
+    int32_t *sorted_ids; /* [length] the ids in sorted order, with -1 last */
+    int32_t *order;      /* [length] the entries in that order; null if the ids came sorted */
+    int32_t *offsets;    /* [size + 1] where each group starts in that order */
 } scatterops_index;
 
-/* A factor. Float arrays use `real` and integer arrays `integer`, unless `data` is set: that points
- * to one value on the call's device, a double for float64, a float for the other float types and
- * an int64_t for integers. */
+/* A scale factor. Float arrays use `real` and integer arrays `integer`, unless `data` is set. That
+ * points to one value on the call's device: a double for float64, a float for the other float
+ * types, and an int64_t for integers. */
 typedef struct scatterops_scalar {
     double real;
     int64_t integer;
@@ -118,6 +122,10 @@ typedef void (*scatterops_task)(int64_t first, int64_t last, void *state);
 typedef int32_t (*scatterops_parallel_for)(int64_t begin, int64_t end, int64_t grain,
                                            scatterops_task task, void *state);
 
+/* Returns `bytes` of workspace on `device`, or null if it cannot. The caller frees that memory once
+ * the operation has finished, which on CUDA is in stream order. */
+typedef void *(*scatterops_allocate)(int32_t device, int64_t bytes, void *allocator);
+
 typedef struct scatterops_context {
     size_t struct_size;      /* sizeof(scatterops_context) */
     int32_t device;          /* a CUDA device number, or SCATTEROPS_CPU */
@@ -128,6 +136,13 @@ typedef struct scatterops_context {
     scatterops_parallel_for parallel_for; /* null: CPU kernels run on the calling thread */
     int32_t threads;                      /* how many threads parallel_for has */
     const char *label; /* null, or the operation's name in messages; must outlive any fault */
+    /* 1: while `fault` holds a bad id, operations do not run, and give
+     * SCATTEROPS_ERROR_PENDING_FAULT. */
+    int32_t stops_at_fault;
+    /* Null, or called at most once in an operation, if `workspace` is too small. It saves the
+     * query. */
+    scatterops_allocate allocate;
+    void *allocator; /* passed to allocate */
 } scatterops_context;
 
 /* ---- The library ---- */
@@ -141,8 +156,8 @@ const char *scatterops_build_info(void);
 /* The message of the last call that failed on this thread. */
 const char *scatterops_last_error(void);
 
-/* The bytes needed by the last call on this thread that gave SCATTEROPS_ERROR_WORKSPACE. A caller
- * may try an operation with the workspace that it has, in place of a query. */
+/* The bytes of workspace that were needed by the last call on this thread that had too little. A
+ * caller may try an operation with the workspace that it has, instead of a query. */
 int64_t scatterops_last_workspace(void);
 
 /* ---- Bad ids on CUDA ---- */
@@ -169,8 +184,8 @@ typedef struct scatterops_layout {
     const int64_t *sizes, *strides; /* [dims], in elements */
 } scatterops_layout;
 
-/* Sets *shared to whether `a` and `b` have a byte in common or, where `b` is null, whether two
- * elements of `a` do. Layouts too entangled to decide in a million steps count as shared. */
+/* Sets *shared to whether `a` and `b` have a byte in common or, if `b` is null, whether two
+ * elements of `a` do. If a search of a million steps cannot decide, the answer is yes. */
 scatterops_status scatterops_overlap(const scatterops_layout *a, const scatterops_layout *b,
                                      int32_t *shared);
 
@@ -251,6 +266,8 @@ typedef struct scatterops_scatter_options {
     /* Null, or for MIN and MAX an int64 array shaped as `out`. Each row that is written gets the
      * winning entries, and -1 for an empty group or where the old value won. */
     const scatterops_array *arg;
+    /* Null, or for MEAN [size] on the device: receives the number of entries in each group. */
+    int32_t *counts;
 } scatterops_scatter_options;
 
 /* out[:, g, :] = the reduction of alpha * src[:, i, :] over the entries i of group g. */
@@ -262,13 +279,27 @@ scatterops_scatter_workspace(const scatterops_context *context, const scatterops
                              const scatterops_array *src, const scatterops_index *index,
                              const scatterops_scatter_options *options, int64_t *bytes);
 
+/* The gradient of `src` in a scatter under FILL without alpha, from `grad`, the gradient of its
+ * result. `out` is shaped as src, and has the dtype of `grad`. `options` are those of the scatter,
+ * for any reduction but PROD, and here its outputs are read:
+ * - MIN and MAX need `arg`.
+ * - MEAN needs a float type. Without `counts`, it counts the entries of a plain index again. */
+scatterops_status scatterops_scatter_backward(const scatterops_context *context,
+                                              const scatterops_array *out,
+                                              const scatterops_array *grad,
+                                              const scatterops_index *index,
+                                              const scatterops_scatter_options *options);
+scatterops_status scatterops_scatter_backward_workspace(
+    const scatterops_context *context, const scatterops_array *out, const scatterops_array *grad,
+    const scatterops_index *index, const scatterops_scatter_options *options, int64_t *bytes);
+
 /* ---- Edges ---- */
 
-/* Edges, grouped by one of their ends. */
+/* A graph's edges, grouped by one of their ends: CSR by target, or CSC by source. */
 typedef struct scatterops_edges {
     size_t struct_size;      /* sizeof(scatterops_edges) */
-    int32_t *neighbours;     /* [length] the other end of the edge at each sorted place */
-    scatterops_index groups; /* with an order; last, so that it can grow */
+    int32_t *neighbours;     /* [length] the other end of each edge, in sorted order */
+    scatterops_index groups; /* has an order; this field stays last, so that it can grow */
 } scatterops_edges;
 
 /* Takes the ends of the edges as two plain indices, and fills both as scatterops_group would. An
@@ -283,10 +314,10 @@ scatterops_status scatterops_group_edges_workspace(const scatterops_context *con
                                                    const scatterops_index *src,
                                                    const scatterops_index *dst, int64_t *bytes);
 
-/* scatterops_scatter of weight * x[neighbour] by the groups, for SUM, MEAN, MIN or MAX, without an
- * alpha. `x` is 1 x nodes x (heads x width). `weight` is null, or 1 x length x heads in the order
- * of the edges: float32 for float32 and half types, float64 for that, or int64. An arg is an edge.
- */
+/* Sparse-dense matrix product (SpMM): scatterops_scatter of weight * x[neighbour] by the groups,
+ * for SUM, MEAN, MIN or MAX, without an alpha. `x` is 1 x nodes x (heads x width). `weight` is
+ * null, or 1 x length x heads in the caller's order of edges, with the accumulator's dtype: float32
+ * for float32 and half types, float64 for float64, and int64 for integers. An arg names an edge. */
 scatterops_status scatterops_gather_scatter(const scatterops_context *context,
                                             const scatterops_array *out, const scatterops_array *x,
                                             const scatterops_edges *edges,
@@ -298,22 +329,38 @@ scatterops_gather_scatter_workspace(const scatterops_context *context, const sca
                                     const scatterops_array *weight,
                                     const scatterops_scatter_options *options, int64_t *bytes);
 
-/* The gradient of that weight: out[0, e, h] = the dot product of own[group of e] and x[neighbour of
- * e] within head h, or 0 for an edge in no group. `own` and `x` are floats of one dtype. */
+/* Sampled dense-dense product (SDDMM): out[0, e, h] = the dot product of at_dst[group of e] and
+ * x[neighbour of e] within head h, or 0 for an edge in no group. `at_dst` and `x` are floats of one
+ * dtype. */
 scatterops_status scatterops_edge_dots(const scatterops_context *context,
-                                       const scatterops_array *out, const scatterops_array *own,
+                                       const scatterops_array *out, const scatterops_array *at_dst,
                                        const scatterops_array *x, const scatterops_edges *edges);
 scatterops_status scatterops_edge_dots_workspace(const scatterops_context *context,
                                                  const scatterops_array *out,
-                                                 const scatterops_array *own,
+                                                 const scatterops_array *at_dst,
                                                  const scatterops_array *x,
                                                  const scatterops_edges *edges, int64_t *bytes);
+
+/* The gradients of scatterops_gather_scatter's `x` and `weight`, for floats and a `reduce` of SUM
+ * or MEAN. `grad` is the gradient of its result, which was reduced by `by_dst`. Either of `grad_x`
+ * and `grad_weight` may be null. `x` is read only for grad_weight, and `weight` only for grad_x. */
+scatterops_status scatterops_gather_scatter_backward(
+    const scatterops_context *context, const scatterops_array *grad_x,
+    const scatterops_array *grad_weight, const scatterops_array *grad, const scatterops_array *x,
+    const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
+    int32_t reduce);
+scatterops_status scatterops_gather_scatter_backward_workspace(
+    const scatterops_context *context, const scatterops_array *grad_x,
+    const scatterops_array *grad_weight, const scatterops_array *grad, const scatterops_array *x,
+    const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
+    int32_t reduce, int64_t *bytes);
 
 /* ---- Softmax and other statistics of floats ----
  * All arrays have one dtype. Results are the same in every run. */
 
 typedef enum scatterops_statistic_kind {
-    /* These give a row for each entry: 0, or -inf for the log, in no group or one of only -inf. */
+    /* These give a row for each entry. An entry in no group, or in a group of only -inf, gets 0, or
+     * -inf under LOG_SOFTMAX. */
     SCATTEROPS_SOFTMAX = 0,
     SCATTEROPS_LOG_SOFTMAX = 1,
     /* These give one for each group. */
@@ -402,8 +449,9 @@ scatterops_scatter_nd_workspace(const scatterops_context *context, const scatter
 
 typedef enum scatterops_spacing {
     SCATTEROPS_GIVEN_EDGES = 0, /* the edges are read; a NaN or a fall is treated as a bad id is */
-    SCATTEROPS_GIVEN_RANGE = 1, /* they are written, evenly from `low` to `high` */
-    SCATTEROPS_FOUND_RANGE = 2  /* likewise over the finite samples, or from 0 to 1 without any */
+    SCATTEROPS_GIVEN_RANGE = 1, /* evenly spaced edges from `low` to `high` are written */
+    /* the same over the range of the finite samples, or 0 to 1 if none */
+    SCATTEROPS_FOUND_RANGE = 2
 } scatterops_spacing;
 
 /* A finite sample x is in bin i if edges[i] <= x < edges[i + 1], compared in the edges' dtype. That
@@ -458,9 +506,9 @@ typedef struct scatterops_pair {
 /* Pairs that have been checked. It refers to their memory, but not to their structs. */
 typedef struct scatterops_plan scatterops_plan;
 
-/* Refuses a source that shares memory with a target, which the query has no workspace to find. The
- * context is the CPU's, wherever the pairs are. The plan lies in its workspace, and is good for as
- * long as that is kept. */
+/* Checks the pairs, and plans their order. It refuses a source that shares memory with a target;
+ * the query does not test that. The context must be for the CPU, wherever the pairs are. The plan
+ * is stored in the workspace, and is valid for as long as that is kept. */
 scatterops_status scatterops_plan_pairs(const scatterops_context *context,
                                         const scatterops_plan **plan, const scatterops_pair *pairs,
                                         int64_t count);
@@ -488,14 +536,14 @@ scatterops_status scatterops_add_many_workspace(const scatterops_context *contex
 typedef struct scatterops_key_options {
     size_t struct_size;           /* sizeof(scatterops_key_options) */
     int32_t sorted;               /* 0: number in order of first appearance; 1: by value */
-    int32_t skips_negative;       /* 1: a row that holds a negative value takes no part */
-    const scatterops_array *mask; /* null, or 1 x length x 1 BYTES1; a row with 0 takes no part */
+    int32_t skips_negative;       /* 1: skip rows that hold a negative value */
+    const scatterops_array *mask; /* null, or 1 x length x 1 BYTES1; skip rows where it is 0 */
 } scatterops_key_options;
 
 /* Numbers the distinct rows of `keys`, 1 x length x columns of int32 or int64, from 0. `distinct`
- * is 1 x capacity x columns of the same dtype, and gets those that fit, and then rows of -1.
- * `count`, on the device, gets how many it holds. `ids`, 1 x length x 1 of int32 or int64, gets the
- * number of each row, or -1 where that does not fit or the row takes no part. */
+ * is 1 x capacity x columns of the same dtype, and receives the distinct rows that fit, followed by
+ * rows of -1. `count`, on the device, receives how many fit. `ids`, 1 x length x 1 of int32 or
+ * int64, receives each row's number, or -1 if the row is skipped or its number does not fit. */
 scatterops_status scatterops_number_keys(const scatterops_context *context,
                                          const scatterops_array *ids,
                                          const scatterops_array *distinct, int64_t *count,
@@ -560,7 +608,8 @@ typedef struct scatterops_cloud {
     scatterops_array points; /* 1 x length x columns of floats, which start with x, y, z */
     scatterops_grid grid;
     /* Null for one frame, or the 1 x (frames + 1) x 1 int32 or int64 bounds of the frames, as for
-     * scatterops_group_offsets. Coordinates are z, y, x, and then come after the frame's number. */
+     * scatterops_group_offsets. Voxel coordinates are z, y, x for one frame, and frame, z, y, x
+     * with offsets. */
     const scatterops_array *offsets;
 } scatterops_cloud;
 
@@ -573,7 +622,8 @@ scatterops_status scatterops_voxel_coords_workspace(const scatterops_context *co
                                                     const scatterops_cloud *cloud, int64_t *bytes);
 
 /* Voxelization takes two calls. Between them, the caller may read the number of voxels and allocate
- * just so many. A capacity of frames x max_voxels always suffices. The buffers have no gaps. */
+ * exactly that many. A capacity of frames x max_voxels always suffices. The buffers are
+ * contiguous. */
 typedef struct scatterops_voxels {
     size_t struct_size; /* sizeof(scatterops_voxels) */
 
@@ -600,7 +650,8 @@ scatterops_status scatterops_number_voxels_workspace(const scatterops_context *c
                                                      const scatterops_voxels *voxels,
                                                      const scatterops_cloud *cloud, int64_t *bytes);
 
-/* Gives each voxel its first max_points points. A voxel past the capacity is a bad id. */
+/* Gives each voxel its first max_points points. A voxel number past the capacity is reported as a
+ * bad id. */
 scatterops_status scatterops_fill_voxels(const scatterops_context *context,
                                          const scatterops_voxels *voxels,
                                          const scatterops_cloud *cloud);

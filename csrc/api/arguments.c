@@ -33,15 +33,18 @@ scatterops_status so_begin_checks(so_arguments *arguments, so_call *call,
 static scatterops_status add_region(so_arguments *arguments, struct so_region region) {
     so_call *call = arguments->call;
     const scatterops_layout *layout = LAYOUT_OF(&region.array);
-    SO_REQUIRE(call, !region.written || !so_overlaps_itself(layout), VALUE,
+    SO_REQUIRE(call, !region.written || so_is_dense(&region.array) || !so_overlaps_itself(layout),
+               VALUE,
                "%s has elements that share memory with each other, but needs its own for each",
                region.name);
     for (int at = 0; at < arguments->count; ++at) {
         const struct so_region *other = &arguments->regions[at];
-        if (region.written || other->written)
+        if ((region.written || other->written) && region.start < other->end &&
+            other->start < region.end)
             SO_REQUIRE(call, !so_overlap(layout, LAYOUT_OF(&other->array)), VALUE,
-                       "%s shares memory with %s, but an output needs its own", other->name,
-                       region.name);
+                       "%s shares memory with %s, but an output needs its own",
+                       other->written ? other->name : region.name,
+                       other->written ? region.name : other->name);
     }
     SO_REQUIRE(call, arguments->count < SO_COUNT(arguments->regions), VALUE, "too many arguments");
     arguments->regions[arguments->count++] = region;
@@ -71,7 +74,9 @@ scatterops_status so_check_array(so_arguments *arguments, const char *name, so_a
         checked->row_stride = 0;
     if (extent == 0 || checked->inner == 1)
         checked->inner_stride = 1;
-    return add_region(arguments, (struct so_region){name, access == SO_WRITE, *checked});
+    const uintptr_t start = (uintptr_t)checked->data;
+    return add_region(arguments, (struct so_region){name, access == SO_WRITE, *checked, start,
+                                                    start + (uintptr_t)extent});
 }
 
 scatterops_status so_check_shape(so_call *call, const char *name, const scatterops_array *array,
@@ -98,6 +103,16 @@ scatterops_status so_check_integers(so_arguments *arguments, const char *name, s
                "%s is %s, but needs to be int32 or int64", name, so_dtype_name(checked->dtype));
     return so_check_shape(call, name, checked, 1, rows == SO_ANY ? checked->rows : rows,
                           inner == SO_ANY ? checked->inner : inner);
+}
+
+scatterops_status so_check_like(so_arguments *arguments, const char *name, so_access access,
+                                const scatterops_array *given, const scatterops_array *like,
+                                int64_t rows, scatterops_array *checked) {
+    SO_TRY(so_check_array(arguments, name, access, given, checked));
+    SO_REQUIRE(arguments->call, checked->dtype == like->dtype, TYPE,
+               "%s is %s, but needs to be %s, as the input is", name, so_dtype_name(checked->dtype),
+               so_dtype_name(like->dtype));
+    return so_check_shape(arguments->call, name, checked, like->outer, rows, like->inner);
 }
 
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,
@@ -142,9 +157,10 @@ static scatterops_status check_grouped(so_arguments *arguments, const char *name
 }
 
 scatterops_status so_check_index(so_arguments *arguments, const char *name, so_access access,
-                                 const scatterops_index *index) {
+                                 const scatterops_index **given) {
     so_call *call = arguments->call;
-    SO_REQUIRE_STRUCT(call, name, index);
+    SO_ACCEPT_STRUCT(call, name, *given);
+    const scatterops_index *index = *given;
     SO_REQUIRE(call, index->length >= 0 && index->length <= SCATTEROPS_MAX_LENGTH, VALUE,
                "%s has %" PRId64 " entries, but needs from 0 to %d", name, index->length,
                SCATTEROPS_MAX_LENGTH);

@@ -13,7 +13,8 @@ typedef struct so_arguments {
         const char *name;
         bool written;
         scatterops_array array;
-    } regions[12];
+        uintptr_t start, end; /* the addresses that it spans */
+    } regions[16];
 } so_arguments;
 
 typedef enum so_access { SO_READ, SO_WRITE } so_access;
@@ -42,13 +43,19 @@ scatterops_status so_check_shape(so_call *call, const char *name, const scattero
 /* Checks a count that is called `name`: from `least` to SCATTEROPS_MAX_LENGTH. */
 scatterops_status so_check_count(so_call *call, const char *name, int64_t count, int64_t least);
 
+/* Checks an array that has the dtype and shape of `like`, except that it has `rows` rows. */
+scatterops_status so_check_like(so_arguments *arguments, const char *name, so_access access,
+                                const scatterops_array *given, const scatterops_array *like,
+                                int64_t rows, scatterops_array *checked);
+
 /* Checks an int64 array of the same shape as `like`. */
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,
                                const scatterops_array *given, const scatterops_array *like,
                                scatterops_array *checked);
 
+/* Checks an index. As with SO_ACCEPT_STRUCT, `*given` may be set to a copy. */
 scatterops_status so_check_index(so_arguments *arguments, const char *name, so_access access,
-                                 const scatterops_index *index);
+                                 const scatterops_index **given);
 
 /* Checks a scale factor for an array of `dtype`. Null stands for 1. */
 scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scalar *given,
@@ -59,6 +66,11 @@ scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scala
 scatterops_status so_check_rows(so_call *call, const scatterops_array *out,
                                 const scatterops_array *src, const scatterops_index *index,
                                 bool scatters);
+
+/* `length` int32 values as an array, in the form that so_check_array gives. */
+static inline scatterops_array so_int32_vector(void *values, int64_t length) {
+    return (scatterops_array){length ? values : NULL, SCATTEROPS_INT32, 1, length, 1, 0, 1, 1};
+}
 
 const char *so_dtype_name(int32_t dtype);
 

@@ -13,14 +13,36 @@
         }                                                                                          \
     } while (0)
 
-/* For an argument whose struct starts with its size. */
-#define SO_REQUIRE_STRUCT(call, name, pointer)                                                     \
+/* The size of a struct that ends with `field`, which has 8 bytes. */
+#define SO_SIZE_UP_TO(type, field) (offsetof(type, field) + 8)
+
+/* The size of each struct that can grow, in the release that first had it. */
+/* clang-format off */
+#define SO_FIRST_SIZE(pointer) _Generic(*(pointer),                                                \
+    scatterops_bins: SO_SIZE_UP_TO(scatterops_bins, high),                                         \
+    scatterops_cloud: SO_SIZE_UP_TO(scatterops_cloud, offsets),                                    \
+    scatterops_context: SO_SIZE_UP_TO(scatterops_context, label),                                  \
+    scatterops_edges: SO_SIZE_UP_TO(scatterops_edges, groups.offsets),                             \
+    scatterops_index: SO_SIZE_UP_TO(scatterops_index, offsets),                                    \
+    scatterops_key_options: SO_SIZE_UP_TO(scatterops_key_options, mask),                           \
+    scatterops_scatter_options: SO_SIZE_UP_TO(scatterops_scatter_options, arg),                    \
+    scatterops_statistic_options: SO_SIZE_UP_TO(scatterops_statistic_options, correction),         \
+    scatterops_tuples: SO_SIZE_UP_TO(scatterops_tuples, grid),                                     \
+    scatterops_voxels: SO_SIZE_UP_TO(scatterops_voxels, slot))
+/* clang-format on */
+
+/* Checks a struct that starts with its size. If it is shorter than this library's, `pointer` is set
+ * to a copy whose missing fields are zero, which lasts as long as the call. So read the struct only
+ * through `pointer`, and only after this. */
+#define SO_ACCEPT_STRUCT(call, name, pointer)                                                      \
     do {                                                                                           \
-        SO_REQUIRE(call, pointer, VALUE, "%s is null", name);                                      \
-        SO_REQUIRE(call, (pointer)->struct_size == sizeof *(pointer), VALUE,                       \
-                   "%s has struct_size %zu, but this library needs %zu", name,                     \
-                   (pointer)->struct_size, sizeof *(pointer));                                     \
+        (pointer) =                                                                                \
+            so_whole_struct(call, name, pointer, SO_FIRST_SIZE(pointer), sizeof *(pointer));       \
+        if (!(pointer))                                                                            \
+            return SCATTEROPS_ERROR_VALUE;                                                         \
     } while (0)
+const void *so_whole_struct(so_call *call, const char *name, const void *given, size_t first_size,
+                            size_t size);
 
 /* What the caller asked for: the operation itself, or its workspace size in *bytes. */
 typedef struct so_request {

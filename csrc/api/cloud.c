@@ -63,11 +63,10 @@ scatterops_status so_check_cloud(so_arguments *arguments, const scatterops_cloud
                                  so_cloud *checked) {
     so_call *call = arguments->call;
     const scatterops_array *points = &checked->points;
-    SO_REQUIRE_STRUCT(call, "cloud", given);
+    SO_ACCEPT_STRUCT(call, "cloud", given);
     SO_TRY(so_check_array(arguments, "points", SO_READ, &given->points, &checked->points));
-    const int32_t accumulator = so_accumulator(points->dtype);
-    SO_REQUIRE(call, accumulator == SCATTEROPS_FLOAT32 || accumulator == SCATTEROPS_FLOAT64, TYPE,
-               "points is %s, but needs a float type", so_dtype_name(points->dtype));
+    SO_REQUIRE(call, so_is_float(points->dtype), TYPE, "points is %s, but needs a float type",
+               so_dtype_name(points->dtype));
     SO_TRY(so_check_shape(call, "points", points, 1, points->rows, points->inner));
     SO_TRY(so_check_count(call, "the number of points", points->rows, 0));
     SO_TRY(so_check_count(call, "the number of columns of points", points->inner, 3));

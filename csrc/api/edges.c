@@ -4,26 +4,30 @@
 #include "api/groups.h"
 #include "api/scatter.h"
 
-typedef struct edges_job {
-    const scatterops_edges *by_end[2];
-    so_copy_edges_job copy_edges;
-} edges_job;
+/* A checked scatterops_edges. */
+typedef struct grouped_edges {
+    const scatterops_index *groups;
+    int32_t *neighbours;
+} grouped_edges;
 
-static scatterops_array vector_of(void *values, int64_t length) {
-    return (scatterops_array){length ? values : NULL, SCATTEROPS_INT32, 1, length, 1, 0, 1, 1};
-}
+/* ---- Grouping ---- */
 
-static scatterops_status edges_steps(so_call *call, const void *state) {
-    const edges_job *job = state;
-    SO_TRY(call->backend->copy_edges(call, &job->copy_edges));
+typedef struct grouping_job {
+    grouped_edges by_end[2]; /* by source, and by target */
+    so_copy_edges_job copy;
+} grouping_job;
+
+static scatterops_status grouping_steps(so_call *call, const void *state) {
+    const grouping_job *job = state;
+    SO_TRY(call->backend->copy_edges(call, &job->copy));
     for (int end = 0; end < 2; ++end) {
-        const scatterops_index *groups = &job->by_end[end]->groups;
+        const scatterops_index *groups = job->by_end[end].groups;
         const int64_t length = groups->length;
-        const so_copy_rows_job neighbours = {.out = vector_of(job->by_end[end]->neighbours, length),
-                                             .src = vector_of(job->copy_edges.copies[!end], length),
-                                             .entries = {.length = length,
-                                                         .size = length,
-                                                         .group = so_ids_at(groups->order, false)}};
+        const so_copy_rows_job neighbours = {
+            .out = so_int32_vector(job->by_end[end].neighbours, length),
+            .src = so_int32_vector(job->copy.copies[!end], length),
+            .entries = {
+                .length = length, .size = length, .group = so_ids_at(groups->order, false)}};
         /* Both sorts share one workspace. */
         const int64_t workspace_used = call->workspace_used;
         SO_TRY(so_sort_into(call, groups, so_ids_at(groups->ids, false)));
@@ -39,49 +43,51 @@ static scatterops_status group_edges(const scatterops_context *context,
                                      so_request request) {
     so_call call;
     so_arguments arguments;
-    edges_job job = {.by_end = {by_src, by_dst}};
+    grouping_job job;
     SO_TRY(so_begin_checks(&arguments, &call, context, "group_edges"));
     for (int end = 0; end < 2; ++end) {
-        const scatterops_edges *edges = job.by_end[end];
-        const scatterops_index *ends = end ? dst : src;
-        SO_REQUIRE_STRUCT(&call, end ? "by_dst" : "by_src", edges);
-        SO_TRY(so_check_grouping(&arguments, &edges->groups, ends, false));
+        const scatterops_edges *edges = end ? by_dst : by_src;
+        const scatterops_index *ids = end ? dst : src;
+        SO_ACCEPT_STRUCT(&call, end ? "by_dst" : "by_src", edges);
+        job.by_end[end] = (grouped_edges){&edges->groups, edges->neighbours};
+        SO_TRY(so_check_grouping(&arguments, &job.by_end[end].groups, &ids, false));
         SO_TRY(so_check_vector(&arguments, "neighbours", SO_WRITE, edges->neighbours,
-                               SCATTEROPS_INT32, ends->length, 1));
-        job.copy_edges.ends[end] = so_entries_of(ends);
-        job.copy_edges.copies[end] = edges->groups.ids;
+                               SCATTEROPS_INT32, ids->length, 1));
+        job.copy.ends[end] = so_entries_of(ids);
+        job.copy.copies[end] = edges->groups.ids;
     }
     SO_REQUIRE(&call, src->length == dst->length, VALUE,
                "dst has %" PRId64 " entries, but needs as many as src, %" PRId64, dst->length,
                src->length);
-    return so_finish(&call, request, edges_steps, &job);
+    return so_finish(&call, request, grouping_steps, &job);
 }
 
-/* Checks the edges, the array `name` with a row for each target, and `x` with one for each
- * source. */
-static scatterops_status check_ends(so_arguments *arguments, const scatterops_edges *edges,
-                                    const char *name, so_access access,
-                                    const scatterops_array *given_at_dst, scatterops_array *at_dst,
-                                    const scatterops_array *given_x, scatterops_array *x) {
+/* ---- Checks ---- */
+
+static scatterops_status check_edges(so_arguments *arguments, const char *name,
+                                     const scatterops_edges *given, grouped_edges *checked) {
+    SO_ACCEPT_STRUCT(arguments->call, name, given);
+    *checked = (grouped_edges){&given->groups, given->neighbours};
+    SO_TRY(so_check_index(arguments, name, SO_READ, &checked->groups));
+    const scatterops_index *groups = checked->groups;
+    SO_REQUIRE(arguments->call, groups->offsets && (groups->order || groups->length == 0), VALUE,
+               "%s has no order, but needs to come from scatterops_group_edges", name);
+    return so_check_vector(arguments, "neighbours", SO_READ, given->neighbours, SCATTEROPS_INT32,
+                           groups->length, 1);
+}
+
+/* Checks the array whose rows the edges' neighbours name. */
+static scatterops_status check_sources(so_arguments *arguments, const char *name,
+                                       const scatterops_array *given, scatterops_array *checked) {
     so_call *call = arguments->call;
-    SO_REQUIRE_STRUCT(call, "edges", edges);
-    const scatterops_index *groups = &edges->groups;
-    SO_TRY(so_check_index(arguments, "edges", SO_READ, groups));
-    SO_REQUIRE(call, groups->offsets && (groups->order || groups->length == 0), VALUE,
-               "edges has no order, but needs to come from scatterops_group_edges");
-    SO_TRY(so_check_vector(arguments, "neighbours", SO_READ, edges->neighbours, SCATTEROPS_INT32,
-                           groups->length, 1));
-    SO_TRY(so_check_array(arguments, name, access, given_at_dst, at_dst));
-    SO_TRY(so_check_array(arguments, "x", SO_READ, given_x, x));
-    SO_REQUIRE(call, at_dst->dtype == x->dtype && so_accumulator(x->dtype) >= 0, TYPE,
-               "%s is %s and x %s, but both need the same number type", name,
-               so_dtype_name(at_dst->dtype), so_dtype_name(x->dtype));
-    SO_TRY(so_check_count(call, "the number of rows of x", x->rows, 0));
-    SO_TRY(so_check_shape(call, "x", x, 1, x->rows, x->inner));
-    return so_check_shape(call, name, at_dst, 1, groups->size, x->inner);
+    SO_TRY(so_check_array(arguments, name, SO_READ, given, checked));
+    SO_REQUIRE(call, so_accumulator(checked->dtype) >= 0, TYPE, "%s is %s, but needs a number type",
+               name, so_dtype_name(checked->dtype));
+    SO_TRY(so_check_count(call, "the number of nodes", checked->rows, 0));
+    return so_check_shape(call, name, checked, 1, checked->rows, checked->inner);
 }
 
-/* Checks an array with a value for each edge and head. */
+/* Checks an array with a row for each edge, and a column for each head of `x`. */
 static scatterops_status check_by_edge(so_arguments *arguments, const char *name, so_access access,
                                        const scatterops_array *given, int64_t length,
                                        const scatterops_array *x, scatterops_array *checked) {
@@ -96,29 +102,52 @@ static scatterops_status check_by_edge(so_arguments *arguments, const char *name
     return so_check_shape(call, name, checked, 1, length, checked->inner);
 }
 
+/* ---- SpMM and SDDMM ---- */
+
+/* Completes an SpMM whose `src` is checked already. */
+static scatterops_status check_spmm(so_arguments *arguments, so_scatter_job *job,
+                                    grouped_edges edges, const scatterops_array *weight) {
+    job->index = edges.groups;
+    job->spmm.neighbours = edges.neighbours;
+    if (weight)
+        SO_TRY(check_by_edge(arguments, "weight", SO_READ, weight, edges.groups->length, &job->src,
+                             &job->spmm.weights));
+    if (edges.groups->length == 0)
+        job->src.data = NULL; /* nothing is read */
+    return SCATTEROPS_OK;
+}
+
+/* Completes an SDDMM whose `at_dst` and `x` are checked already. `name` is that of its output. */
+static scatterops_status check_sddmm(so_arguments *arguments, so_sddmm_job *job,
+                                     grouped_edges edges, const char *name,
+                                     const scatterops_array *out) {
+    SO_REQUIRE(arguments->call, so_is_float(job->x.dtype), TYPE, "x is %s, but needs a float type",
+               so_dtype_name(job->x.dtype));
+    job->neighbours = edges.neighbours;
+    SO_TRY(so_runs_of(arguments->call, edges.groups, &job->runs, NULL));
+    return check_by_edge(arguments, name, SO_WRITE, out, edges.groups->length, &job->x, &job->out);
+}
+
 static scatterops_status gather_scatter(const scatterops_context *context,
                                         const scatterops_array *out, const scatterops_array *x,
-                                        const scatterops_edges *edges,
+                                        const scatterops_edges *given,
                                         const scatterops_array *weight,
                                         const scatterops_scatter_options *options,
                                         so_request request) {
     so_call call;
     so_arguments arguments;
+    grouped_edges edges;
     so_scatter_job job = {.options = options};
     SO_TRY(so_begin_checks(&arguments, &call, context, "gather_scatter"));
-    SO_TRY(check_ends(&arguments, edges, "out", SO_WRITE, out, &job.out, x, &job.src));
+    SO_TRY(check_edges(&arguments, "edges", given, &edges));
+    SO_TRY(check_sources(&arguments, "x", x, &job.src));
+    SO_TRY(so_check_like(&arguments, "out", SO_WRITE, out, &job.src, edges.groups->size, &job.out));
     SO_TRY(so_check_options(&arguments, &job));
     SO_REQUIRE(&call,
                options->reduce != SCATTEROPS_PROD && options->reduce != SCATTEROPS_ASSIGN &&
                    !options->alpha,
                VALUE, "options needs SUM, MEAN, MIN or MAX, and no alpha");
-    if (weight)
-        SO_TRY(check_by_edge(&arguments, "weight", SO_READ, weight, edges->groups.length, x,
-                             &job.spmm.weights));
-    job.index = &edges->groups;
-    job.spmm.neighbours = edges->neighbours;
-    if (job.index->length == 0)
-        job.src.data = NULL; /* nothing is read */
+    SO_TRY(check_spmm(&arguments, &job, edges, weight));
     return so_finish(&call, request, so_scatter_steps, &job);
 }
 
@@ -128,19 +157,80 @@ static scatterops_status sddmm_steps(so_call *call, const void *job) {
 
 static scatterops_status edge_dots(const scatterops_context *context, const scatterops_array *out,
                                    const scatterops_array *at_dst, const scatterops_array *x,
-                                   const scatterops_edges *edges, so_request request) {
+                                   const scatterops_edges *given, so_request request) {
     so_call call;
     so_arguments arguments;
-    so_sddmm_job job;
+    grouped_edges edges;
+    so_sddmm_job job = {0};
     SO_TRY(so_begin_checks(&arguments, &call, context, "edge_dots"));
-    SO_TRY(check_ends(&arguments, edges, "own", SO_READ, at_dst, &job.at_dst, x, &job.x));
-    SO_REQUIRE(&call, so_accumulator(x->dtype) != SCATTEROPS_INT64, TYPE,
-               "x is %s, but needs a float type", so_dtype_name(x->dtype));
-    SO_TRY(check_by_edge(&arguments, "out", SO_WRITE, out, edges->groups.length, x, &job.out));
-    SO_TRY(so_runs_of(&call, &edges->groups, &job.runs, NULL));
-    job.neighbours = edges->neighbours;
+    SO_TRY(check_edges(&arguments, "edges", given, &edges));
+    SO_TRY(check_sources(&arguments, "x", x, &job.x));
+    SO_TRY(so_check_like(&arguments, "at_dst", SO_READ, at_dst, &job.x, edges.groups->size,
+                         &job.at_dst));
+    SO_TRY(check_sddmm(&arguments, &job, edges, "out", out));
     return so_finish(&call, request, sddmm_steps, &job);
 }
+
+/* ---- Gradients ---- */
+
+/* The gradient of x is an SpMM along the reversed edges, and that of the weight an SDDMM. A job
+ * whose `out` has no data is skipped. */
+typedef struct backward_job {
+    so_scatter_job to_x;
+    so_sddmm_job to_weight;
+} backward_job;
+
+static scatterops_status backward_steps(so_call *call, const void *state) {
+    const backward_job *job = state;
+    if (job->to_x.out.data)
+        SO_TRY(so_scatter_steps(call, &job->to_x));
+    return sddmm_steps(call, &job->to_weight);
+}
+
+static scatterops_status
+gather_scatter_backward(const scatterops_context *context, const scatterops_array *grad_x,
+                        const scatterops_array *grad_weight, const scatterops_array *given_grad,
+                        const scatterops_array *x, const scatterops_array *weight,
+                        const scatterops_edges *given_by_src, const scatterops_edges *given_by_dst,
+                        int32_t reduce, so_request request) {
+    so_call call;
+    so_arguments arguments;
+    grouped_edges by_src;
+    grouped_edges by_dst;
+    scatterops_array grad;
+    SO_TRY(so_begin_checks(&arguments, &call, context, "gather_scatter_backward"));
+    SO_REQUIRE(&call, reduce == SCATTEROPS_SUM || reduce == SCATTEROPS_MEAN, VALUE,
+               "reduce is %d, but needs to be SUM or MEAN", reduce);
+    SO_TRY(check_edges(&arguments, "by_src", given_by_src, &by_src));
+    SO_TRY(check_edges(&arguments, "by_dst", given_by_dst, &by_dst));
+    SO_REQUIRE(&call, by_src.groups->length == by_dst.groups->length, VALUE,
+               "by_src and by_dst need the same number of edges");
+    SO_TRY(check_sources(&arguments, "grad", given_grad, &grad));
+    SO_TRY(so_check_shape(&call, "grad", &grad, 1, by_dst.groups->size, grad.inner));
+    SO_REQUIRE(&call, so_is_float(grad.dtype), TYPE, "grad is %s, but needs a float type",
+               so_dtype_name(grad.dtype));
+
+    const bool mean = reduce == SCATTEROPS_MEAN;
+    const int64_t sources = by_src.groups->size;
+    const scatterops_scatter_options sum = {.reduce = SCATTEROPS_SUM, .mode = SCATTEROPS_FILL};
+    backward_job job = {.to_x = {.src = grad,
+                                 .alpha = {.real = 1},
+                                 .options = &sum,
+                                 .spmm.divisors.offsets = mean ? by_dst.groups->offsets : NULL},
+                        .to_weight = {.at_dst = grad, .mean = mean}};
+    if (grad_x) {
+        SO_TRY(
+            so_check_like(&arguments, "grad_x", SO_WRITE, grad_x, &grad, sources, &job.to_x.out));
+        SO_TRY(check_spmm(&arguments, &job.to_x, by_src, weight));
+    }
+    if (grad_weight) {
+        SO_TRY(so_check_like(&arguments, "x", SO_READ, x, &grad, sources, &job.to_weight.x));
+        SO_TRY(check_sddmm(&arguments, &job.to_weight, by_dst, "grad_weight", grad_weight));
+    }
+    return so_finish(&call, request, backward_steps, &job);
+}
+
+/* ---- Entry points ---- */
 
 scatterops_status scatterops_group_edges(const scatterops_context *context,
                                          const scatterops_edges *by_src,
@@ -185,4 +275,22 @@ scatterops_status scatterops_edge_dots_workspace(const scatterops_context *conte
                                                  const scatterops_array *x,
                                                  const scatterops_edges *edges, int64_t *bytes) {
     return edge_dots(context, out, at_dst, x, edges, SO_QUERY(bytes));
+}
+
+scatterops_status scatterops_gather_scatter_backward(
+    const scatterops_context *context, const scatterops_array *grad_x,
+    const scatterops_array *grad_weight, const scatterops_array *grad, const scatterops_array *x,
+    const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
+    int32_t reduce) {
+    return gather_scatter_backward(context, grad_x, grad_weight, grad, x, weight, by_src, by_dst,
+                                   reduce, SO_RUN);
+}
+
+scatterops_status scatterops_gather_scatter_backward_workspace(
+    const scatterops_context *context, const scatterops_array *grad_x,
+    const scatterops_array *grad_weight, const scatterops_array *grad, const scatterops_array *x,
+    const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
+    int32_t reduce, int64_t *bytes) {
+    return gather_scatter_backward(context, grad_x, grad_weight, grad, x, weight, by_src, by_dst,
+                                   reduce, SO_QUERY(bytes));
 }

@@ -34,13 +34,6 @@ scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_en
     return SCATTEROPS_OK;
 }
 
-scatterops_status so_ensure_ids(so_call *call, so_entries *runs) {
-    if (runs->group.data || !runs->offsets)
-        return SCATTEROPS_OK;
-    runs->group = so_take_ids(call, runs->length, false);
-    return call->backend->expand_offsets(call, runs);
-}
-
 typedef struct group_job {
     const scatterops_index *groups;
     so_ids input;
@@ -71,10 +64,12 @@ static scatterops_status offsets_steps(so_call *call, const void *state) {
     return call->backend->copy_offsets(call, &runs, job->input);
 }
 
-scatterops_status so_check_grouping(so_arguments *arguments, const scatterops_index *groups,
-                                    const scatterops_index *index, bool sorted) {
-    SO_TRY(so_check_index(arguments, "groups", SO_WRITE, groups));
-    SO_TRY(so_check_index(arguments, "index", SO_READ, index));
+scatterops_status so_check_grouping(so_arguments *arguments, const scatterops_index **given_groups,
+                                    const scatterops_index **given_index, bool sorted) {
+    SO_TRY(so_check_index(arguments, "groups", SO_WRITE, given_groups));
+    SO_TRY(so_check_index(arguments, "index", SO_READ, given_index));
+    const scatterops_index *groups = *given_groups;
+    const scatterops_index *index = *given_index;
     SO_REQUIRE(arguments->call, !index->offsets, VALUE, "index is grouped, but needs to be plain");
     SO_REQUIRE(arguments->call, groups->length == index->length && groups->size == index->size,
                VALUE,
@@ -91,7 +86,7 @@ static scatterops_status group_ids(const scatterops_context *context,
     so_call call;
     so_arguments arguments;
     SO_TRY(so_begin_checks(&arguments, &call, context, sorted ? "group_sorted" : "group"));
-    SO_TRY(so_check_grouping(&arguments, groups, index, sorted));
+    SO_TRY(so_check_grouping(&arguments, &groups, &index, sorted));
     const group_job job = {groups, so_entries_of(index).group};
     return so_finish(&call, request, sorted ? sorted_steps : sort_steps, &job);
 }
@@ -103,7 +98,7 @@ static scatterops_status group_offsets(const scatterops_context *context,
     so_arguments arguments;
     scatterops_array offsets;
     SO_TRY(so_begin_checks(&arguments, &call, context, "group_offsets"));
-    SO_TRY(so_check_index(&arguments, "groups", SO_WRITE, groups));
+    SO_TRY(so_check_index(&arguments, "groups", SO_WRITE, &groups));
     SO_TRY(so_check_integers(&arguments, "offsets", SO_READ, given, groups->size + 1, 1, &offsets));
     SO_REQUIRE(&call, !groups->ids, VALUE, "groups has ids, but needs only offsets");
     const group_job job = {groups, so_first_column(&offsets)};

@@ -14,8 +14,8 @@ scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_en
                              scatterops_array *rows_to_sort);
 
 /* Checks the buffers of `groups` against the plain index that is to fill them. */
-scatterops_status so_check_grouping(so_arguments *arguments, const scatterops_index *groups,
-                                    const scatterops_index *index, bool sorted);
+scatterops_status so_check_grouping(so_arguments *arguments, const scatterops_index **given_groups,
+                                    const scatterops_index **given_index, bool sorted);
 
 /* Sorts `ids` into the buffers of `groups`. `ids` may be the buffer `groups->ids` itself. */
 scatterops_status so_sort_into(so_call *call, const scatterops_index *groups, so_ids ids);

@@ -34,7 +34,7 @@ static scatterops_status check_range(so_call *call, const scatterops_bins *bins)
 static scatterops_status check_bins(so_arguments *arguments, const scatterops_bins *bins,
                                     so_bin_job *job) {
     so_call *call = arguments->call;
-    SO_REQUIRE_STRUCT(call, "bins", bins);
+    SO_ACCEPT_STRUCT(call, "bins", bins);
     SO_TRY(so_check_count(call, "the number of bins", bins->count, 1));
     SO_REQUIRE(call, so_within(bins->spacing, SCATTEROPS_FOUND_RANGE + 1), VALUE,
                "spacing is %d, but needs to be a scatterops_spacing", bins->spacing);

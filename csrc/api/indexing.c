@@ -15,12 +15,12 @@ static scatterops_status gather_steps(so_call *call, const void *state) {
         return call->backend->gather_by_tuples(call, rows);
     scatterops_index index = ((const gather_job *)state)->index;
     SO_TRY(so_ravel_into(call, &rows->tuples, &index));
-    const so_copy_rows_job move = {.out = rows->out,
+    const so_copy_rows_job copy = {.out = rows->out,
                                    .src = rows->src,
                                    .entries = so_entries_of(&index),
                                    .scales = rows->out.dtype != rows->src.dtype,
                                    .alpha = {.real = 1}};
-    return call->backend->copy_rows(call, &move);
+    return call->backend->copy_rows(call, &copy);
 }
 
 static scatterops_status gather_nd(const scatterops_context *context, const scatterops_array *out,
@@ -104,6 +104,7 @@ static scatterops_status scatter_nd(const scatterops_context *context, const sca
     scatterops_index index;
     update_job job = {.scatter = {.index = &index, .options = options}};
     SO_TRY(so_begin_checks(&arguments, &call, context, "scatter_nd"));
+    SO_ACCEPT_STRUCT(&call, "tuples", tuples);
     SO_TRY(so_check_tuples(&arguments, tuples, &job.slices.tuples, &index));
     SO_TRY(so_check_scatter(&arguments, &job.scatter, out, src));
     if (data)

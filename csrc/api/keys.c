@@ -1,16 +1,5 @@
 #include "api/arguments.h"
 
-so_numbering so_take_numbering(so_call *call, const so_number_job *job) {
-    const int64_t length = job->keys.rows;
-    so_numbering numbering = {.job = *job, .length = length, .slots = 2 * length};
-    numbering.owner_mask = UINT32_MAX >> (32 - so_id_bits(length, false));
-    numbering.table = so_take_workspace(call, so_cleared_bytes(&numbering));
-    numbering.earlier = numbering.table + (call->sizing ? 0 : numbering.slots + 1);
-    numbering.owners = so_take_ids(call, length + 1, false).data;
-    numbering.numbers = so_take_ids(call, length + 1, false).data;
-    return numbering;
-}
-
 static scatterops_status number_steps(so_call *call, const void *job) {
     return call->backend->number_keys(call, job);
 }
@@ -18,7 +7,7 @@ static scatterops_status number_steps(so_call *call, const void *job) {
 static scatterops_status check_options(so_arguments *arguments, so_number_job *job,
                                        const scatterops_key_options *options) {
     so_call *call = arguments->call;
-    SO_REQUIRE_STRUCT(call, "options", options);
+    SO_ACCEPT_STRUCT(call, "options", options);
     job->sorted = options->sorted;
     job->skips_negative = options->skips_negative;
     if (!options->mask)

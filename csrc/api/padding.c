@@ -36,13 +36,14 @@ scatterops_status so_padding_steps(so_call *call, const void *state) {
 
 /* Checks the arguments that both directions have. `pads` tells that `padded` is the output. */
 static scatterops_status check_both(so_arguments *arguments, bool pads,
-                                    const scatterops_index *index,
+                                    const scatterops_index **given_index,
                                     const scatterops_array *given_padded, scatterops_array *padded,
                                     const scatterops_array *given_rows, scatterops_array *rows) {
     so_call *call = arguments->call;
     SO_TRY(so_check_array(arguments, "padded", pads ? SO_WRITE : SO_READ, given_padded, padded));
     SO_TRY(so_check_array(arguments, "rows", pads ? SO_READ : SO_WRITE, given_rows, rows));
-    SO_TRY(so_check_index(arguments, "index", SO_READ, index));
+    SO_TRY(so_check_index(arguments, "index", SO_READ, given_index));
+    const scatterops_index *index = *given_index;
     SO_TRY(so_check_count(call, "the size", index->size, 0));
     SO_TRY(so_check_count(call, "the capacity", padded->rows, 0));
     SO_REQUIRE(call, padded->dtype == rows->dtype, TYPE, "padded needs the dtype of rows");
@@ -60,11 +61,12 @@ static scatterops_status to_padded(const scatterops_context *context,
     so_padding job = {.index = index};
     so_pad_job *pad = &job.pad;
     SO_TRY(so_begin_checks(&arguments, &call, context, "to_padded"));
-    SO_TRY(check_both(&arguments, true, index, padded, &pad->out, rows, &pad->src));
+    SO_TRY(check_both(&arguments, true, &job.index, padded, &pad->out, rows, &pad->src));
     SO_REQUIRE(&call, !pad->out.data || so_is_dense(&pad->out), VALUE,
                "padded has gaps or is transposed, but needs to be dense");
     if (given)
-        SO_TRY(so_check_integers(&arguments, "counts", SO_WRITE, given, index->size, 1, &counts));
+        SO_TRY(
+            so_check_integers(&arguments, "counts", SO_WRITE, given, job.index->size, 1, &counts));
     pad->counts = so_first_column(&counts);
     pad->capacity = pad->out.rows;
     const size_t bytes = (size_t)so_element_bytes(pad->out.dtype);
@@ -91,11 +93,11 @@ static scatterops_status unpad_steps(so_call *call, const void *state) {
     SO_TRY(call->backend->ranks_to_rows(call, &place));
     const int64_t size =
         (padded->outer - 1) * place.id_step + (padded->rows - 1) * place.rank_step + 1;
-    const so_copy_rows_job move = {
+    const so_copy_rows_job copy = {
         .out = job->rows,
         .src = {padded->data, padded->dtype, 1, size, padded->inner, 0, step, padded->inner_stride},
         .entries = {.length = job->index->length, .size = size, .group = places}};
-    return call->backend->copy_rows(call, &move);
+    return call->backend->copy_rows(call, &copy);
 }
 
 static scatterops_status from_padded(const scatterops_context *context,
@@ -105,7 +107,7 @@ static scatterops_status from_padded(const scatterops_context *context,
     so_arguments arguments;
     unpad_job job = {.index = index};
     SO_TRY(so_begin_checks(&arguments, &call, context, "from_padded"));
-    SO_TRY(check_both(&arguments, false, index, padded, &job.padded, rows, &job.rows));
+    SO_TRY(check_both(&arguments, false, &job.index, padded, &job.padded, rows, &job.rows));
     return so_finish(&call, request, unpad_steps, &job);
 }
 

@@ -89,8 +89,8 @@ static bool suits_atomics(const scatterops_array *out, const scatterops_array *s
     return row_bytes <= (odd_width ? ATOMIC_ODD_WIDTH_ROW_BYTES : ATOMIC_ROW_BYTES);
 }
 
-static bool accumulates(const so_call *call, const scatterops_array *out,
-                        const scatterops_array *src, const scatterops_scatter_options *options) {
+static bool skips_sort(const so_call *call, const scatterops_array *out,
+                       const scatterops_array *src, const scatterops_scatter_options *options) {
     const bool direct =
         options->reduce == SCATTEROPS_SUM || (on_cpu(call) && so_is_selecting(options->reduce));
     const bool fills = options->mode == SCATTEROPS_FILL;
@@ -117,10 +117,14 @@ so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *
                                    const scatterops_scatter_options *options) {
     if (index->offsets || !out->data || !src->data)
         return SO_SORT_ENTRIES;
-    if (accumulates(call, out, src, options))
+    if (skips_sort(call, out, src, options))
         return SO_UNSORTED;
     return !on_cpu(call) && !options->arg && suits_sorting_rows(src) ? SO_SORT_ROWS
                                                                      : SO_SORT_ENTRIES;
+}
+
+bool so_reduce_fills_empty(const so_call *call, const so_entries *runs) {
+    return !on_cpu(call) && runs->offsets && runs->size <= SO_FILL_FEW;
 }
 
 bool so_gathers_by_group(const scatterops_array *src, bool with_arg,

@@ -15,6 +15,9 @@ so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *
                                    const scatterops_array *src, const scatterops_index *index,
                                    const scatterops_scatter_options *options);
 
+/* Whether the `reduce_runs` step writes the rows of empty groups itself, which saves a launch. */
+bool so_reduce_fills_empty(const so_call *call, const so_entries *runs);
+
 /* Whether to visit the entries by group, which reads each source row once. */
 bool so_gathers_by_group(const scatterops_array *src, bool with_arg, const scatterops_index *index);
 

@@ -33,7 +33,7 @@ static scatterops_status group_rank(const scatterops_context *context,
     scatterops_array out;
     SO_TRY(so_begin_checks(&arguments, &call, context, "group_rank"));
     SO_TRY(so_check_array(&arguments, "out", SO_WRITE, given, &out));
-    SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
+    SO_TRY(so_check_index(&arguments, "index", SO_READ, &index));
     SO_REQUIRE(&call, out.dtype == SCATTEROPS_INT64, TYPE, "out is %s, but needs to be int64",
                so_dtype_name(out.dtype));
     SO_TRY(so_check_shape(&call, "out", &out, 1, index->length, 1));

@@ -29,17 +29,18 @@ scatterops_status so_fill_empty(so_call *call, const so_entries *runs, const sca
 
 static scatterops_status assign_runs(so_call *call, const so_scatter_job *job, so_entries runs) {
     SO_TRY(so_ensure_ids(call, &runs));
-    const so_copy_rows_job move = {.out = job->out,
-                                   .src = job->src,
-                                   .entries = runs,
-                                   .assign = true,
-                                   .scales =
-                                       job->options->alpha || job->out.dtype != job->src.dtype,
-                                   .alpha = job->alpha};
-    return call->backend->copy_rows(call, &move);
+    const so_copy_rows_job assignment = {.out = job->out,
+                                         .src = job->src,
+                                         .entries = runs,
+                                         .assign = true,
+                                         .scales = job->options->alpha ||
+                                                   job->out.dtype != job->src.dtype,
+                                         .alpha = job->alpha};
+    return call->backend->copy_rows(call, &assignment);
 }
 
-static scatterops_status reduce_runs(so_call *call, const so_scatter_job *job, so_entries runs) {
+static scatterops_status reduce_runs(so_call *call, const so_scatter_job *job, so_entries runs,
+                                     bool fills_empty) {
     const bool mean = job->options->reduce == SCATTEROPS_MEAN;
     const so_reduce_job reduce = {.out = job->out,
                                   .src = job->src,
@@ -48,12 +49,13 @@ static scatterops_status reduce_runs(so_call *call, const so_scatter_job *job, s
                                   .reduce = mean ? SCATTEROPS_SUM : job->options->reduce,
                                   .mean = mean,
                                   .with_old = job->options->mode == SCATTEROPS_UPDATE,
+                                  .fills_empty = fills_empty,
                                   .alpha = job->alpha,
                                   .spmm = job->spmm};
     return call->backend->reduce_runs(call, &reduce);
 }
 
-static scatterops_status accumulate(so_call *call, const so_scatter_job *job) {
+static scatterops_status reduce_unsorted(so_call *call, const so_scatter_job *job) {
     const bool mean = job->options->reduce == SCATTEROPS_MEAN;
     const so_unsorted_reduce_job direct = {.out = job->out,
                                            .src = job->src,
@@ -61,6 +63,7 @@ static scatterops_status accumulate(so_call *call, const so_scatter_job *job) {
                                            .entries = so_entries_of(job->index),
                                            .reduce = mean ? SCATTEROPS_SUM : job->options->reduce,
                                            .mean = mean,
+                                           .counts = job->options->counts,
                                            .with_old = job->options->mode == SCATTEROPS_UPDATE,
                                            .alpha = job->alpha};
     return call->backend->reduce_unsorted(call, &direct);
@@ -73,23 +76,38 @@ scatterops_status so_scatter_steps(so_call *call, const void *state) {
     const so_scatter_path path =
         so_scatter_path_of(call, &job->out, &job->src, job->index, job->options);
     if (path == SO_UNSORTED)
-        return accumulate(call, job);
+        return reduce_unsorted(call, job);
     so_entries runs;
     SO_TRY(so_runs_of(call, job->index, &runs, path == SO_SORT_ROWS ? &job->src : NULL));
-    if (job->options->mode == SCATTEROPS_FILL) {
+    if (job->options->counts)
+        SO_TRY(call->backend->count_runs(call, &runs, job->options->counts));
+    const bool has_rows = job->out.data && job->src.data;
+    const bool fills = job->options->mode == SCATTEROPS_FILL;
+    if (fills && has_rows && reduce != SCATTEROPS_ASSIGN && so_reduce_fills_empty(call, &runs))
+        return reduce_runs(call, job, runs, true);
+    if (fills) {
         SO_TRY(so_fill_empty(call, &runs, &job->out, so_empty_value(reduce)));
         SO_TRY(so_fill_empty(call, &runs, &job->arg, -1));
     }
-    if (!job->out.data || !job->src.data)
+    if (!has_rows)
         return SCATTEROPS_OK;
     return reduce == SCATTEROPS_ASSIGN ? assign_runs(call, job, runs)
-                                       : reduce_runs(call, job, runs);
+                                       : reduce_runs(call, job, runs, false);
+}
+
+scatterops_status so_check_counts(so_arguments *arguments, so_access access,
+                                  const scatterops_scatter_options *options, int64_t size) {
+    if (!options->counts)
+        return SCATTEROPS_OK;
+    SO_REQUIRE(arguments->call, options->reduce == SCATTEROPS_MEAN, VALUE,
+               "counts is set, but needs MEAN");
+    return so_check_vector(arguments, "counts", access, options->counts, SCATTEROPS_INT32, size, 1);
 }
 
 scatterops_status so_check_options(so_arguments *arguments, so_scatter_job *job) {
     so_call *call = arguments->call;
+    SO_ACCEPT_STRUCT(call, "options", job->options);
     const scatterops_scatter_options *options = job->options;
-    SO_REQUIRE_STRUCT(call, "options", options);
     SO_REQUIRE(call, so_within(options->reduce, SO_REDUCE_COUNT), VALUE,
                "reduce is %d, but needs to be a scatterops_reduce", options->reduce);
     SO_REQUIRE(call, options->mode >= SCATTEROPS_FILL && options->mode <= SCATTEROPS_UPDATE, VALUE,
@@ -98,6 +116,7 @@ scatterops_status so_check_options(so_arguments *arguments, so_scatter_job *job)
                TYPE, "src is %s, but a reduction needs a number type",
                so_dtype_name(job->src.dtype));
     SO_TRY(so_check_alpha(arguments, options->alpha, job->src.dtype, &job->alpha));
+    SO_TRY(so_check_counts(arguments, SO_WRITE, options, job->out.rows));
     if (!options->arg)
         return SCATTEROPS_OK;
     SO_REQUIRE(call, so_is_selecting(options->reduce), VALUE, "arg is set, but needs MIN or MAX");
@@ -119,7 +138,7 @@ static scatterops_status scatter(const scatterops_context *context, const scatte
     so_arguments arguments;
     so_scatter_job job = {.index = index, .options = options};
     SO_TRY(so_begin_checks(&arguments, &call, context, "scatter"));
-    SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
+    SO_TRY(so_check_index(&arguments, "index", SO_READ, &job.index));
     SO_TRY(so_check_scatter(&arguments, &job, out, src));
     return so_finish(&call, request, so_scatter_steps, &job);
 }

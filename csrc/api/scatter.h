@@ -18,6 +18,10 @@ scatterops_status so_check_scatter(so_arguments *arguments, so_scatter_job *job,
 /* Checks only the options. */
 scatterops_status so_check_options(so_arguments *arguments, so_scatter_job *job);
 
+/* Checks `options->counts`, if it is set, for an index of `size` groups. */
+scatterops_status so_check_counts(so_arguments *arguments, so_access access,
+                                  const scatterops_scatter_options *options, int64_t size);
+
 /* Sets the rows of empty groups to `value`. */
 scatterops_status so_fill_empty(so_call *call, const so_entries *runs, const scatterops_array *out,
                                 double value);

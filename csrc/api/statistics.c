@@ -22,7 +22,7 @@ static scatterops_status statistic_steps(so_call *call, const void *state) {
 
 static scatterops_status check_options(so_call *call, const scatterops_statistic_options *options,
                                        so_statistic *statistic) {
-    SO_REQUIRE_STRUCT(call, "options", options);
+    SO_ACCEPT_STRUCT(call, "options", options);
     SO_REQUIRE(call, so_within(options->kind, SCATTEROPS_STD + 1), VALUE,
                "kind is %d, but needs to be a scatterops_statistic_kind", options->kind);
     SO_REQUIRE(call, isfinite(options->correction), VALUE,
@@ -32,24 +32,13 @@ static scatterops_status check_options(so_call *call, const scatterops_statistic
     return SCATTEROPS_OK;
 }
 
-/* Checks an array that has the dtype and shape of `src`, except that it has `rows` rows. */
-static scatterops_status check_like(so_arguments *arguments, const char *name, so_access access,
-                                    const scatterops_array *given, const scatterops_array *src,
-                                    int64_t rows, scatterops_array *checked) {
-    SO_TRY(so_check_array(arguments, name, access, given, checked));
-    SO_REQUIRE(arguments->call, checked->dtype == src->dtype, TYPE,
-               "%s is %s, but needs the dtype of src, %s", name, so_dtype_name(checked->dtype),
-               so_dtype_name(src->dtype));
-    return so_check_shape(arguments->call, name, checked, src->outer, rows, src->inner);
-}
-
 static scatterops_status check_grad(so_arguments *arguments, const scatterops_array *given,
                                     const scatterops_index *index, so_statistic_job *job) {
     const scatterops_array *grad = &job->grad;
     const scatterops_array *src = &job->src;
     const bool by_entry = so_is_softmax(job->statistic);
-    SO_TRY(check_like(arguments, "grad", SO_READ, given, src,
-                      by_entry ? index->length : index->size, &job->grad));
+    SO_TRY(so_check_like(arguments, "grad", SO_READ, given, src,
+                         by_entry ? index->length : index->size, &job->grad));
     SO_REQUIRE(arguments->call,
                !by_entry ||
                    (grad->outer_stride == src->outer_stride &&
@@ -65,20 +54,20 @@ static scatterops_status statistic(const scatterops_context *context, bool backw
                                    so_request request) {
     so_call call;
     so_arguments arguments;
-    statistic_call state = {{.statistic.backward = backward}, index};
+    statistic_call state = {.job.statistic.backward = backward};
     so_statistic_job *job = &state.job;
     SO_TRY(so_begin_checks(&arguments, &call, context, "statistic"));
     SO_TRY(check_options(&call, options, &job->statistic));
-    SO_TRY(so_check_index(&arguments, "index", SO_READ, index));
+    SO_TRY(so_check_index(&arguments, "index", SO_READ, &index));
+    state.index = index;
     SO_TRY(so_check_count(&call, "the size", index->size, 0));
     SO_TRY(so_check_array(&arguments, "src", SO_READ, src, &job->src));
-    const int32_t accumulator = so_accumulator(src->dtype);
-    SO_REQUIRE(&call, accumulator == SCATTEROPS_FLOAT32 || accumulator == SCATTEROPS_FLOAT64, TYPE,
-               "src is %s, but needs a float type", so_dtype_name(src->dtype));
+    SO_REQUIRE(&call, so_is_float(src->dtype), TYPE, "src is %s, but needs a float type",
+               so_dtype_name(src->dtype));
     SO_TRY(so_check_shape(&call, "src", src, src->outer, index->length, src->inner));
-    SO_TRY(check_like(&arguments, "out", SO_WRITE, out, src,
-                      so_has_result_per_entry(job->statistic) ? index->length : index->size,
-                      &job->out));
+    SO_TRY(so_check_like(&arguments, "out", SO_WRITE, out, src,
+                         so_has_result_per_entry(job->statistic) ? index->length : index->size,
+                         &job->out));
     if (backward)
         SO_TRY(check_grad(&arguments, grad, index, job));
     return so_finish(&call, request, statistic_steps, &state);

@@ -79,7 +79,7 @@ static void take_shape(so_tuples *tuples, const int64_t *sizes, int first) {
 scatterops_status so_check_tuples(so_arguments *arguments, const scatterops_tuples *given,
                                   so_tuples *checked, scatterops_index *index) {
     so_call *call = arguments->call;
-    SO_REQUIRE_STRUCT(call, "tuples", given);
+    SO_ACCEPT_STRUCT(call, "tuples", given);
     SO_TRY(check_coords(arguments, "tuples", &given->values, checked));
     SO_REQUIRE(call, given->grid_dims >= 0 && so_within(given->axis, so_max(given->grid_dims, 1)),
                VALUE, "axis is %d, but grid has %d dimensions", given->axis, given->grid_dims);

@@ -29,7 +29,6 @@ static scatterops_status voxel_coords(const scatterops_context *context,
 static scatterops_status check_numbers(so_arguments *arguments, so_access access,
                                        const scatterops_voxels *voxels,
                                        const scatterops_cloud *given, so_cloud *cloud) {
-    SO_REQUIRE_STRUCT(arguments->call, "voxels", voxels);
     SO_TRY(so_check_cloud(arguments, given, cloud));
     SO_TRY(so_check_vector(arguments, "inverse", access, voxels->inverse, SCATTEROPS_INT64,
                            cloud->points.rows, 1));
@@ -64,8 +63,10 @@ static scatterops_status number_voxels(const scatterops_context *context,
                                        const scatterops_cloud *cloud, so_request request) {
     so_call call;
     so_arguments arguments;
-    number_job job = {.voxels = voxels};
+    number_job job;
     SO_TRY(so_begin_checks(&arguments, &call, context, "number_voxels"));
+    SO_ACCEPT_STRUCT(&call, "voxels", voxels);
+    job.voxels = voxels;
     SO_TRY(check_numbers(&arguments, SO_WRITE, voxels, cloud, &job.cloud));
     SO_TRY(so_check_count(&call, "max_voxels", voxels->max_voxels, 0));
     return so_finish(&call, request, number_steps, &job);
@@ -95,13 +96,14 @@ static scatterops_status fill_voxels(const scatterops_context *context,
     so_arguments arguments;
     so_pad_job pad = {0};
     SO_TRY(so_begin_checks(&arguments, &call, context, "fill_voxels"));
+    SO_ACCEPT_STRUCT(&call, "voxels", voxels);
     SO_TRY(check_numbers(&arguments, SO_READ, voxels, cloud, &pad.cloud));
     SO_TRY(check_results(&arguments, voxels, &pad));
     pad.src = pad.cloud.points;
     pad.capacity = voxels->max_points;
     pad.mean = voxels->mean;
     pad.counts = so_ids_at(voxels->counts, false);
-    if (cloud->offsets)
+    if (pad.cloud.frames.offsets.data)
         pad.cloud.frames.offsets = so_ids_at(voxels->offsets, true);
     const scatterops_index index = {.length = pad.src.rows,
                                     .size = voxels->capacity,

@@ -7,8 +7,8 @@
 #define SO_COMMON_BACKEND_H
 
 #include "common/bins.h"
+#include "common/call.h"
 #include "common/edges.h"
-#include "common/fault.h"
 #include "common/keys.h"
 #include "common/padding.h"
 #include "common/pairs.h"
@@ -18,34 +18,6 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-typedef struct so_call {
-    const char *label;
-    const scatterops_context *context;
-    const struct so_backend *backend;
-    bool sizing;
-    int64_t workspace_used, workspace_peak; /* bytes of workspace now, and at most */
-} so_call;
-
-/* Takes aligned workspace. While sizing, the result is not null, but must not be used. */
-void *so_take_workspace(so_call *call, int64_t bytes);
-
-/* Lets later steps use again what has been taken since `taken`. */
-static inline void so_release_workspace(so_call *call, int64_t workspace_used) {
-    call->workspace_used = workspace_used;
-}
-
-static inline so_ids so_take_ids(so_call *call, int64_t length, bool is_int64) {
-    return so_ids_at(so_take_workspace(call, length * (is_int64 ? 8 : 4)), is_int64);
-}
-
-/* Takes the workspace of the `number` step. */
-so_numbering so_take_numbering(so_call *call, const so_number_job *job);
-
-/* Set the thread's message, and return the status. */
-scatterops_status so_fail(const char *label, scatterops_status status, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
-scatterops_status so_fail_index(const char *label, so_index_error error);
 
 /* Sorts ids stably. */
 typedef struct so_sort_job {
@@ -86,10 +58,12 @@ typedef struct so_copy_rows_job {
     scatterops_array out, src;
     so_entries entries;
     bool assign;
-    bool scales; /* apply alpha, and convert to the dtype of out */
+    bool last_only; /* in a gather by runs, all but the last entry of each get zeros */
+    bool scales;    /* apply alpha, and convert to the dtype of out */
     scatterops_scalar alpha;
     /* If it has data, an element is kept only where its arg names the entry, and is 0 elsewhere. */
     scatterops_array arg;
+    so_group_sizes divisors; /* optional, for floats: divide each row by the size of its group */
 } so_copy_rows_job;
 
 /* Sets the rows of empty groups to a value. It may overwrite other rows too, so it runs first. */
@@ -106,6 +80,7 @@ typedef struct so_reduce_job {
     so_entries runs;
     int32_t reduce; /* not MEAN or ASSIGN */
     bool mean, with_old;
+    bool fills_empty; /* also write the rows of empty groups; only on CUDA, for runs with offsets */
     scatterops_scalar alpha;
     so_spmm spmm; /* Optional, and not for PROD. Its weights replace alpha. */
 } so_reduce_job;
@@ -118,6 +93,7 @@ typedef struct so_unsorted_reduce_job {
     so_entries entries;
     int32_t reduce; /* SUM, or on the CPU also MIN or MAX */
     bool mean;
+    int32_t *counts; /* optional, for a mean: receives the number of entries in each group */
     /* Add to the old values of `out`, which must not be a half type or get a mean. Otherwise every
      * row of `out` is written. */
     bool with_old;
@@ -134,6 +110,8 @@ typedef struct so_unsorted_reduce_job {
     /* Fill runs->offsets from runs->group, or the reverse. */                                     \
     X(find_offsets, const so_entries *runs)                                                        \
     X(expand_offsets, const so_entries *runs)                                                      \
+    /* Write the length of each group's run. */                                                    \
+    X(count_runs, const so_entries *runs, int32_t *counts)                                         \
     /* Rank a plain index with a counter for each id, or runs by their places. */                  \
     X(rank_by_counting, const so_rank_job *job)                                                    \
     X(rank_runs, const so_rank_job *job)                                                           \
@@ -166,8 +144,13 @@ typedef struct so_backend {
 #undef SO_STEP
 } so_backend;
 
-/* Gives runs that have only offsets their ids too, in workspace. */
-scatterops_status so_ensure_ids(so_call *call, so_entries *runs);
+/* If only the offsets of the runs are known, writes their ids to workspace too. */
+static inline scatterops_status so_ensure_ids(so_call *call, so_entries *runs) {
+    if (runs->group.data || !runs->offsets)
+        return SCATTEROPS_OK;
+    runs->group = so_take_ids(call, runs->length, false);
+    return call->backend->expand_offsets(call, runs);
+}
 
 extern const so_backend so_cpu_backend;
 

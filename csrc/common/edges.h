@@ -13,6 +13,9 @@ typedef struct so_spmm {
     int32_t *neighbours;
     /* Optional: 1 x edges x heads, of the accumulator's type, in the caller's order of edges. */
     scatterops_array weights;
+    /* Optional, for the gradient of a mean of floats: each row of src is divided by its size here.
+     */
+    so_group_sizes divisors;
 } so_spmm;
 
 SO_INLINE int64_t so_head_width(const so_spmm *spmm, const scatterops_array *src) {
@@ -40,6 +43,13 @@ typedef struct so_sddmm_job {
     scatterops_array out, at_dst, x;
     so_entries runs;
     const int32_t *neighbours;
+    bool mean; /* divide by the number of the target's edges */
 } so_sddmm_job;
+
+/* What to divide the dot product of an edge by. Its `group` may be -1. */
+SO_INLINE int64_t so_sddmm_divisor(const so_sddmm_job *job, int64_t group) {
+    const so_group_sizes sizes = {NULL, job->runs.offsets};
+    return job->mean && group >= 0 ? so_mean_divisor(sizes, group) : 1;
+}
 
 #endif

@@ -59,6 +59,27 @@ SO_INLINE int64_t so_safe_entry(int64_t entry, int64_t length) {
     return so_within(entry, length) ? entry : 0;
 }
 
+/* Whether `place`, which is in the run of `group`, is the last of that run. */
+SO_INLINE bool so_ends_run(const so_entries *runs, int64_t place, int64_t group) {
+    return place + 1 == runs->length || so_get(runs->group, place + 1) != group;
+}
+
+/* The number of entries in each group: stored as such, or as the differences of offsets. */
+typedef struct so_group_sizes {
+    const int32_t *counts, *offsets; /* one of them, or neither where the sizes are optional */
+} so_group_sizes;
+
+SO_INLINE bool so_has_sizes(so_group_sizes sizes) {
+    return sizes.counts || sizes.offsets;
+}
+
+/* What a group's mean divides by: its size, but at least 1. */
+SO_INLINE int64_t so_mean_divisor(so_group_sizes sizes, int64_t group) {
+    return so_max(sizes.counts ? sizes.counts[group]
+                               : (int64_t)sizes.offsets[group + 1] - sizes.offsets[group],
+                  1);
+}
+
 /* How many low bits of an id a radix sort must read. With these bits all set, -1 is larger than
  * every valid id, and so sorts last. */
 SO_INLINE int so_id_bits(int64_t size, bool is_int64) {

@@ -7,6 +7,7 @@
 #ifndef SO_COMMON_KEYS_H
 #define SO_COMMON_KEYS_H
 
+#include "common/call.h"
 #include "common/cells.h"
 
 typedef struct so_number_job {
@@ -43,6 +44,18 @@ typedef struct so_numbering {
 
 SO_INLINE int64_t so_cleared_bytes(const so_numbering *numbering) {
     return (numbering->slots + 1 + numbering->length) * (int64_t)sizeof(uint32_t);
+}
+
+/* Reserves the workspace of the `number_keys` step. */
+static inline so_numbering so_take_numbering(so_call *call, const so_number_job *job) {
+    const int64_t length = job->keys.rows;
+    so_numbering numbering = {.job = *job, .length = length, .slots = 2 * length};
+    numbering.owner_mask = UINT32_MAX >> (32 - so_id_bits(length, false));
+    numbering.table = (uint32_t *)so_take_workspace(call, so_cleared_bytes(&numbering));
+    numbering.earlier = numbering.table + (call->sizing ? 0 : numbering.slots + 1);
+    numbering.owners = (int32_t *)so_take_ids(call, length + 1, false).data;
+    numbering.numbers = (int32_t *)so_take_ids(call, length + 1, false).data;
+    return numbering;
 }
 
 SO_INLINE bool so_is_unmasked(const so_number_job *job, int64_t entry) {

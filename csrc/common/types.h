@@ -88,6 +88,11 @@ SO_INLINE int32_t so_accumulator(int32_t dtype) {
     return -1;
 }
 
+SO_INLINE bool so_is_float(int32_t dtype) {
+    return so_accumulator(dtype) == SCATTEROPS_FLOAT32 ||
+           so_accumulator(dtype) == SCATTEROPS_FLOAT64;
+}
+
 /* An output has the dtype of its source, or is float32 for a source of a half type. */
 SO_INLINE bool so_output_accepts(int32_t out, int32_t src) {
     return out == src || (out == SCATTEROPS_FLOAT32 && so_accumulator(src) == SCATTEROPS_FLOAT32);

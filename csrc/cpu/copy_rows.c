@@ -11,11 +11,15 @@ typedef struct copy {
 
 static void scale_row(const so_copy_rows_job *job, copy row) {
     for (int64_t inner = 0; inner < job->out.inner; inner += SO_MAX_ACCUMULATORS) {
-        const so_columns src = so_columns_of(&job->src, row.outer, inner, &job->alpha);
+        const so_columns src =
+            so_columns_of(&job->src, row.outer, inner, job->scales ? &job->alpha : &so_one);
         const so_columns out = so_columns_of(&job->out, row.outer, inner, NULL);
         so_accumulators accumulators;
         accumulators.width = (int)so_min(SO_MAX_ACCUMULATORS, job->out.inner - inner);
         so_loops[job->src.dtype].load(&accumulators, &src, row.from);
+        if (so_has_sizes(job->divisors))
+            so_loops[job->src.dtype].divide(&accumulators,
+                                            so_mean_divisor(job->divisors, row.from));
         so_loops[job->out.dtype].store(&out, row.to, &accumulators);
     }
 }
@@ -70,12 +74,13 @@ copy_places(const so_copy_rows_job *job, int64_t first, int64_t last, int64_t by
                 prefetch_ahead(job, outer, place + ahead, fetched);
             const int64_t group = so_safe_group(so_get(entries.group, place), entries.size);
             const int64_t entry = so_safe_entry(so_get(entries.entry, place), entries.length);
-            if (job->assign && (group < 0 || (place + 1 < entries.length &&
-                                              so_get(entries.group, place + 1) == group)))
+            const bool overwritten =
+                (job->assign || job->last_only) && !so_ends_run(&entries, place, group);
+            if (job->assign && (group < 0 || overwritten))
                 continue;
-            const copy row =
-                job->assign ? (copy){outer, entry, group} : (copy){outer, group, entry};
-            if (job->scales && row.from >= 0)
+            const copy row = job->assign ? (copy){outer, entry, group}
+                                         : (copy){outer, overwritten ? -1 : group, entry};
+            if ((job->scales || so_has_sizes(job->divisors)) && row.from >= 0)
                 scale_row(job, row);
             else
                 copy_row(job, row, bytes);
@@ -132,8 +137,9 @@ static void gather_task(int64_t first, int64_t last, void *state) {
 }
 
 static bool is_plain_gather(const so_copy_rows_job *job) {
-    return !job->assign && !job->scales && !job->arg.data && !job->entries.entry.data &&
-           job->src.data && job->out.inner_stride == 1 && job->src.inner_stride == 1;
+    return !job->assign && !job->last_only && !so_has_sizes(job->divisors) && !job->scales &&
+           !job->arg.data && !job->entries.entry.data && job->src.data &&
+           job->out.inner_stride == 1 && job->src.inner_stride == 1;
 }
 
 static void copy_rows_task(int64_t first, int64_t last, void *state) {

@@ -40,9 +40,11 @@ enum { LANES = 8 };
             const T *a =                                                                           \
                 width ? (const T *)so_address(&job->at_dst, 0, group, head * width) : NULL;        \
             const T *b = width ? (const T *)so_address(&job->x, 0, row, head * width) : NULL;      \
+            const A product = a_step == 1 && b_step == 1                                           \
+                                  ? dot_##name(a, 1, b, 1, width)                                  \
+                                  : dot_##name(a, a_step, b, b_step, width);                       \
             *(A *)so_address(&job->out, 0, edge, head) =                                           \
-                a_step == 1 && b_step == 1 ? dot_##name(a, 1, b, 1, width)                         \
-                                           : dot_##name(a, a_step, b, b_step, width);              \
+                so_mean_##A(product, so_sddmm_divisor(job, group));                                \
         }                                                                                          \
     }
 SO_FLOATS(NUMBER) /* NOLINT(bugprone-macro-parentheses) */

@@ -73,6 +73,18 @@ scatterops_status so_cpu_find_offsets(so_call *call, const so_entries *runs) {
     return so_cpu_for(call, runs->size + 1, SO_ELEMENTS_PER_TASK, find_task, runs);
 }
 
+scatterops_status so_cpu_count_runs(so_call *call, const so_entries *runs, int32_t *counts) {
+    for (int64_t group = 0, place = 0; !call->sizing && group < runs->size; ++group) {
+        const int64_t start = place;
+        while (!runs->offsets && place < runs->length && so_get(runs->group, place) == group)
+            ++place;
+        counts[group] =
+            (int32_t)(runs->offsets ? (int64_t)runs->offsets[group + 1] - runs->offsets[group]
+                                    : place - start);
+    }
+    return SCATTEROPS_OK;
+}
+
 scatterops_status so_cpu_expand_offsets(so_call *call, const so_entries *runs) {
     if (call->sizing)
         return SCATTEROPS_OK;

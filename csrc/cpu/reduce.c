@@ -5,13 +5,12 @@
 
 enum { MIN_BLOCK = 64 };
 
-static const scatterops_scalar one = {.real = 1, .integer = 1};
-
 static so_columns sources_of(const so_reduce_job *job, int64_t outer, int64_t inner) {
     const scatterops_array *weights = &job->spmm.weights;
     so_columns src = so_columns_of(&job->src, outer, inner, &job->alpha);
     src.neighbours = job->spmm.neighbours;
     src.rows = job->src.rows;
+    src.divisors = job->spmm.divisors;
     if (weights->data) {
         src.weights = so_address(weights, 0, 0, inner / so_head_width(&job->spmm, &job->src));
         src.weight_stride = weights->row_stride * so_element_bytes(weights->dtype);
@@ -26,7 +25,14 @@ static void load_place(const so_reduce_job *job, so_accumulators *accumulators, 
         weight.data = src.weights + so_row_at(&job->runs, place) * src.weight_stride;
         src.alpha = &weight;
     }
-    so_loops[job->src.dtype].load(accumulators, &src, so_source_at(&src, &job->runs, place));
+    const int64_t row = so_source_at(&src, &job->runs, place);
+    if (so_has_sizes(src.divisors)) {
+        const double factor = job->src.dtype == SCATTEROPS_FLOAT64 ? SO_SCALAR(double, *src.alpha)
+                                                                   : SO_SCALAR(float, *src.alpha);
+        weight = (scatterops_scalar){.real = factor / (double)so_mean_divisor(src.divisors, row)};
+        src.alpha = &weight;
+    }
+    so_loops[job->src.dtype].load(accumulators, &src, row);
 }
 
 /* A long run is reduced in blocks of about the square root of its length, and then their totals
@@ -45,7 +51,7 @@ static void reduce_in_blocks(const so_reduce_job *job, so_accumulators *total,
         part.width = total->width;
         load_place(job, &part, *src, first);
         loops->reduce[job->reduce](&part, src, &job->runs, first + 1, so_min(first + block, last));
-        const so_columns as_row = {&part.values, 0, 1, .alpha = &one};
+        const so_columns as_row = {&part.values, 0, 1, .alpha = &so_one};
         const so_entries single = {.length = 1};
         so_loops[so_accumulator(job->src.dtype)].reduce[job->reduce](total, &as_row, &single, 0, 1);
     }
@@ -54,7 +60,7 @@ static void reduce_in_blocks(const so_reduce_job *job, so_accumulators *total,
 SO_VECTORISED static void reduce_columns(const so_reduce_job *job, so_run span, int64_t outer,
                                          int64_t inner, int width) {
     const so_columns src = sources_of(job, outer, inner);
-    const so_columns out = so_columns_of(&job->out, outer, inner, &one);
+    const so_columns out = so_columns_of(&job->out, outer, inner, &so_one);
     const so_row_loops *out_loops = &so_loops[job->out.dtype];
     so_accumulators accumulators;
     accumulators.width = width;

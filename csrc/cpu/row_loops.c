@@ -43,8 +43,10 @@ SO_PREFETCHER prefetch(const so_columns *from, const so_entries *runs, int64_t p
     for (int64_t place = first; place < last; ++place) {                                           \
         const int64_t entry = so_row_at(&entries, place);                                          \
         const int64_t row = from->neighbours ? so_source_at(from, &entries, place) : entry;        \
-        const A alpha =                                                                            \
+        A alpha =                                                                                  \
             from->weights ? *(const A *)(from->weights + entry * from->weight_stride) : common;    \
+        if (so_has_sizes(from->divisors))                                                          \
+            alpha /= (A)so_mean_divisor(from->divisors, row);                                      \
         prefetch(from, &entries, place, width, sizeof(T));                                         \
         statement                                                                                  \
     }

@@ -18,6 +18,8 @@ typedef struct so_accumulators {
     int width;
 } so_accumulators;
 
+static const scatterops_scalar so_one = {.real = 1, .integer = 1};
+
 /* A range of columns, in every row of an array. */
 typedef struct so_columns {
     void *data; /* the first column of row 0 */
@@ -29,6 +31,7 @@ typedef struct so_columns {
     int64_t rows;
     const char *weights;
     int64_t weight_stride; /* in bytes */
+    so_group_sizes divisors;
 } so_columns;
 
 static inline so_columns so_columns_of(const scatterops_array *array, int64_t outer, int64_t inner,

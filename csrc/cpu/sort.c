@@ -61,7 +61,7 @@ scatterops_status so_cpu_sort(so_call *call, so_sort_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
     SO_TRY(so_cpu_check_ids(call, &given));
-    so_cpu_will_write(call->context->workspace, call->workspace_used);
+    so_cpu_will_write(call->workspace, call->workspace_used);
     if (runs->offsets)
         so_cpu_copy_ids(job->copy, job->ids, runs->length);
     for (int left = passes; left > 0; --left) {

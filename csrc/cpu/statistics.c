@@ -4,8 +4,6 @@
 
 enum { ROWS_AHEAD = 12 };
 
-static const scatterops_scalar one = {.real = 1, .integer = 1};
-
 /* Some columns of the job's arrays. */
 typedef struct columns {
     const so_statistic_job *job;
@@ -117,12 +115,12 @@ SO_VECTORISED __attribute__((flatten)) static void process_any_run(const columns
 static columns columns_of(const so_statistic_job *job, int64_t outer, int64_t inner) {
     columns part = {job,
                     &so_loops[job->src.dtype],
-                    so_columns_of(&job->out, outer, inner, &one),
-                    so_columns_of(&job->src, outer, inner, &one),
+                    so_columns_of(&job->out, outer, inner, &so_one),
+                    so_columns_of(&job->src, outer, inner, &so_one),
                     .width = (int)so_min(SO_MAX_ACCUMULATORS, job->src.inner - inner),
                     .single_precision = job->src.dtype != SCATTEROPS_FLOAT64};
     if (job->grad.data)
-        part.grad = so_columns_of(&job->grad, outer, inner, &one);
+        part.grad = so_columns_of(&job->grad, outer, inner, &so_one);
     return part;
 }
 

@@ -365,10 +365,11 @@ static scatterops_status sum_with_atomics(so_call *call, const so_unsorted_reduc
         to.dtype = SCATTEROPS_FLOAT32;
         to.data = so_take_workspace(call, elements * sizeof(T));
     }
+    uint32_t *counts = (uint32_t *)job->counts;
+    if (job->mean && !counts)
+        counts = (uint32_t *)so_take_workspace(call, out.rows * sizeof *counts);
     const sum_plan plan = {.sums = {.data = to.data,
-                                    .counts = job->mean ? (uint32_t *)so_take_workspace(
-                                                              call, out.rows * sizeof(uint32_t))
-                                                        : nullptr,
+                                    .counts = counts,
                                     .out = rounds || job->mean ? out.data : nullptr,
                                     .widens = out.dtype != job->src.dtype,
                                     .elements = elements,

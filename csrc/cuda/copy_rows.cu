@@ -11,7 +11,8 @@ struct copy_plan {
     int64_t packs; /* in a row */
     int block_rows;
     scatterops_scalar alpha;
-    bool assign, widens;
+    so_group_sizes divisors;
+    bool assign, last_only, widens;
     so_fault_recorder recorder;
 };
 
@@ -30,7 +31,7 @@ struct copying {
     __device__ pack load(const copy_plan &plan, int, row_addresses row, int64_t column) const {
         return so_load<pack>(row.from + column * plan.src.pack_stride);
     }
-    __device__ void store(const copy_plan &plan, row_addresses row, int64_t column,
+    __device__ void store(const copy_plan &plan, int, row_addresses row, int64_t column,
                           pack value) const {
         so_store(row.to + column * plan.out.pack_stride, value);
     }
@@ -38,12 +39,29 @@ struct copying {
 
 template <typename Number, int V>
 struct scaling : copying<so_stored<Number, V>> {
-    __device__ void store(const copy_plan &plan, row_addresses row, int64_t column,
+    __device__ void store(const copy_plan &plan, int, row_addresses row, int64_t column,
                           so_stored<Number, V> value) const {
         /* Zeros stay zeros, even beside an infinite alpha. */
         const auto alpha = row.from ? Number::scalar(plan.alpha) : 1;
         so_write_out<Number, V>(row.to + column * plan.out.pack_stride,
                                 so_scale<Number, V>(value, alpha), plan.widens);
+    }
+};
+
+template <typename Number, int V>
+struct dividing : copying<so_stored<Number, V>> {
+    int32_t divisors[SO_COPY_ROWS];
+
+    __device__ void remember_row(const copy_plan &plan, int slot, int64_t, int64_t group, int64_t) {
+        divisors[slot] = group < 0 ? 1 : (int32_t)so_mean_divisor(plan.divisors, group);
+    }
+    __device__ void store(const copy_plan &plan, int slot, row_addresses row, int64_t column,
+                          so_stored<Number, V> value) const {
+#pragma unroll
+        for (int at = 0; at < V; ++at)
+            value.at[at] =
+                Number::narrow(Number::mean(Number::widen(value.at[at]), divisors[slot]));
+        so_store(row.to + column * plan.out.pack_stride, value);
     }
 };
 
@@ -91,17 +109,19 @@ static __device__ __forceinline__ void find_addresses(row_addresses *addresses, 
         const int slot = first + at * step;
         if (slot >= plan.block_rows)
             break;
-        const int64_t outer = outers[at], next = places[at] + 1;
+        const int64_t outer = outers[at];
         const int64_t entry = so_safe_entry(at_places[at], entries.length);
         const int64_t group = so_safe_group(ids[at], entries.size);
         row_addresses row = {};
         if (start + slot < plan.rows && !plan.assign) {
             so_record_fault(plan.recorder, so_check_id(ids[at], entry, entries.size));
             policy.remember_row(plan, slot, outer, group, entry);
-            row = {group < 0 ? nullptr : so_address(plan.src, outer, group, 0),
+            const bool zeros =
+                group < 0 || (plan.last_only && !so_ends_run(&entries, places[at], group));
+            row = {zeros ? nullptr : so_address(plan.src, outer, group, 0),
                    so_address(plan.out, outer, entry, 0)};
         } else if (start + slot < plan.rows && group >= 0 &&
-                   (next == entries.length || so_get(entries.group, next) != group)) {
+                   so_ends_run(&entries, places[at], group)) {
             row = {so_address(plan.src, outer, entry, 0), so_address(plan.out, outer, group, 0)};
         }
         addresses[slot] = row;
@@ -136,7 +156,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK, SO_COPY_BLOCKS_PER_SM)
             for (int at = 0; at < SO_COPY_BATCH; ++at) {
                 const row_addresses row = addresses[first + at * blockDim.y];
                 if (row.to)
-                    policy.store(plan, row, column, values[at]);
+                    policy.store(plan, first + at * blockDim.y, row, column, values[at]);
             }
         }
     }
@@ -181,7 +201,9 @@ static scatterops_status launch_copy_rows(so_call *call, const so_copy_rows_job 
                       .rows = (job->out.data ? job->out.outer : 1) * job->entries.length,
                       .packs = job->out.data ? job->out.inner / elements : 0,
                       .alpha = job->alpha,
+                      .divisors = job->divisors,
                       .assign = job->assign,
+                      .last_only = job->last_only,
                       .widens = job->out.dtype != job->src.dtype,
                       .recorder = so_fault_recorder_of(call)};
     /* Wide rows are copied in slabs of columns, all rows of one slab before the next. A source row
@@ -210,6 +232,9 @@ static bool packs(const so_copy_rows_job *job, int64_t elements) {
 template <typename Number, int V>
 static scatterops_status launch_typed(so_call *call, const so_copy_rows_job *job) {
     typedef typename so_word<sizeof(typename Number::stored)>::type T;
+    if constexpr (std::is_floating_point_v<typename Number::accumulator>)
+        if (so_has_sizes(job->divisors))
+            return launch_copy_rows<dividing<Number, V>>(call, job, V);
     return job->scales ? launch_copy_rows<scaling<Number, V>>(call, job, V)
                        : launch_copy_rows<masking_by_arg<T, V>>(call, job, V);
 }
@@ -217,7 +242,8 @@ static scatterops_status launch_typed(so_call *call, const so_copy_rows_job *job
 template <typename Word>
 static scatterops_status launch_copy(so_call *call, const so_copy_rows_job *job, int64_t elements) {
     const scatterops_array &out = job->out;
-    if (job->assign || job->entries.entry.data || out.outer != 1 || out.inner != elements)
+    if (job->assign || job->last_only || job->entries.entry.data || out.outer != 1 ||
+        out.inner != elements)
         return launch_copy_rows<copying<Word>>(call, job, elements);
     return so_launch(call, gather_words<Word>,
                      so_blocks(job->entries.length, SO_BLOCK * SO_COPY_BATCH), SO_BLOCK,
@@ -227,7 +253,8 @@ static scatterops_status launch_copy(so_call *call, const so_copy_rows_job *job,
 
 scatterops_status so_cuda_copy_rows(so_call *call, const so_copy_rows_job *job) {
 #define NUMBER(NAME, name, ...)                                                                    \
-    if (job->src.dtype == SCATTEROPS_##NAME && (job->scales || job->arg.data))                     \
+    if (job->src.dtype == SCATTEROPS_##NAME &&                                                     \
+        (job->scales || job->arg.data || so_has_sizes(job->divisors)))                             \
         return packs(job, so_##name::vector)                                                       \
                    ? launch_typed<so_##name, so_##name::vector>(call, job)                         \
                    : launch_typed<so_##name, 1>(call, job);

@@ -6,6 +6,7 @@ struct sddmm_plan {
     so_entries runs;
     const int32_t *neighbours;
     int64_t x_rows, heads, packs; /* `packs` is those of one head */
+    so_group_sizes divisors;      /* optional, by target */
     int lane_bits;                /* log2 of the threads that share one dot product */
 };
 
@@ -49,6 +50,8 @@ static __global__ void __launch_bounds__(SO_BLOCK) sddmm(const __grid_constant__
     }
     for (int distance = lanes / 2; distance > 0; distance /= 2)
         sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
+    if (so_has_sizes(plan.divisors) && packs > 0)
+        sum = Number::mean(sum, so_mean_divisor(plan.divisors, group));
     if (lane == 0 && so_within(edge, plan.runs.length))
         *(decltype(sum) *)so_address(plan.out, 0, edge, head) = sum;
 }
@@ -78,6 +81,7 @@ static scatterops_status launch_sddmm(so_call *call, const so_sddmm_job *job) {
                        so_rows_of(job->x, V),   job->runs,
                        job->neighbours,         job->x.rows,
                        job->out.inner,          job->x.inner / job->out.inner / V};
+    plan.divisors.offsets = job->mean ? job->runs.offsets : nullptr;
     while (2 << plan.lane_bits <= SO_WARP && SO_SDDMM_BATCH << plan.lane_bits < plan.packs)
         ++plan.lane_bits;
     return so_launch(call, sddmm<Number, V>,

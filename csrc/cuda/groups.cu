@@ -13,6 +13,18 @@ static __global__ void find_offsets(so_entries runs) {
         runs.offsets[group] = (int32_t)so_find(ids, group);
 }
 
+static __global__ void count_runs(so_entries runs, int32_t *counts) {
+    const int64_t first = (int64_t)blockIdx.x * SO_BLOCK, group = first + threadIdx.x;
+    if (runs.offsets) {
+        if (group < runs.size)
+            counts[group] = runs.offsets[group + 1] - runs.offsets[group];
+        return;
+    }
+    const so_window ids = so_narrow_search(runs.group, runs.length, first, first + SO_BLOCK);
+    if (group < runs.size)
+        counts[group] = (int32_t)(so_find(ids, group + 1) - so_find(ids, group));
+}
+
 static __global__ void expand_offsets(so_entries runs) {
     const int64_t first = (int64_t)blockIdx.x * SO_BLOCK;
     const so_window offsets = so_offsets_near(runs, first, first + SO_BLOCK - 1);
@@ -74,6 +86,10 @@ scatterops_status so_cuda_copy_offsets(so_call *call, const so_entries *runs, so
 
 scatterops_status so_cuda_find_offsets(so_call *call, const so_entries *runs) {
     return so_launch(call, find_offsets, so_blocks(runs->size + 1, SO_BLOCK), SO_BLOCK, *runs);
+}
+
+scatterops_status so_cuda_count_runs(so_call *call, const so_entries *runs, int32_t *counts) {
+    return so_launch(call, count_runs, so_blocks(runs->size, SO_BLOCK), SO_BLOCK, *runs, counts);
 }
 
 scatterops_status so_cuda_expand_offsets(so_call *call, const so_entries *runs) {

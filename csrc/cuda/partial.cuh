@@ -6,9 +6,10 @@
 
 /* One struct for each reduction. `merge` combines `later` into `value`, or copies it if it
  * `is_first`. It returns whether `later` was selected. */
-#define SO_ARITHMETIC(NAME, op, ...)                                                               \
+#define SO_ARITHMETIC(NAME, op, identity, ...)                                                     \
     struct so_reducer_##NAME {                                                                     \
         static constexpr bool selects = false;                                                     \
+        static constexpr int empty_value = identity;                                               \
         template <typename A>                                                                      \
         static __device__ bool merge(A &value, A later, bool is_first) {                           \
             value = is_first ? later : value op later;                                             \
@@ -18,6 +19,7 @@
 #define SO_SELECTING(NAME, stays, ...)                                                             \
     struct so_reducer_##NAME {                                                                     \
         static constexpr bool selects = true;                                                      \
+        static constexpr int empty_value = 0;                                                      \
         template <typename A>                                                                      \
         static __device__ bool merge(A &value, A later, bool is_first) {                           \
             const bool wins = is_first | SO_LATER_WINS(value, stays, later);                       \
@@ -42,7 +44,7 @@ struct so_partial {
     typedef so_values<Number, V> value_pack;
     typedef so_pack<int32_t, V> arg_pack;
     static constexpr int vector = V, widest = Number::vector;
-    static constexpr bool selects = Reducer::selects;
+    static constexpr bool selects = Reducer::selects, can_fill_empty = true;
     static constexpr bool needs_more_registers = selects && sizeof(value_pack) > SO_VECTOR_BYTES;
 
     value_pack values;
@@ -64,6 +66,15 @@ struct so_partial {
         for (int at = 0; at < V; ++at)
             partial.args.at[at] = entry;
         return partial;
+    }
+
+    /* The result of a group that has no entries. Its count of 1 leaves a mean at 0. */
+    static __device__ __forceinline__ so_partial of_empty_group() {
+        value_pack values;
+#pragma unroll
+        for (int at = 0; at < V; ++at)
+            values.at[at] = Reducer::empty_value;
+        return of_entry(values, -1);
     }
 
     static __device__ __forceinline__ row read(const char *address, int64_t) {

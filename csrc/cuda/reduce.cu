@@ -2,7 +2,8 @@
 #include "cuda/tiles.cuh"
 
 scatterops_status so_cuda_reduce_runs(so_call *call, const so_reduce_job *job) {
-    if (job->spmm.neighbours && (job->spmm.weights.data || job->arg.data))
+    if (job->spmm.neighbours &&
+        (job->spmm.weights.data || so_has_sizes(job->spmm.divisors) || job->arg.data))
         return so_cuda_spmm_by_edge(call, job);
 #define SELECTING(REDUCE, stays, NAME, name)                                                       \
     if (job->src.dtype == SCATTEROPS_##NAME && job->reduce == SCATTEROPS_##REDUCE)                 \

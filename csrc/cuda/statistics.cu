@@ -40,7 +40,8 @@ struct summarizing {
     typedef formulas<S> math;
     typedef so_pack<typename math::summary, V> value_pack;
     static constexpr int vector = V, widest = Number::vector < 4 ? Number::vector : 4;
-    static constexpr bool selects = false, needs_more_registers = KIND == SO_MOMENTS;
+    static constexpr bool selects = false, can_fill_empty = false,
+                          needs_more_registers = KIND == SO_MOMENTS;
     static constexpr bool single_precision = sizeof(S) == sizeof(float);
     static constexpr bool with_grad = KIND == SO_PRODUCTS || KIND == SO_GRADIENTS;
 

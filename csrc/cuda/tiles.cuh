@@ -17,7 +17,7 @@ struct tile_plan {
     so_rows out, src, arg;
     so_entries runs;
     scatterops_scalar alpha;
-    bool mean, with_old, widens;
+    bool mean, with_old, widens, fills_empty;
 
     int64_t packs, columns; /* packs in the inner dimension, and in outer x inner */
     int lanes, teams;       /* threads in a team, and teams in a block */
@@ -35,6 +35,7 @@ struct tile_plan {
     int64_t source_rows;
     so_rows weights; /* optional, for an SpMM */
     int64_t head_packs;
+    so_group_sizes divisors; /* optional, for an SpMM */
 
     /* For a statistic's backward pass, a gradient by entry lies `grad_offset` bytes from src, and a
      * gradient by group is passed as `arg`. */
@@ -164,14 +165,35 @@ static __device__ __forceinline__ void load_tile_index(tile_index &tile, uint32_
     __syncthreads();
 }
 
+/* What an SpMM keeps for each entry of a tile, beyond its tile_index. */
+template <typename Partial, bool SPMM>
+struct tile_edges {
+    typedef typename Partial::number::accumulator A;
+    static constexpr bool can_divide = SPMM && !Partial::selects && std::is_floating_point_v<A>;
+
+    alignas(row_batch) uint32_t entries[SPMM ? SO_TILE_ENTRIES : 1];
+    A reciprocals[can_divide ? SO_TILE_ENTRIES
+                             : 1]; /* of the divisors of the rows that they read */
+
+    __device__ __forceinline__ bool divides(const tile_plan &plan) const {
+        return can_divide && so_has_sizes(plan.divisors);
+    }
+    /* The whole block calls this. */
+    __device__ __forceinline__ void load_reciprocals(const tile_plan &plan, const tile_index &tile,
+                                                     int count) {
+        for (int at = threadIdx.x; at < count; at += SO_BLOCK)
+            reciprocals[at] =
+                1 / (A)so_mean_divisor(plan.divisors, tile.rows_to_read[at] & ~ENDS_RUN);
+        __syncthreads();
+    }
+};
+
 /* Writes the results of the runs that lie within a team's entries, stores its carry-in, and returns
  * its carry-out. */
 template <typename Partial, bool SPMM>
-static __device__ __forceinline__ Partial reduce_team_entries(const tile_plan &plan,
-                                                              const thread_position &self,
-                                                              tile_index &tile,
-                                                              const uint32_t *entries,
-                                                              so_slots carry_ins) {
+static __device__ __forceinline__ Partial
+reduce_team_entries(const tile_plan &plan, const thread_position &self, tile_index &tile,
+                    const tile_edges<Partial, SPMM> &edges, so_slots carry_ins) {
     typedef typename Partial::number Number;
     typedef typename Number::accumulator A;
     const A alpha = SPMM ? 1 : Number::scalar(plan.alpha);
@@ -198,9 +220,14 @@ static __device__ __forceinline__ Partial reduce_team_entries(const tile_plan &p
         for (int at = 0; at < SO_TILE_BATCH; ++at) {
             rows[at] = Partial::read(src + (rows_to_read.at[at] & ~ENDS_RUN) * plan.src.row_stride,
                                      plan.grad_offset);
-            factors[at] = weights
-                              ? so_load<A>(weights + entries[entry + at] * plan.weights.row_stride)
-                              : alpha;
+            factors[at] =
+                weights ? so_load<A>(weights + edges.entries[entry + at] * plan.weights.row_stride)
+                        : alpha;
+        }
+        if (edges.divides(plan)) {
+#pragma unroll
+            for (int at = 0; at < SO_TILE_BATCH; ++at)
+                factors[at] *= edges.reciprocals[entry + at];
         }
         if (plan.with_old) { /* prefetch old values, or each short run would stall */
 #pragma unroll
@@ -211,9 +238,9 @@ static __device__ __forceinline__ Partial reduce_team_entries(const tile_plan &p
         }
 #pragma unroll
         for (int at = 0; at < SO_TILE_BATCH; ++at) {
-            run.append(
-                Partial::of_row(rows[at], factors[at],
-                                SPMM ? entries[entry + at] : rows_to_read.at[at] & ~ENDS_RUN));
+            run.append(Partial::of_row(rows[at], factors[at],
+                                       SPMM ? edges.entries[entry + at]
+                                            : rows_to_read.at[at] & ~ENDS_RUN));
             if (!(rows_to_read.at[at] & ENDS_RUN))
                 continue;
             if (in_carry_in)
@@ -271,14 +298,16 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK,
                                         SO_TILE_BLOCKS_PER_SM - Partial::needs_more_registers)
     reduce_tiles(const __grid_constant__ tile_plan plan) {
     __shared__ tile_index tile;
-    alignas(row_batch) __shared__ uint32_t entries[SPMM ? SO_TILE_ENTRIES : 1];
+    __shared__ tile_edges<Partial, SPMM> edges;
     __shared__ typename Partial::shared carry_ins;
     const thread_position self = find_position(plan);
     const int count = plan.teams * self.team_entries;
     const int64_t large_tiles = min(self.block, plan.first_small_tile);
     load_tile_index(
-        tile, SPMM ? entries : nullptr, plan,
+        tile, SPMM ? edges.entries : nullptr, plan,
         large_tiles * plan.teams * plan.team_entries + (self.block - large_tiles) * count, count);
+    if (edges.divides(plan))
+        edges.load_reciprocals(plan, tile, count);
 
     const bool writes_boundary = self.column == 0 && self.block + 1 < plan.tiles;
     if (writes_boundary && self.team == 0) {
@@ -287,8 +316,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK,
     }
     Partial carry_out = {};
     if (self.active)
-        carry_out =
-            reduce_team_entries<Partial, SPMM>(plan, self, tile, entries, carry_ins.slots());
+        carry_out = reduce_team_entries<Partial, SPMM>(plan, self, tile, edges, carry_ins.slots());
     /* If a team ends within a run and has no carry-out, all its entries are its carry-in. */
     const bool spans_team =
         self.active && plan.teams > SO_TILE_FEW_TEAMS && carry_out.count == 0 &&
@@ -347,6 +375,17 @@ static __device__ __forceinline__ int count_crossings(const tile_plan &plan, int
     return goes_on ? (int)(so_search(ids, boundary + 2, boundaries, id + 1) - boundary) : 1;
 }
 
+/* Each team tests a few groups, and writes the rows of the empty ones. */
+template <typename Partial>
+static __device__ __forceinline__ void fill_empty_groups(const tile_plan &plan,
+                                                         const thread_position &self) {
+    const int64_t teams = (int64_t)(gridDim.x / plan.chunks) * plan.teams;
+    for (int64_t id = (int64_t)self.block * plan.teams + self.team; id < plan.runs.size;
+         id += teams)
+        if (plan.runs.offsets[id] == plan.runs.offsets[id + 1])
+            write_result(plan, self, id, Partial::of_empty_group());
+}
+
 /* Each team takes one boundary, and finishes the run whose carry-out is there. Runs that cross many
  * boundaries are then finished by the whole block. */
 template <typename Partial>
@@ -357,6 +396,9 @@ static __global__ void __launch_bounds__(SO_BLOCK)
     __shared__ typename Partial::shared slices;
     const thread_position self = find_position(plan);
     const int64_t first = (int64_t)self.block * plan.teams;
+    if constexpr (Partial::can_fill_empty)
+        if (plan.fills_empty && self.active)
+            fill_empty_groups<Partial>(plan, self);
 
     const int own_crossings = self.active ? count_crossings(plan, first + self.team) : 0;
     if (own_crossings > 0 && own_crossings <= SO_TILE_SHORT_CROSSING) {
@@ -447,6 +489,7 @@ static scatterops_status launch_tiles(so_call *call, const so_reduce_job *job,
                       .mean = job->mean,
                       .with_old = job->with_old,
                       .widens = job->out.dtype != job->src.dtype,
+                      .fills_empty = job->fills_empty,
                       .packs = job->src.inner / V,
                       .columns = elements / V,
                       .sources = job->spmm.neighbours ? so_ids_at(job->spmm.neighbours, false)
@@ -454,14 +497,17 @@ static scatterops_status launch_tiles(so_call *call, const so_reduce_job *job,
                       .source_rows = job->src.rows,
                       .weights = so_rows_of(job->spmm.weights, 1),
                       .head_packs = so_head_width(&job->spmm, &job->src) / V,
+                      .divisors = job->spmm.divisors,
                       .statistic = statistic,
                       .grad_offset = grad_offset};
     choose_tiles(&plan, job->src.inner % widest ? elements : elements / widest);
     plan.chunks = so_blocks(plan.columns, plan.lanes);
     take_carries<Partial>(call, &plan, job);
     SO_TRY(so_launch(call, reduce_tiles<Partial, SPMM>, plan.tiles * plan.chunks, SO_BLOCK, plan));
-    return so_launch(call, merge_tile_carries<Partial>,
-                     so_blocks(plan.tiles - 1, plan.teams) * plan.chunks, SO_BLOCK, plan);
+    const int64_t teams = so_max(
+        plan.tiles - 1, plan.fills_empty ? so_ceil_div(plan.runs.size, SO_TILE_FILL_GROUPS) : 0);
+    return so_launch(call, merge_tile_carries<Partial>, so_blocks(teams, plan.teams) * plan.chunks,
+                     SO_BLOCK, plan);
 }
 
 template <typename Number, typename Reducer, bool SPMM>
@@ -474,7 +520,7 @@ static scatterops_status launch_vectorized(so_call *call, const so_reduce_job *j
                : launch_tiles<so_partial<Number, Reducer, 1>, SPMM>(call, job);
 }
 
-/* An SpMM that needs each edge's number as well as its source, for a weight or an arg. */
+/* An SpMM with a weight, a divisor or an arg for each edge. */
 scatterops_status so_cuda_spmm_by_edge(so_call *call, const so_reduce_job *job);
 
 #endif

@@ -107,6 +107,7 @@ enum {
     SO_TILE_MIN_BLOCKS = 2000,  /* tiles shrink until there are this many blocks */
     SO_TILE_TAPER = 2,          /* the last tiles are smaller by this factor */
     SO_TILE_TAPER_BLOCKS = 400, /* about this many blocks' work goes into those smaller tiles */
+    SO_TILE_FILL_GROUPS = 4,    /* the groups that a team tests, if it also fills the empty ones */
     SO_TILE_SHORT_CROSSING = 8, /* a run over more tiles is merged by a whole block */
 };
 

@@ -1,33 +1,40 @@
 """Fast, reproducible gather, scatter, histograms and voxelization for PyTorch."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from scatterops import reference
-from scatterops._edges import Edges, gather_scatter
-from scatterops._faults import check
-from scatterops._gather import gather
-from scatterops._grid import VoxelGrid, ravel_index, voxel_coords
-from scatterops._groups import Groups, group_rank
-from scatterops._histogram import bincount, histogram
-from scatterops._indexing import (
+from scatterops._ops.edges import Edges, gather_scatter
+from scatterops._ops.gather import gather
+from scatterops._ops.groups import Groups, group_rank
+from scatterops._ops.histogram import bincount, histogram
+from scatterops._ops.indexing import (
     gather_elements,
     gather_nd,
     scatter_elements,
     scatter_nd,
     scatter_nd_,
 )
-from scatterops._library import build_info, get_include, get_library_dir
-from scatterops._padding import from_padded, to_padded
-from scatterops._pairs import TensorPairs, add_many_, copy_many_
-from scatterops._scatter import scatter, scatter_, scatter_max, scatter_min
-from scatterops._statistics import (
+from scatterops._ops.padding import from_padded, to_padded
+from scatterops._ops.pairs import TensorPairs, add_many_, copy_many_
+from scatterops._ops.scatter import scatter, scatter_, scatter_max, scatter_min
+from scatterops._ops.statistics import (
     scatter_log_softmax,
     scatter_logsumexp,
     scatter_softmax,
     scatter_std,
 )
-from scatterops._voxels import Voxels, points_to_voxels, voxelize
+from scatterops._ops.voxels import (
+    VoxelGrid,
+    Voxels,
+    points_to_voxels,
+    ravel_index,
+    voxel_coords,
+    voxelize,
+)
+from scatterops._runtime.faults import check
+from scatterops._runtime.library import build_info, get_include, get_library_dir
 
 __all__ = [
     "Edges",
@@ -67,6 +74,13 @@ __all__ = [
     "voxel_coords",
     "voxelize",
 ]
+
+# A model that holds one of our functions pickles it by its module. Release 0.1 had these modules.
+for _name in (
+    *("edges", "faults", "gather", "grid", "groups", "histogram", "indexing"),
+    *("library", "padding", "pairs", "scatter", "statistics", "voxels"),
+):
+    sys.modules[f"{__name__}._{_name}"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> ModuleType:

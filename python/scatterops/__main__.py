@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import scatterops
-from scatterops._timing import median_microseconds
+from scatterops._debug.timing import median_microseconds
 
 WIDTH = 64
 
@@ -23,11 +23,11 @@ def _comparisons(length: int, size: int, device: torch.device) -> dict[str, Comp
     groups = scatterops.Groups(hot, size)
 
     def plain(index: Tensor, reduce: str) -> Callable[[], Tensor]:
-        spread = index[:, None].expand_as(src)
+        expanded = index[:, None].expand_as(src)
         if reduce == "sum":
-            return lambda: torch.zeros_like(table).scatter_add_(0, spread, src)
+            return lambda: torch.zeros_like(table).scatter_add_(0, expanded, src)
         return lambda: torch.zeros_like(table).scatter_reduce_(
-            0, spread, src, reduce, include_self=False
+            0, expanded, src, reduce, include_self=False
         )
 
     return {

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 import scatterops
-from scatterops import _native, _routing
+from scatterops._runtime.dispatch import PLAIN_CLASSES
+from scatterops._runtime.structs import NUMBER_TYPES
 from scatterops.compat.torch_scatter import segment_csr
 
 _REDUCTIONS = {
@@ -19,49 +20,44 @@ _REDUCTIONS = {
 }
 
 # PyG's own functions, by name, from the first patch on.
-_theirs: dict[str, Callable[..., Tensor]] = {}
+_originals: dict[str, Callable[..., Tensor]] = {}
 
 
-def _served(src: Any, index: Any) -> Tensor | None:
+def _index_if_supported(src: Any, index: Any) -> Tensor | None:
     """The plain index, unless the call is left to PyG.
 
     A compiler fuses PyG's own code across a whole layer, and an exporter knows only that.
     """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return None
-    if type(src) not in _routing.PLAIN_CLASSES or not isinstance(index, Tensor):
+    if type(src) not in PLAIN_CLASSES or not isinstance(index, Tensor):
         return None
-    if src.dtype not in _native.NUMBER_TYPES or src.layout is not torch.strided:
+    if src.dtype not in NUMBER_TYPES or src.layout is not torch.strided:
         return None
     if not (src.is_cuda or src.is_cpu):
         return None
     return index.as_tensor() if hasattr(index, "as_tensor") else index  # of an Index
 
 
-def _from_front(dim: int, src: Tensor) -> int:
-    """Dimension 0 has the shortest way to the kernels."""
-    return 0 if dim == -src.dim() else dim
-
-
 def scatter(
     src: Tensor, index: Tensor, dim: int = 0, dim_size: int | None = None, reduce: str = "sum"
 ) -> Tensor:
     """As `torch_geometric.utils.scatter`."""
-    ids = _served(src, index)
+    ids = _index_if_supported(src, index)
     if ids is None or reduce not in _REDUCTIONS:
-        return _theirs["scatter"](src, index, dim, dim_size, reduce)
+        return _originals["scatter"](src, index, dim, dim_size, reduce)
     if reduce == "mean" and not src.is_floating_point():
         return scatterops.scatter(src.double(), ids, dim, dim_size, reduce).to(
             torch.get_default_dtype()
         )
-    return scatterops.scatter(src, ids, _from_front(dim, src), dim_size, _REDUCTIONS[reduce])
+    return scatterops.scatter(src, ids, dim, dim_size, _REDUCTIONS[reduce])
 
 
 def segment(src: Tensor, ptr: Tensor, reduce: str = "sum") -> Tensor:
     """As `torch_geometric.utils.segment`."""
-    offsets = _served(src, ptr)
+    offsets = _index_if_supported(src, ptr)
     if offsets is None or reduce not in (*_REDUCTIONS, "prod") or reduce == "any":
-        return _theirs["segment"](src, ptr, reduce)
+        return _originals["segment"](src, ptr, reduce)
     ours = _REDUCTIONS.get(reduce, reduce)
     return segment_csr(src, offsets, None, "mul" if ours == "prod" else ours)
 
@@ -74,9 +70,9 @@ def softmax(
     dim: int = 0,
 ) -> Tensor:
     """As `torch_geometric.utils.softmax`."""
-    given = _served(src, index if ptr is None else ptr)
+    given = _index_if_supported(src, index if ptr is None else ptr)
     if given is None or not src.is_floating_point():
-        return _theirs["softmax"](src, index, ptr, num_nodes, dim)
+        return _originals["softmax"](src, index, ptr, num_nodes, dim)
     if src.is_cuda and torch.is_autocast_enabled("cuda"):  # under which PyG's exp gives float32
         src = src.to(torch.promote_types(src.dtype, torch.float32))
     if ptr is None:
@@ -91,10 +87,10 @@ def _index_select(self, src: Tensor, index: Tensor) -> Tensor:  # type: ignore[n
     if torch.jit.is_scripting():  # type: ignore[attr-defined]
         return src.index_select(self.node_dim, index)
     else:  # TorchScript does not read this branch
-        ids = _served(src, index)
+        ids = _index_if_supported(src, index)
         if ids is None:
-            return _theirs["_index_select"](self, src, index)
-        return scatterops.gather(src, ids, _from_front(self.node_dim, src))
+            return _originals["_index_select"](self, src, index)
+        return scatterops.gather(src, ids, self.node_dim)
 
 
 def _rebind(old: Callable[..., Tensor], new: Callable[..., Tensor]) -> None:
@@ -116,10 +112,10 @@ def patch_pyg() -> contextlib.ExitStack:
     if nn.MessagePassing._index_select is _index_select:
         return undo
     for ours in (scatter, segment, softmax):
-        theirs = _theirs[ours.__name__] = getattr(utils, ours.__name__)
+        theirs = _originals[ours.__name__] = getattr(utils, ours.__name__)
         ours.__prepare_scriptable__ = lambda theirs=theirs: theirs  # type: ignore[union-attr]
         _rebind(theirs, ours)
-    _theirs["_index_select"] = nn.MessagePassing._index_select
+    _originals["_index_select"] = nn.MessagePassing._index_select
     nn.MessagePassing._index_select = _index_select
     undo.callback(unpatch_pyg)
     return undo
@@ -127,9 +123,9 @@ def patch_pyg() -> contextlib.ExitStack:
 
 def unpatch_pyg() -> None:
     """Gives PyG its own functions back."""
-    if _theirs:
+    if _originals:
         from torch_geometric.nn import MessagePassing
 
-        MessagePassing._index_select = _theirs["_index_select"]
+        MessagePassing._index_select = _originals["_index_select"]
         for ours in (scatter, segment, softmax):
-            _rebind(ours, _theirs[ours.__name__])
+            _rebind(ours, _originals[ours.__name__])

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from scatterops import Groups, VoxelGrid, _arguments, scatter, voxel_coords, voxelize
+from scatterops import Groups, VoxelGrid, scatter, voxel_coords, voxelize
+from scatterops._runtime import checks
 
 __all__ = ["DynamicScatter", "Voxelization", "dynamic_scatter", "voxelization"]
 
@@ -69,8 +70,8 @@ def dynamic_scatter(
     A row with a negative value is left out.
     """
     name = "dynamic_scatter"
-    _arguments.choice(name, "reduce_type", reduce_type, ("max", "mean", "sum"))
-    inside = (_arguments.integer_rows(name, "coors", coors) >= 0).all(1)
+    checks.choice(name, "reduce_type", reduce_type, ("max", "mean", "sum"))
+    inside = (checks.integer_rows(name, "coors", coors) >= 0).all(1)
     voxels = Groups.from_keys(coors, mask=inside)
     return scatter(feats, voxels, reduce=reduce_type), voxels.keys
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from scatterops import VoxelGrid, _arguments, gather, voxelize
+from scatterops import VoxelGrid, gather, voxelize
+from scatterops._runtime import checks
 
 __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
 
@@ -44,12 +45,12 @@ class PointToVoxel:
     def generate_voxel_with_id(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Likewise, and then each point's voxel, or -1."""
+        """The same three results, and then each point's voxel, or -1."""
         name, columns = "PointToVoxel", self.num_point_features
-        if _arguments.points(name, pc, "pc").shape[1] != columns:
-            raise _arguments.wrong_shape(name, "pc", pc, f"num_point_features columns, {columns}")
+        if checks.points(name, pc, "pc").shape[1] != columns:
+            raise checks.wrong_shape(name, "pc", pc, f"num_point_features columns, {columns}")
         if pc.device.type != self.device.type:
-            _arguments.same_device(name, "pc", pc.device, self.device)
+            raise checks.wrong_device(name, "pc", pc.device, self.device)
         limits = self.max_num_points_per_voxel, self.max_num_voxels
         features, coords, counts, inverse, _, _ = voxelize(pc.detach().float(), self._grid, *limits)
         if empty_mean:

@@ -11,7 +11,7 @@ from .groups import Grouped, Groups, ids_and_size
 from .scatter import scatter
 
 
-class Linked(Protocol):
+class AnyEdges(Protocol):
     """This module's `Edges`, or the library's."""
 
     @property
@@ -32,7 +32,7 @@ class Edges:
         self.dst = Groups(dst.where(kept, -1), self.size[1])
 
 
-def messages(x: Tensor, edges: Linked, weight: Tensor | None) -> Tensor:
+def messages(x: Tensor, edges: AnyEdges, weight: Tensor | None) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.int64
     rows = gather(x.to(wide), edges.src)
     if weight is None:
@@ -41,6 +41,6 @@ def messages(x: Tensor, edges: Linked, weight: Tensor | None) -> Tensor:
 
 
 def gather_scatter(
-    x: Tensor, edges: Linked, reduce: str = "sum", *, weight: Tensor | None = None
+    x: Tensor, edges: AnyEdges, reduce: str = "sum", *, weight: Tensor | None = None
 ) -> Tensor:
     return scatter(messages(x, edges, weight), edges.dst, reduce=reduce).to(x.dtype)

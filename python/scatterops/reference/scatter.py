@@ -11,32 +11,32 @@ def _per_row(vector: Tensor, rows: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (rows.dim() - 1))
 
 
-def _fold(rows: Tensor, ids: Tensor, size: int, reduce: str, empty: int) -> Tensor:
+def _scatter_reduce(rows: Tensor, ids: Tensor, size: int, reduce: str, empty: int) -> Tensor:
     start = rows.new_full((size, *rows.shape[1:]), empty)
-    spread = _per_row(ids, rows).expand_as(rows)
-    return start.scatter_reduce(0, spread, rows, reduce, include_self=reduce in ("sum", "prod"))
+    expanded = _per_row(ids, rows).expand_as(rows)
+    return start.scatter_reduce(0, expanded, rows, reduce, include_self=reduce in ("sum", "prod"))
 
 
 def _winners(rows: Tensor, ids: Tensor, size: int, reduce: str) -> Tensor:
     """The first row that holds each group's NaN, or else its extreme; -1 for an empty group."""
     rows, is_nan = rows.detach(), rows.isnan()
-    best = _fold(rows.masked_fill(is_nan, 0), ids, size, f"a{reduce}", 0)
-    has_nan = _fold(is_nan.long(), ids, size, "sum", 0) > 0
+    best = _scatter_reduce(rows.masked_fill(is_nan, 0), ids, size, f"a{reduce}", 0)
+    has_nan = _scatter_reduce(is_nan.long(), ids, size, "sum", 0) > 0
     wins = torch.where(has_nan[ids], is_nan, rows == best[ids])
     places = _per_row(torch.arange(len(rows), device=rows.device), rows)
-    return _fold(torch.where(wins, places, len(rows)), ids, size, "amin", -1)
+    return _scatter_reduce(torch.where(wins, places, len(rows)), ids, size, "amin", -1)
 
 
 def _reduce(rows: Tensor, ids: Tensor, size: int, reduce: str) -> Tensor:
     if reduce == "assign":
-        last = _fold(torch.arange(len(rows), device=rows.device), ids, size, "amax", -1)
+        last = _scatter_reduce(torch.arange(len(rows), device=rows.device), ids, size, "amax", -1)
         return with_zero_row(rows)[last]
     rows = rows.double() if rows.is_floating_point() else rows.long()
     if reduce in ("min", "max"):
         return with_zero_row(rows).gather(0, _winners(rows, ids, size, reduce) % (len(rows) + 1))
     if reduce == "prod":
-        return _fold(rows, ids, size, "prod", 1)
-    total = _fold(rows, ids, size, "sum", 0)
+        return _scatter_reduce(rows, ids, size, "prod", 1)
+    total = _scatter_reduce(rows, ids, size, "sum", 0)
     if reduce == "sum":
         return total
     if reduce != "mean":
@@ -81,7 +81,7 @@ def scatter_(
     return out
 
 
-def _choose(
+def _min_or_max(
     reduce: str, src: Tensor, index: Tensor | Grouped, dim: int, dim_size: int | None
 ) -> tuple[Tensor, Tensor]:
     ids, size = ids_and_size(index, dim_size)
@@ -92,10 +92,10 @@ def _choose(
 def scatter_min(
     src: Tensor, index: Tensor | Grouped, dim: int = 0, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _choose("min", src, index, dim, dim_size)
+    return _min_or_max("min", src, index, dim, dim_size)
 
 
 def scatter_max(
     src: Tensor, index: Tensor | Grouped, dim: int = 0, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _choose("max", src, index, dim, dim_size)
+    return _min_or_max("max", src, index, dim, dim_size)

@@ -1,4 +1,4 @@
-"""Softmax and its kin, in two passes and in float64."""
+"""Softmax, logsumexp and the standard deviation, in two passes and in float64."""
 
 import math
 
@@ -21,19 +21,19 @@ class _Rows:
     def reduce(self, by_entry: Tensor, reduce: str = "sum") -> Tensor:
         return scatter(by_entry, self.ids, self.dim, self.size, reduce)
 
-    def spread(self, by_group: Tensor) -> Tensor:
+    def gather(self, by_group: Tensor) -> Tensor:
         return gather(by_group, self.ids, self.dim)
 
     def exponentials(self) -> tuple[Tensor, Tensor, Tensor]:
         """A shift for each group, whether it has an entry above -inf, and its log of a sum."""
         live = self.reduce((self.x != -math.inf).long()) > 0
         shift = self.reduce(self.x.detach(), "max").where(live, 0)
-        total = self.reduce((self.x - self.spread(shift)).exp())
+        total = self.reduce((self.x - self.gather(shift)).exp())
         return shift, live, total.where(live, 1).log()
 
     def log_softmax(self) -> tuple[Tensor, Tensor]:
         shift, live, log_total = self.exponentials()
-        return self.x - self.spread(shift) - self.spread(log_total), self.spread(live)
+        return self.x - self.gather(shift) - self.gather(log_total), self.gather(live)
 
 
 def scatter_softmax(
@@ -68,8 +68,8 @@ def scatter_std(
     correction: float = 1,
 ) -> Tensor:
     rows = _Rows(src, index, dim, dim_size)
-    x = rows.x - rows.spread(rows.reduce(rows.x.detach(), "assign"))  # equal entries become zeros
-    squares = rows.reduce((x - rows.spread(rows.reduce(x, "mean"))) ** 2)
+    x = rows.x - rows.gather(rows.reduce(rows.x.detach(), "assign"))  # equal entries become zeros
+    squares = rows.reduce((x - rows.gather(rows.reduce(x, "mean"))) ** 2)
     freedom = rows.reduce(torch.ones_like(x)) - correction
     flat = (freedom <= 0) | (squares == 0)
     return (

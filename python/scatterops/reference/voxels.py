@@ -38,7 +38,7 @@ class Voxels(NamedTuple):
     offsets: Tensor
 
 
-def _joined(
+def _concatenated(
     points: Tensor | Sequence[Tensor], offsets: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(points, Tensor):
@@ -50,7 +50,7 @@ def _joined(
 def voxel_coords(
     points: Tensor | Sequence[Tensor], grid: Grid, *, offsets: Tensor | None = None
 ) -> Tensor:
-    points, offsets = _joined(points, offsets)
+    points, offsets = _concatenated(points, offsets)
     cells = VoxelGrid(grid.voxel_size, grid.point_range)
     xyz = points[:, :3].detach().to(torch.promote_types(points.dtype, torch.float32))
     coords: Tensor = ((xyz - cells.low.to(xyz)) / cells.size.to(xyz)).floor().double()
@@ -89,7 +89,7 @@ def voxelize(
     reduce: str | None = None,
     static: bool = False,
 ) -> Voxels:
-    points, offsets = _joined(points, offsets)
+    points, offsets = _concatenated(points, offsets)
     cells = voxel_coords(points, grid, offsets=offsets)
     every = Groups.from_keys(cells, order="first", mask=cells[:, 0] >= 0)
     frame_count = 1 if offsets is None else len(offsets) - 1

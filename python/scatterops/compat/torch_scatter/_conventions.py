@@ -1,6 +1,6 @@
 """torch_scatter's results from ours: its `out`, empty groups, arg and dtypes.
 
-`form` tells the index: "scatter" for any ids, "coo" for rising ones, and "csr" for offsets.
+`form` is the kind of index: "scatter" for any ids, "coo" for sorted ones, and "csr" for offsets.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import scatterops
-from scatterops import _arguments
-from scatterops._operators import resized
+from scatterops._runtime import checks
+from scatterops._runtime.structs import resized
 from scatterops.compat.torch_scatter._layout import Layout, by_ids, by_offsets
 
 _REDUCTIONS = {
@@ -22,25 +22,25 @@ _REDUCTIONS = {
     "max": "max",
 }
 _NAMES = {"scatter": "scatter", "coo": "segment_coo", "csr": "segment_csr"}
-_NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)
+_REDUCED_AS_INT32 = (torch.bool, torch.int8, torch.uint8, torch.int16)
 
 
 def _checked_dim(name: str, form: str, src: Tensor, index: Tensor, dim: int) -> int:
-    _arguments.tensor(name, "index", index, _arguments.tensor(name, "src", src).device)
+    checks.tensor(name, "index", index, checks.tensor(name, "src", src).device)
     if form == "scatter":
-        return _arguments.dim(name, dim, src)
+        return checks.dim(name, dim, src)
     if not 0 < index.dim() <= src.dim():
-        raise _arguments.wrong_shape(name, "the index", index, f"1 to {src.dim()} dimensions")
+        raise checks.wrong_shape(name, "the index", index, f"1 to {src.dim()} dimensions")
     return index.dim() - 1
 
 
 def _size_of_out(name: str, out: Tensor, src: Tensor, dim: int) -> int:
-    _arguments.tensor(name, "out", out, src.device)
+    checks.tensor(name, "out", out, src.device)
     if out.dtype != src.dtype:
         raise TypeError(f"{name}: out is {out.dtype}, but needs the dtype of src, {src.dtype}")
     if out.dim() != src.dim() or out.shape != resized(src, dim, out.shape[dim]):
         need = f"that of src, {list(src.shape)}, in every dimension except {dim}"
-        raise _arguments.wrong_shape(name, "out", out, need)
+        raise checks.wrong_shape(name, "out", out, need)
     return out.shape[dim]
 
 
@@ -65,7 +65,7 @@ def _by_offsets(
 
 
 def _rows(layout: Layout, tensor: Tensor) -> Tensor:
-    return layout.merged(tensor.int() if tensor.dtype in _NARROW else tensor)
+    return layout.merged(tensor.int() if tensor.dtype in _REDUCED_AS_INT32 else tensor)
 
 
 def _result(layout: Layout, rows: Tensor, src: Tensor, out: Tensor | None) -> Tensor:
@@ -76,7 +76,7 @@ def _result(layout: Layout, rows: Tensor, src: Tensor, out: Tensor | None) -> Te
 
 
 def _mean(layout: Layout, rows: Tensor, old: Tensor | None, rounding: str) -> Tensor:
-    """An old value is in the sum, but not in the count."""
+    """As in torch_scatter, an old value is added to the sum, but is not counted."""
     is_float = rows.is_floating_point()
     if old is None and (is_float or rounding == "floor"):
         return scatterops.scatter(rows, layout.index, layout.at, layout.groups, "mean")
@@ -84,7 +84,7 @@ def _mean(layout: Layout, rows: Tensor, old: Tensor | None, rounding: str) -> Te
     if old is None:
         total = scatterops.scatter(rows, layout.index, layout.at, layout.groups)
     else:
-        total = old.to(_arguments.accumulator(rows.dtype), copy=True)
+        total = old.to(checks.accumulator(rows.dtype), copy=True)
         scatterops.scatter_(total, rows, layout.index, layout.at)
     return total.div(layout.counts().clamp(1), rounding_mode=None if is_float else rounding)
 
@@ -92,7 +92,7 @@ def _mean(layout: Layout, rows: Tensor, old: Tensor | None, rounding: str) -> Te
 def reduce(
     src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
 ) -> Tensor:
-    _arguments.choice(_NAMES[form], "reduce", how, _REDUCTIONS)
+    checks.choice(_NAMES[form], "reduce", how, _REDUCTIONS)
     how = _REDUCTIONS[how]
     if isinstance(src, Tensor) and src.is_complex() and how in ("sum", "mean"):
         dim = _checked_dim(_NAMES[form], form, src, index, dim)
@@ -112,7 +112,7 @@ def reduce(
     return _result(layout, result, src, out)
 
 
-def choose(
+def min_or_max(
     src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
 ) -> tuple[Tensor, Tensor]:
     layout = _layout(form, src, index, dim, out, size)
@@ -137,20 +137,20 @@ def gather(src: Tensor, index: Tensor, form: str, out: Tensor | None) -> Tensor:
         )
     else:
         if length is None:
-            length = _arguments.read_count(index[..., -1].max()) if index.numel() else 0
+            length = checks.read_count(index[..., -1].max()) if index.numel() else 0
         layout = _by_offsets(name, resized(src, dim, length), index, src.shape[dim], "src")
 
-    def spread(by_group: Tensor) -> Tensor:
+    def gathered(by_group: Tensor) -> Tensor:
         return layout.split(
             scatterops.gather(layout.merged_groups(by_group), layout.index, layout.at)
         )
 
     if out is None:
-        return spread(src)
+        return gathered(src)
     if form == "coo":
-        return out.copy_(spread(src))
+        return out.copy_(gathered(src))
     ones = src.new_ones(src.shape[: dim + 1] + (1,) * (src.dim() - dim - 1), dtype=torch.bool)
-    return out.copy_(spread(src).where(spread(ones), out))
+    return out.copy_(gathered(src).where(gathered(ones), out))
 
 
 def _std(layout: Layout, rows: Tensor, out: Tensor | None, correction: int) -> Tensor:
@@ -161,11 +161,13 @@ def _std(layout: Layout, rows: Tensor, out: Tensor | None, correction: int) -> T
     )
     if out is None:
         return layout.split_groups(std)
-    freedom = (layout.counts() - correction).clamp(1)
-    squares = layout.merged(out) + std.square() * freedom
+    degrees_of_freedom = (layout.counts() - correction).clamp(1)
+    squares = layout.merged(out) + std.square() * degrees_of_freedom
     out.copy_(layout.split_groups(squares))
     flat = squares == 0  # where the root has no slope
-    return layout.split_groups((squares.masked_fill(flat, 1) / freedom).sqrt().masked_fill(flat, 0))
+    return layout.split_groups(
+        (squares.masked_fill(flat, 1) / degrees_of_freedom).sqrt().masked_fill(flat, 0)
+    )
 
 
 def statistic(

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from scatterops import Groups, _arguments, _tuples, bincount
+from scatterops import Groups, bincount
+from scatterops._ops.indexing import tuple_ids_op
+from scatterops._runtime import checks
 from scatterops.compat.torch_scatter.utils import expanded
 
 
 class Layout:
-    """The dimensions along which an index varies merge into one, at `at`. The others stay rows.
+    """Merges the dimensions `dims`, along which an index varies, into one at position `at`, so that
+    one vector of ids serves. A source of [B, N, C] with an index of [B, N] becomes B * N rows of C,
+    in B * size groups.
 
-    `shape` is that of the entries, and `size` the number of groups along its `dim`. In the merged
-    form, each line of groups has a `margin` of spare ones at both ends.
+    `shape` is that of the source, and `size` the number of groups along its `dim`. In the merged
+    form, each sample's groups have `margin` spare ones at both ends.
     """
 
     index: Tensor | Groups
@@ -74,7 +78,9 @@ class Layout:
         )
 
 
-def _spread(name: str, index: Tensor, shape: Sequence[int], dim: int) -> tuple[Tensor, list[int]]:
+def _unexpanded(
+    name: str, index: Tensor, shape: Sequence[int], dim: int
+) -> tuple[Tensor, list[int]]:
     """The index without the dimensions that it is only expanded along, and those that are left."""
     if index.dim() == 1 and index.shape[0] == shape[dim]:
         return index, [dim]
@@ -82,7 +88,7 @@ def _spread(name: str, index: Tensor, shape: Sequence[int], dim: int) -> tuple[T
         index = expanded(index, list(shape), dim)
     except RuntimeError:
         need = f"one that broadcasts to {list(shape)}"
-        raise _arguments.wrong_shape(name, "the index", index, need) from None
+        raise checks.wrong_shape(name, "the index", index, need) from None
     repeats = [
         at != dim and size > 0 and (size == 1 or index.stride(at) == 0)
         for at, size in enumerate(shape)
@@ -92,18 +98,16 @@ def _spread(name: str, index: Tensor, shape: Sequence[int], dim: int) -> tuple[T
 
 
 def by_ids(
-    name: str, shape: Sequence[int], index: Tensor, dim: int, size: int | None, rising: bool
+    name: str, shape: Sequence[int], index: Tensor, dim: int, size: int | None, is_sorted: bool
 ) -> Layout:
-    index, dims = _spread(name, index, shape, dim)
-    ids = _arguments.integers(name, "index", index, index.numel())
-    size = (
-        _arguments.size_of(name, ids) if size is None else _arguments.count(name, "dim_size", size)
-    )
+    index, dims = _unexpanded(name, index, shape, dim)
+    ids = checks.integers(name, "index", index, index.numel())
+    size = checks.size_of(name, ids) if size is None else checks.count(name, "dim_size", size)
     layout = Layout(shape, dim, dims, size)
     if layout.merges:
-        cells = _tuples.tuple_ids(ids.unsqueeze(-1), layout.sizes(size), dims.index(dim), name)
-        ids = cells.view(ids.shape).where(ids >= 0, ids).flatten()  # these would count from the end
-    layout.index = Groups.from_sorted(ids, layout.groups) if rising else ids
+        cells = tuple_ids_op(ids.unsqueeze(-1), layout.sizes(size), dims.index(dim), name)
+        ids = cells.view(ids.shape).where(ids >= 0, ids).flatten()  # tuples wrap negative ids
+    layout.index = Groups.from_sorted(ids, layout.groups) if is_sorted else ids
     return layout
 
 
@@ -112,12 +116,12 @@ def by_offsets(name: str, shape: Sequence[int], indptr: Tensor) -> Layout:
     if indptr.shape[dim] == 0:
         indptr = indptr.new_zeros(1).expand(*indptr.shape[:dim], 1)
     size, length = indptr.shape[dim] - 1, shape[dim]
-    offsets, dims = _spread(name, indptr, [*shape[:dim], size + 1], dim)
+    offsets, dims = _unexpanded(name, indptr, [*shape[:dim], size + 1], dim)
     if len(dims) == 1:
         layout = Layout(shape, dim, dims, size)
         layout.index = Groups.from_offsets(offsets, length)
         return layout
-    # One vector of offsets, whose margins take the entries before and after each line's groups.
+    # One vector of offsets, whose margins take the entries before and after each sample's groups.
     layout, lines = Layout(shape, dim, list(range(dim + 1)), size, 1), math.prod(shape[:dim])
     starts = torch.arange(lines + 1, device=indptr.device)[:, None] * length
     within = indptr.expand(*shape[:dim], size + 1).reshape(lines, size + 1) + starts[:-1]

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from scatterops._routing import define_composite
+from scatterops._runtime.dispatch import composite_operator
 from scatterops.compat.torch_scatter import _conventions
 
 _BY_GROUP = "Tensor src, Tensor index, str form, int dim, Tensor(a!)? out, int? size, str how"
-define_composite(f"compat_reduce({_BY_GROUP}) -> Tensor(a!)", _conventions.reduce)
-define_composite(f"compat_choose({_BY_GROUP}) -> (Tensor(a!), Tensor)", _conventions.choose)
-define_composite(
+composite_operator(f"compat_reduce({_BY_GROUP}) -> Tensor(a!)", _conventions.reduce)
+composite_operator(f"compat_choose({_BY_GROUP}) -> (Tensor(a!), Tensor)", _conventions.min_or_max)
+composite_operator(
     "compat_gather(Tensor src, Tensor index, str form, Tensor(a!)? out) -> Tensor(a!)",
     _conventions.gather,
 )
-define_composite(
+composite_operator(
     "compat_statistic(Tensor src, Tensor index, int dim, Tensor(a!)? out, int? size, str kind) "
     "-> Tensor(a!)",
     _conventions.statistic,
@@ -32,13 +32,13 @@ def reduce(
         return _conventions.reduce(src, index, form, dim, out, size, how)
 
 
-def choose(
+def min_or_max(
     src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
 ) -> tuple[Tensor, Tensor]:
     if torch.jit.is_scripting():
         return torch.ops.scatterops.compat_choose(src, index, form, dim, out, size, how)
     else:
-        return _conventions.choose(src, index, form, dim, out, size, how)
+        return _conventions.min_or_max(src, index, form, dim, out, size, how)
 
 
 def gather(src: Tensor, index: Tensor, form: str, out: Tensor | None) -> Tensor:

@@ -44,7 +44,7 @@ def scatter_min(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.choose(src, index, "scatter", dim, out, dim_size, "min")
+    return _scripting.min_or_max(src, index, "scatter", dim, out, dim_size, "min")
 
 
 def scatter_max(
@@ -54,7 +54,7 @@ def scatter_max(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.choose(src, index, "scatter", dim, out, dim_size, "max")
+    return _scripting.min_or_max(src, index, "scatter", dim, out, dim_size, "max")
 
 
 def scatter_mul(

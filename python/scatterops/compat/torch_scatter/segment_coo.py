@@ -31,13 +31,13 @@ def segment_mean_coo(
 def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.choose(src, index, "coo", 0, out, dim_size, "min")
+    return _scripting.min_or_max(src, index, "coo", 0, out, dim_size, "min")
 
 
 def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.choose(src, index, "coo", 0, out, dim_size, "max")
+    return _scripting.min_or_max(src, index, "coo", 0, out, dim_size, "max")
 
 
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:

@@ -23,13 +23,13 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> 
 def segment_min_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.choose(src, indptr, "csr", 0, out, None, "min")
+    return _scripting.min_or_max(src, indptr, "csr", 0, out, None, "min")
 
 
 def segment_max_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.choose(src, indptr, "csr", 0, out, None, "max")
+    return _scripting.min_or_max(src, indptr, "csr", 0, out, None, "max")
 
 
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:

@@ -1,0 +1,44 @@
+/* The thread's last error message. */
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "common/call.h"
+
+static _Thread_local char message[512];
+
+const char *scatterops_last_error(void) {
+    return message;
+}
+
+scatterops_status so_fail(const char *label, scatterops_status status, const char *format, ...) {
+    const size_t start = (size_t)snprintf(message, sizeof message, "%.100s: ", label);
+    va_list values;
+    va_start(values, format);
+    (void)vsnprintf(message + start, sizeof message - start, format, values);
+    va_end(values);
+    return status;
+}
+
+scatterops_status so_fail_index(const char *label, so_index_error error) {
+    static const struct {
+        const char *argument, *complaint, *need;
+    } texts[] = {
+        [SO_ID_OUT_OF_RANGE] = {"index", "out of range for size", "-1 or from 0 to size - 1"},
+        [SO_ID_UNSORTED] = {"index", "after", "sorted, with any -1 last"},
+        [SO_OFFSET_OUT_OF_RANGE] = {"offsets", "out of range for length", "from 0 to length"},
+        [SO_OFFSET_FALLS] = {"offsets", "after", "sorted"},
+        [SO_COORD_OUT_OF_RANGE] = {"coords", "out of range for size", "below their size in shape"},
+        [SO_TUPLE_OUT_OF_RANGE] = {"indices", "out of range for size", "from -size to size - 1"},
+    };
+    if (error.kind == SO_EDGE_FALLS)
+        return so_fail(label, SCATTEROPS_ERROR_INDEX,
+                       "edges falls, or holds NaN, after position %" PRId64
+                       ", but needs to be sorted",
+                       error.position);
+    return so_fail(label, SCATTEROPS_ERROR_INDEX,
+                   "%s holds %" PRId64 " at position %" PRId64 ", %s %" PRId64
+                   "; values must be %s",
+                   texts[error.kind].argument, error.value, error.position,
+                   texts[error.kind].complaint, error.bound, texts[error.kind].need);
+}

@@ -1,0 +1,120 @@
+"""Row lookup: `gather`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scatterops._capi import lib
+from scatterops._ops import public
+from scatterops._ops.groups import Groups, csr_of
+from scatterops._ops.scatter import Reduction, scatter_op
+from scatterops._runtime import batching, checks, structs
+from scatterops._runtime.autograd import dense, save_with_index, saved_with_index
+from scatterops._runtime.dispatch import needs_dispatcher, operator
+from scatterops._runtime.ffi import NO_FAULTS, call
+from scatterops._runtime.index import INDEX, Index, ids_of
+from scatterops._runtime.torch_private import Function, is_fake
+
+
+@public
+def gather(
+    src: Tensor,
+    index: Tensor | Groups,
+    dim: int = 0,
+    *,
+    alpha: float | Tensor = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`alpha * src[index]` along `dim`, with zeros where `index` is -1.
+
+    `index` may have any shape, which takes the place of `dim` in the result. A given `out` is
+    overwritten and returned, and gets no gradient.
+    """
+    name = "gather"
+    dim = checks.dim(name, dim, checks.tensor(name, "src", src))
+    number, factor = checks.alpha(name, alpha, src)
+    ids: Index
+    if isinstance(index, Groups):
+        ids = csr_of(name, index, src.device, src.shape[dim], "src.size(dim)")
+    else:
+        ids = checks.ids(name, "index", index, src.device, any_shape=True)
+    if out is None:
+        rows = gather_op(src, dim, number, factor, name, ids)
+        is_vector = ids is index or isinstance(index, Groups) or index.ndim == 1
+        return rows if is_vector else rows.view(_result_shape(src, dim, index))
+
+    shape = _result_shape(src, dim, index)
+    checks.no_overlap(name, "out", checks.output(name, out, src), src=src, index=index, alpha=alpha)
+    if out.shape != shape:
+        raise checks.wrong_shape(name, "out", out, str(list(shape)))
+    if torch.is_grad_enabled() and (src.requires_grad or out.requires_grad):
+        raise RuntimeError(
+            "gather: out is given, so there is no gradient, but src or out requires one; "
+            "leave out unset, or call under torch.no_grad()"
+        )
+    if needs_dispatcher(out, src, ids_of(ids)):
+        return out.copy_(gather_op(src.to(out.dtype), dim, number, factor, name, ids).view(shape))
+    return gather_op.kernel(src, dim, number, factor, name, ids, out=out)
+
+
+def _result_shape(src: Tensor, dim: int, index: Tensor | Groups) -> tuple[int, ...]:
+    entries = index._csr.ids.shape[:1] if isinstance(index, Groups) else index.shape
+    return *src.shape[:dim], *entries, *src.shape[dim + 1 :]
+
+
+@operator(
+    f"gather(Tensor src, int dim, Scalar alpha, Tensor? factor, str label, {INDEX}) -> Tensor",
+    batching.gathering(1),
+)
+def gather_op(
+    src: Tensor,
+    dim: int,
+    alpha: float,
+    factor: Tensor | None,
+    label: str,
+    index: Index,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    if is_fake(src):
+        return src.new_empty(structs.resized(src, dim, ids_of(index).shape[0]))
+    device, shape, scale = src.get_device(), src.shape, structs.scalar(alpha, factor)
+    _ids, length, entries = structs.index(index, shape[dim])
+    if out is None:
+        _src, source, result, target = structs.source_and_result(src, shape, dim, length, device)
+    else:
+        outer, size, inner = structs.split_shape(shape, dim)
+        _src, source = structs.array(src, outer, size, inner)
+        result, target = structs.array(out, outer, length, inner)
+    call(lib.scatterops_gather, label, device, target, source, entries, scale)
+    return result if out is None else structs.finish_write(out, result)
+
+
+@gather_op.derivative
+class _Gather(Function):
+    @staticmethod
+    def forward(ctx: Any, run: Any, src: Tensor, *rest: Any) -> Any:
+        dim, alpha, factor, _, index = rest
+        # The caller may go on to change its factor, as with a learning rate.
+        factor = None if factor is None else factor.clone()
+        ctx.sum = Reduction(dim, src.shape[dim], "sum", False, None, alpha, factor)
+        save_with_index(ctx, index)
+        return run(src, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (index,), grad = saved_with_index(ctx), dense(grad)
+        if grad.dtype in structs.NUMBER_TYPES:
+            total = scatter_op(grad, None, ctx.sum, index)
+        elif grad.is_complex():
+            pairs = torch.view_as_real(grad.resolve_conj())
+            total = torch.view_as_complex(scatter_op(pairs, None, ctx.sum, index))
+        else:  # float8
+            total = scatter_op(grad.float(), None, ctx.sum, index).to(grad.dtype)
+        return None, total, None, None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
+        scale = ctx.sum.alpha, ctx.sum.factor
+        return gather_op(tangent, ctx.sum.dim, *scale, NO_FAULTS, *saved_with_index(ctx))

@@ -1,0 +1,245 @@
+"""Copies and sums of many pairs of tensors: `copy_many_`, `add_many_` and `TensorPairs`."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scatterops import reference
+from scatterops._capi import ffi, lib
+from scatterops._debug import check
+from scatterops._runtime import checks, structs, torch_private
+from scatterops._runtime.dispatch import needs_dispatcher, operator
+from scatterops._runtime.ffi import call
+from scatterops._runtime.structs import C_TYPES
+from scatterops._runtime.torch_private import is_fake
+
+_Tensors = Sequence[Tensor]
+
+# ---- Public functions ----
+
+
+def copy_many_(dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
+    """Copies each source to its target, in a few launches for thousands of pairs."""
+    _Pairs("copy_many_", dsts, srcs).run("copy_many_", None)
+
+
+def add_many_(dsts: Iterable[Tensor], srcs: Iterable[Tensor], *, alpha: float | Tensor = 1) -> None:
+    """Adds `alpha` times each source to its target. Targets that overlap get theirs in order."""
+    pairs = _Pairs("add_many_", dsts, srcs)
+    pairs.run("add_many_", pairs.alpha("add_many_", alpha))
+
+
+class TensorPairs:
+    """Targets and their sources, checked once. It refers to their memory, and keeps that alive."""
+
+    __module__ = "scatterops"  # the name that pickles store
+
+    def __init__(self, dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
+        self._pairs = pairs = _Pairs("TensorPairs", dsts, srcs)
+        self._plan = None
+        if not needs_dispatcher(*pairs.dsts, *pairs.srcs):
+            # A detached alias keeps the memory, even if the tensor's `.data` is replaced.
+            bound = [[one.detach() for one in tensors] for tensors in (pairs.dsts, pairs.srcs)]
+            self._plan = _Plan("TensorPairs", *bound)
+
+    def copy_(self) -> None:
+        """As `copy_many_`."""
+        self._pairs.run("TensorPairs.copy_", None, self._plan)
+
+    def add_(self, alpha: float | Tensor = 1) -> None:
+        """As `add_many_`."""
+        name = "TensorPairs.add_"
+        self._pairs.run(name, self._pairs.alpha(name, alpha), self._plan)
+
+    def __len__(self) -> int:
+        return len(self._pairs.dsts)
+
+    def __repr__(self) -> str:
+        return f"TensorPairs({len(self)} pairs)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorPairs, (self._pairs.dsts, self._pairs.srcs)
+
+
+# ---- Checks ----
+
+
+def _listed(name: str, argument: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
+        kind = type(tensors).__name__
+        raise TypeError(f"{name}: {argument} is {kind}, but needs to be a list of tensors")
+    return list(tensors)
+
+
+def _obviously_match(dst: Tensor, src: Tensor, device: torch.device | None) -> bool:
+    """A quick test that implies `_check_pair`, which takes several times as long."""
+    return (
+        isinstance(dst, Tensor)
+        and isinstance(src, Tensor)
+        and dst.layout is src.layout is torch.strided
+        and not (dst.is_nested or src.is_nested or src.is_quantized)
+        and dst.dtype is src.dtype
+        and dst.shape == src.shape
+        and dst.device == src.device == device
+    )
+
+
+def _check_pair(name: str, dst: Tensor, src: Tensor, device: torch.device | None) -> None:
+    checks.tensor(name, "the source", src, checks.tensor(name, "the target", dst, device).device)
+    if dst.shape != src.shape:
+        need = f"that of the target, {list(dst.shape)}"
+        raise checks.wrong_shape(name, "the source", src, need)
+    if not checks.output_accepts(dst.dtype, src.dtype):
+        raise TypeError(
+            f"{name}: the source is {src.dtype}, but needs the dtype of the target, {dst.dtype}"
+        )
+
+
+class _Pairs:
+    """Pairs that match, all on one device."""
+
+    def __init__(self, name: str, dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
+        self.dsts, self.srcs = _listed(name, "dsts", dsts), _listed(name, "srcs", srcs)
+        if len(self.dsts) != len(self.srcs):
+            raise ValueError(
+                f"{name}: srcs has {len(self.srcs)} tensors, but needs {len(self.dsts)}"
+            )
+        device = None
+        for at, (dst, src) in enumerate(zip(self.dsts, self.srcs, strict=True)):
+            if not _obviously_match(dst, src, device):
+                _check_pair(f"{name}: pair {at}", dst, src, device)
+                device = dst.device
+        self.with_gradient = [at for at, dst in enumerate(self.dsts) if dst.requires_grad]
+        floats = [dst.is_floating_point() for dst in self.dsts]
+        # alpha is checked against the first pair of integers if there is one, as that is stricter.
+        self.strictest = 0 if all(floats) else floats.index(False)
+
+    def alpha(self, name: str, value: object) -> checks.Alpha:
+        if not self.dsts:
+            return 1, None
+        alpha, factor = checks.alpha(
+            f"{name}: pair {self.strictest}", value, self.srcs[self.strictest]
+        )
+        if factor is None or not isinstance(value, Tensor):
+            return alpha, None
+        return alpha, value.detach() if value.is_cpu else value.detach().double()
+
+    def run(self, name: str, alpha: checks.Alpha | None, plan: "_Plan | None" = None) -> None:
+        """Copies, or with an `alpha` adds."""
+        if not self.dsts:
+            return
+        for at in self.with_gradient if torch.is_grad_enabled() else ():
+            if self.dsts[at].requires_grad:
+                raise RuntimeError(
+                    f"{name}: pair {at}: the target requires a gradient, so it can be changed only "
+                    "under torch.no_grad()"
+                )
+        if plan is None and not needs_dispatcher(*self.dsts, *self.srcs):
+            plan = _Plan(name, self.dsts, self.srcs)
+        if plan is not None and not torch_private.is_traced():
+            run = partial(plan.run, name, *alpha or (None,))
+            if check.ENABLED:
+                check.run_many(name, run, partial(_by_reference, alpha), plan.dsts, plan.srcs)
+            else:
+                run()
+        elif torch_private.in_transform() or torch_private.in_forward_mode():
+            _by_reference(alpha, self.dsts, self.srcs)
+        elif alpha is None:
+            torch.ops.scatterops.copy_many_(self.dsts, self.srcs, name)
+        else:
+            torch.ops.scatterops.add_many_(self.dsts, self.srcs, name, *alpha)
+
+
+def _by_reference(alpha: checks.Alpha | None, dsts: _Tensors, srcs: _Tensors) -> None:
+    if alpha is None:
+        reference.copy_many_(dsts, srcs)
+    else:
+        reference.add_many_(dsts, srcs, alpha=alpha[0] if alpha[1] is None else alpha[1])
+
+
+# ---- Operators ----
+
+
+def _pair_fields(dst: Tensor, src: Tensor) -> tuple[Any, ...]:
+    common = (dst.data_ptr(), src.data_ptr(), C_TYPES[dst.dtype], C_TYPES[src.dtype])
+    if dst.is_contiguous() and src.is_contiguous():
+        return *common, dst.numel()
+    vectors = tuple(dst.shape), dst.stride(), src.stride()
+    return *common, 0, dst.dim(), *(ffi.new("int64_t[]", vector) for vector in vectors)
+
+
+class _Plan:
+    """C's plan for pairs that match, and the memory that it refers to.
+
+    A tensor that C cannot address goes through a copy in each run.
+    """
+
+    def __init__(self, label: str, dsts: Sequence[Tensor], srcs: Sequence[Tensor]) -> None:
+        self.dsts, self.srcs, self._tensors = dsts, srcs, [*dsts, *srcs]
+        staged = [
+            at for at, tensor in enumerate(self._tensors) if not structs.is_addressable(tensor)
+        ]
+        for at in staged:
+            self._check_apart(label, at)
+        self._copies = [
+            (self._tensors[at], self._tensors[at].detach().clone(), at) for at in staged
+        ]
+        for _, copy, at in self._copies:
+            self._tensors[at] = copy
+        pairs = list(map(_pair_fields, self._tensors[: len(dsts)], self._tensors[len(dsts) :]))
+        plan, table = ffi.new("scatterops_plan **"), ffi.new("scatterops_pair[]", pairs)
+        self._workspace = call(lib.scatterops_plan_pairs, label, -1, plan, table, len(pairs))
+        self._plan = plan[0]
+
+    def _check_apart(self, label: str, at: int) -> None:
+        """C sees only the copy of such a tensor, and so cannot find the original's overlaps."""
+        count, tensor = len(self.dsts), self._tensors[at]
+        for other_at, other in enumerate(self._tensors if at < count else self.dsts):
+            if structs.overlaps(tensor, None if other_at == at else other):
+                raise ValueError(
+                    f"{label}: pair {at % count} has a conjugate, negated or misaligned view that "
+                    f"shares memory with pair {other_at % count}, but needs its own"
+                )
+
+    def run(self, label: str, alpha: float | None, factor: Tensor | None = None) -> None:
+        """Copies, or with an `alpha` adds. A `factor` on the device is float64."""
+        for original, copy, _ in self._copies:
+            copy.copy_(original.detach())
+        if alpha is None:
+            call(lib.scatterops_copy_many, label, self.dsts[0].get_device(), self._plan)
+        else:
+            call(
+                lib.scatterops_add_many,
+                label,
+                self.dsts[0].get_device(),
+                self._plan,
+                structs.scalar(alpha, factor),
+            )
+        for original, copy, at in self._copies:
+            if at < len(self.dsts):
+                original.detach().copy_(copy)
+        torch.autograd.graph.increment_version(self.dsts)
+
+
+_PAIRS = "Tensor(a!)[] dsts, Tensor[] srcs, str label"
+
+
+@operator(f"copy_many_({_PAIRS}) -> ()")
+def _copy_op(dsts: _Tensors, srcs: _Tensors, label: str) -> None:
+    if not is_fake(dsts[0]):
+        _Plan(label, dsts, srcs).run(label, None)
+
+
+@operator(f"add_many_({_PAIRS}, Scalar alpha, Tensor? factor) -> ()")
+def _add_op(
+    dsts: _Tensors, srcs: _Tensors, label: str, alpha: float, factor: Tensor | None
+) -> None:
+    if not is_fake(dsts[0]):
+        _Plan(label, dsts, srcs).run(label, alpha, factor)
+
+
+torch_private.export_pair_by_pair(torch.ops.scatterops.add_many_.default)
+torch.serialization.add_safe_globals([TensorPairs])

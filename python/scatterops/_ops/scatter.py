@@ -1,0 +1,455 @@
+"""Reductions by group: `scatter`, `scatter_`, `scatter_min` and `scatter_max`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from scatterops._capi import lib
+from scatterops._ops import public
+from scatterops._ops.groups import Groups, index_and_size
+from scatterops._runtime import batching, checks, structs, torch_private
+from scatterops._runtime.autograd import (
+    NO_GRADS,
+    dense,
+    primal,
+    save_with_index,
+    saved_with_index,
+    widened,
+)
+from scatterops._runtime.dispatch import composite_operator, operator
+from scatterops._runtime.ffi import NO_FAULTS, call
+from scatterops._runtime.index import CSR, INDEX, Index, ids_of, index_of
+from scatterops._runtime.structs import address_of, new_tensor, resized
+from scatterops._runtime.torch_private import Function, is_fake
+
+REDUCTIONS = {
+    name: getattr(lib, f"SCATTEROPS_{name.upper()}")
+    for name in ("sum", "mean", "prod", "min", "max", "assign")
+}
+MIN_MAX = ("min", "max")
+FILL, REPLACE, UPDATE = lib.SCATTEROPS_FILL, lib.SCATTEROPS_REPLACE, lib.SCATTEROPS_UPDATE
+
+
+class Reduction(NamedTuple):
+    dim: int
+    size: int  # the number of groups
+    reduce: str = "sum"
+    with_old: bool = False  # whether a row's old value is reduced with its entries
+    deterministic: bool | None = None
+    alpha: float = 1
+    factor: Tensor | None = None  # replaces alpha
+    label: str = NO_FAULTS
+
+
+# ---- Public functions ----
+
+
+@public
+def scatter(
+    src: Tensor,
+    index: Tensor | Groups,
+    dim: int = 0,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+    *,
+    deterministic: bool | None = None,
+) -> Tensor:
+    """Reduces the slices of `src` along `dim` into `dim_size` groups; an id of -1 is skipped.
+
+    `reduce` is "sum", "mean", "prod", "min", "max" or "assign". An empty group gives 0, or 1 under
+    "prod". Without `dim_size` or a `Groups`, the largest id is read back from the device.
+    """
+    name = "scatter"
+    dim = checks.dim(name, dim, checks.tensor(name, "src", src))
+    deterministic = _check_reduction(name, src, reduce, deterministic)
+    ids, size = index_and_size(name, src, index, dim, dim_size, "dim_size")
+    return scatter_op(
+        src, None, Reduction(dim, size, reduce, False, deterministic, 1, None, name), ids
+    )
+
+
+@public
+def scatter_(
+    out: Tensor,
+    src: Tensor,
+    index: Tensor | Groups,
+    dim: int = 0,
+    reduce: str = "sum",
+    *,
+    alpha: float | Tensor = 1,
+    include_self: bool = True,
+    deterministic: bool | None = None,
+) -> Tensor:
+    """Reduces `alpha * src` into the rows of `out` that `index` names, and returns `out`.
+
+    A row's old value takes part as its first entry, except under "assign" or without
+    `include_self`. Other rows are not touched.
+    """
+    name = "scatter_"
+    dim = checks.dim(name, dim, checks.tensor(name, "src", src))
+    with_old = checks.flag(name, "include_self", include_self) and reduce != "assign"
+    deterministic = _check_reduction(name, src, reduce, deterministic)
+    number, factor = checks.alpha(name, alpha, src)
+    shape = checks.output(name, out, src).shape
+    if len(shape) != src.ndim or shape != resized(src, dim, shape[dim]):
+        need = f"that of src, {list(src.shape)}, in every dimension except {dim}"
+        raise checks.wrong_shape(name, "out", out, need)
+    ids, size = index_and_size(name, src, index, dim, shape[dim], "out.size(dim)")
+    if factor is not None or not (ids is index or isinstance(ids, CSR)):  # C gets a copy of either
+        checks.no_overlap(name, "out", out, index=index, alpha=alpha)
+    checks.writable(name, "out", out)
+    update = _update_by_copy if torch_private.in_transform() else _update_op
+    update(
+        src, out, Reduction(dim, size, reduce, with_old, deterministic, number, factor, name), ids
+    )
+    return out
+
+
+@public
+def scatter_min(
+    src: Tensor, index: Tensor | Groups, dim: int = 0, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each group's minimum, and its first position along `dim`; (0, -1) for an empty group."""
+    return _min_or_max("min", src, index, dim, dim_size)
+
+
+@public
+def scatter_max(
+    src: Tensor, index: Tensor | Groups, dim: int = 0, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each group's maximum, and its first position along `dim`; (0, -1) for an empty group."""
+    return _min_or_max("max", src, index, dim, dim_size)
+
+
+def _min_or_max(
+    reduce: str, src: Tensor, index: Tensor | Groups, dim: int, dim_size: int | None
+) -> tuple[Tensor, Tensor]:
+    name = f"scatter_{reduce}"
+    dim = checks.dim(name, dim, checks.tensor(name, "src", src))
+    checks.number_type(name, src, reduce)
+    ids, size = index_and_size(name, src, index, dim, dim_size, "dim_size")
+    return _with_arg_op(src, None, Reduction(dim, size, reduce, False, True, label=name), ids)
+
+
+def _check_reduction(name: str, src: Tensor, reduce: str, deterministic: object) -> bool | None:
+    checks.choice(name, "reduce", reduce, REDUCTIONS)
+    if reduce != "assign":
+        checks.number_type(name, src, reduce)
+    return checks.deterministic(name, deterministic)
+
+
+# ---- For other families, whose derivatives are made of these ----
+
+
+def reduce_rows(src: Tensor, dim: int, size: int, index: Index, reduce: str = "sum") -> Tensor:
+    """A reproducible `scatter`, without checks or faults."""
+    return scatter_op(src, None, Reduction(dim, size, reduce, deterministic=True), index)
+
+
+def gather_rows(src: Tensor, dim: int, index: Index) -> Tensor:
+    """`gather` without checks or faults, as the gradient of a sum."""
+    return _backward_op(src, None, dim, None, "sum", index)
+
+
+def count_entries(index: Index, size: int, label: str) -> Tensor:
+    """The int32 number of entries in each group."""
+    if isinstance(index, CSR):
+        return torch.diff(index.offsets)
+    ones = torch.ones((), dtype=torch.int32, device=index.device).expand(index.shape)
+    return scatter_op(ones, None, Reduction(0, size, deterministic=True, label=label), index)
+
+
+# ---- Operators ----
+
+pack_options = structs.packer("scatterops_scatter_options")
+_REDUCTION = (
+    "int dim, SymInt size, str reduce, bool with_old, bool? deterministic, Scalar alpha, "
+    "Tensor? factor, str label"
+)
+
+
+@operator(f"scatter(Tensor src, Tensor? old, {_REDUCTION}, {INDEX}) -> Tensor", batching.scattering)
+def scatter_op(
+    src: Tensor,
+    old: Tensor | None,
+    reduction: Reduction,
+    index: Index,
+    *,
+    in_place: bool = False,
+    arg: Tensor | None = None,
+    counts: Tensor | None = None,
+) -> Tensor:
+    """Reduces into a new tensor, or into a copy of `old`, or `in_place` into `old` itself. `arg`
+    receives the winners of a min or max, and `counts` the divisors of a mean."""
+    dim, size, reduce, with_old, deterministic, alpha, factor, label = reduction
+    if is_fake(src):
+        return (src if old is None else old).new_empty(resized(src, dim, size))
+    device, shape = src.get_device(), src.shape
+    _ids, _, entries = structs.index(index, size)
+    if old is None:
+        mode = FILL
+        _src, source, out, target = structs.source_and_result(src, shape, dim, size, device)
+    else:
+        mode = UPDATE if with_old else REPLACE
+        out = old if in_place else old.clone(memory_format=torch.contiguous_format)
+        outer, rows, inner = structs.split_shape(shape, dim)
+        _src, source = structs.array(src, outer, rows, inner)
+        written, target = structs.array(out, outer, size, inner)
+        if in_place and (_src is not src or written is not out or _ids is not index):
+            checks.no_overlap(label, "out", out, src=src, index=index)
+    if deterministic is None:
+        deterministic = type(index) is CSR or torch_private.deterministic_algorithms_enabled()
+    alpha_at = arg_at = 0
+    if alpha != 1 or factor is not None:
+        alpha_at = address_of(_alpha := structs.scalar(alpha, factor))
+    if arg is not None:
+        arg_at = address_of(_arg := structs.result(arg, dim))
+    counts_at = 0 if counts is None else counts.data_ptr()
+    options = pack_options(REDUCTIONS[reduce], mode, deterministic, alpha_at, arg_at, counts_at)
+    call(lib.scatterops_scatter, label, device, target, source, entries, options)
+    return structs.finish_write(out, written) if in_place else out
+
+
+@operator(
+    f"scatter_with_arg(Tensor src, Tensor? old, {_REDUCTION}, {INDEX}) -> (Tensor, Tensor)",
+    batching.shared_index(2),
+)
+def _with_arg_op(
+    src: Tensor, old: Tensor | None, reduction: Reduction, index: Index
+) -> tuple[Tensor, Tensor]:
+    arg = new_tensor(src, resized(src, reduction.dim, reduction.size), torch.int64)
+    if old is not None:
+        arg.fill_(-1)  # C writes only the rows that the index names
+    return scatter_op.kernel(src, old, reduction, index, arg=arg), arg
+
+
+@operator(f"scatter_(Tensor src, Tensor(a!) out, {_REDUCTION}, {INDEX}) -> ()")
+def _update_op(src: Tensor, out: Tensor, reduction: Reduction, index: Index) -> None:
+    scatter_op.kernel(src, out, reduction, index, in_place=True)
+
+
+@operator(
+    f"scatter_backward(Tensor grad, Tensor? arg, int dim, Tensor? counts, str reduce, {INDEX}) "
+    "-> Tensor",
+    batching.gathering(2),
+)
+def _backward_op(
+    grad: Tensor, arg: Tensor | None, dim: int, counts: Tensor | None, reduce: str, index: Index
+) -> Tensor:
+    """The gradient of `src`, for any reduction but a product. A min or max needs its `arg`. A mean
+    by plain ids counts them again unless it is given their `counts`."""
+    if is_fake(grad):
+        return grad.new_empty(resized(grad, dim, ids_of(index).shape[0]))
+    device, shape = grad.get_device(), grad.shape
+    _ids, length, entries = structs.index(index, shape[dim])
+    _grad, source, out, target = structs.source_and_result(grad, shape, dim, length, device)
+    arg_at = counts_at = 0
+    if arg is not None:
+        _arg, winners = structs.array_along(arg, dim)
+        arg_at = address_of(winners)
+    if counts is not None:
+        counts_at = structs.buffer(_counts := counts.contiguous(), shape[dim])
+    options = pack_options(REDUCTIONS[reduce], FILL, False, 0, arg_at, counts_at)
+    call(lib.scatterops_scatter_backward, NO_FAULTS, device, target, source, entries, options)
+    return out
+
+
+# Programs that were exported with release 0.1 name this form of `scatter_backward`.
+composite_operator(
+    f"gather_winners(Tensor src, Tensor arg, int dim, {INDEX}) -> Tensor",
+    lambda src, arg, dim, *index: _backward_op(src, arg, dim, None, "max", index_of(*index)),
+)
+
+# ---- Derivatives ----
+
+
+@scatter_op.derivative
+def _differentiate(run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index) -> Any:
+    if reduction.reduce in MIN_MAX:  # the gradient needs the arg
+        return _with_arg_op(src, old, reduction, index)[0]
+    return _Scatter.apply(run, src, old, reduction, index)
+
+
+def _update_by_copy(src: Tensor, out: Tensor, reduction: Reduction, index: Index) -> None:
+    """`scatter_` in a form that autograd and `torch.func` can follow."""
+    checks.no_overlap(reduction.label, "out", out, src=src, index=index)
+    old = out.clone() if reduction.reduce == "prod" else out  # its gradient needs the old values
+    out.copy_(scatter_op(src, old, reduction, index))
+
+
+_update_op.derivative(lambda _, *arguments: _update_by_copy(*arguments))
+
+
+@_with_arg_op.derivative
+class _Scatter(Function):
+    """For `scatter_with_arg` under min and max, and for `scatter` otherwise."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index
+    ) -> Any:
+        _, size, reduce, _, _, alpha, factor, _ = ctx.reduction = reduction
+        is_composed = old is not None or factor is not None or alpha != 1 or reduce == "prod"
+        ctx.is_composed, arg, counts = is_composed, None, None
+        if reduce in MIN_MAX:
+            result = _, arg = run(src, old, reduction, index)
+            ctx.set_materialize_grads(False)  # or each backward pass would make zeros for arg
+        elif reduce == "mean" and run is scatter_op.kernel and not isinstance(index, CSR):
+            # In eager mode, keep the counts. An operator has no output for them, and counts again.
+            counts = new_tensor(src, (size,), torch.int32)
+            result = run(src, old, reduction, index, counts=counts)
+        else:
+            result = run(src, old, reduction, index)
+        if is_composed:
+            ctx.dtypes = src.dtype, (src if old is None else old).dtype
+            factors = (src, old) if reduce == "prod" else (None, None)
+            # The caller may go on to change its factor, as with a learning rate.
+            save_with_index(ctx, index, arg, None if factor is None else factor.clone(), *factors)
+        else:
+            save_with_index(ctx, index, arg, counts)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return NO_GRADS
+        grad, reduction = dense(grad), ctx.reduction
+        if not ctx.is_composed:
+            index, arg, counts = saved_with_index(ctx)
+            to_src = _backward_op(grad, arg, reduction.dim, counts, reduction.reduce, index)
+            return None, to_src, None, None, None
+        composed, (_, for_src, for_old, *_) = _Composed(ctx, grad.dim()), ctx.needs_input_grad
+        to_old = composed.through_old(grad) if for_old else None
+        return None, composed.grad_of_src(grad) if for_src else None, to_old, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, of_src: Any, of_old: Any, *__: Any) -> Any:
+        if ctx.is_composed:
+            composed = _Composed(ctx, (of_src if of_old is None else of_old).dim())
+            composed.src, composed.old = primal(composed.src), primal(composed.old)
+            total: Any = 0 if of_src is None else composed.tangent_from_src(of_src)
+            total = (total if of_old is None else total + composed.through_old(of_old)).to(
+                ctx.dtypes[1]
+            )
+        else:
+            index, arg, _ = saved_with_index(ctx)
+            total = _reduce_linearly(of_src, arg, ctx.reduction._replace(label=NO_FAULTS), index)
+        return (total, None) if ctx.reduction.reduce in MIN_MAX else total
+
+
+@_backward_op.derivative
+class _Backward(Function):
+    """`scatter_backward` is linear, and its own gradient is the scatter again."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, grad: Tensor, *rest: Any) -> Any:
+        arg, dim, counts, reduce, index = rest
+        ctx.reduction = Reduction(dim, grad.shape[dim], reduce)
+        save_with_index(ctx, index, arg, counts)
+        return run(grad, *rest)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        index, arg, _ = saved_with_index(ctx)
+        return None, _reduce_linearly(dense(grad), arg, ctx.reduction, index), *NO_GRADS
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
+        index, arg, counts = saved_with_index(ctx)
+        return _backward_op(tangent, arg, ctx.reduction.dim, counts, ctx.reduction.reduce, index)
+
+
+def _reduce_linearly(
+    rows: Tensor, arg: Tensor | None, reduction: Reduction, index: Index
+) -> Tensor:
+    """Reduces `rows`, except that a min or max takes the elements that `arg` names."""
+    if arg is None:
+        return scatter_op(rows, None, reduction, index)
+    zeros = rows.new_zeros(resized(rows, reduction.dim, 1))  # for an arg of -1
+    return torch.cat([zeros, rows], reduction.dim).gather(reduction.dim, arg + 1)
+
+
+class _Composed:
+    """The derivatives that are composed of several operations: those of a product, and of a
+    scatter with old values or a scale factor."""
+
+    def __init__(self, ctx: Any, dims: int) -> None:
+        self.index, self.arg, factor, self.src, self.old = saved_with_index(ctx)
+        self.dim, self.size, self.reduce, self.with_old, self.deterministic, alpha, *_ = (
+            ctx.reduction
+        )
+        self.alpha = factor if factor is not None else None if alpha == 1 else alpha
+        self.src_dtype, self.dims = ctx.dtypes[0], dims
+
+    def through_old(self, grad: Tensor) -> Tensor:
+        """An old value affects only its own element, so this serves gradients and tangents."""
+        if not self.with_old:
+            return torch.where(self.counts() > 0, grad.new_zeros(()), grad)
+        if self.reduce in MIN_MAX:
+            return grad.masked_fill(self.arg >= 0, 0)
+        if self.reduce == "mean":
+            return self.averaged(grad).to(grad.dtype)
+        if self.reduce == "prod":
+            return (grad * self.by_group(self.factors(), "prod")).to(grad.dtype)
+        return grad
+
+    def grad_of_src(self, grad: Tensor) -> Tensor:
+        if self.reduce == "prod":
+            grad = self.by_entry(grad.double() * self.old if self.with_old else grad.double())
+            return self.scaled(grad * self.products_of_others()).to(self.src_dtype)
+        grad, reduce = (
+            (self.averaged(grad), "sum") if self.reduce == "mean" else (grad, self.reduce)
+        )
+        grad = self.scaled(grad).to(self.src_dtype)
+        return _backward_op(grad, self.arg, self.dim, None, reduce, self.index)
+
+    def tangent_from_src(self, tangent: Tensor) -> Tensor:
+        tangent = self.scaled(widened(tangent))
+        if self.reduce == "prod":
+            total = self.by_group(tangent * self.products_of_others(), "sum")
+            return total * self.old if self.with_old else total
+        if self.reduce == "mean":
+            return self.averaged(self.by_group(tangent, "sum"))
+        return self.by_group(tangent, self.reduce)
+
+    def by_entry(self, by_group: Tensor) -> Tensor:
+        return gather_rows(by_group, self.dim, self.index)
+
+    def by_group(self, by_entry: Tensor, reduce: str) -> Tensor:
+        reduction = Reduction(self.dim, self.size, reduce, deterministic=self.deterministic)
+        return _reduce_linearly(by_entry, self.arg, reduction, self.index)
+
+    def along_dim(self, vector: Tensor) -> Tensor:
+        return vector.view(vector.shape[0], *[1] * (self.dims - self.dim - 1))
+
+    def scaled(self, tensor: Tensor) -> Tensor:
+        return tensor if self.alpha is None else widened(tensor) * self.alpha
+
+    def counts(self) -> Tensor:
+        return self.along_dim(count_entries(self.index, self.size, NO_FAULTS))
+
+    def averaged(self, by_group: Tensor) -> Tensor:
+        counts = self.counts()
+        return widened(by_group) / (counts + 1 if self.with_old else counts.clamp(1))
+
+    def factors(self) -> Tensor:
+        """In float64, so that a group's product does not underflow before one factor is divided
+        out of it again."""
+        return self.scaled(self.src.double())
+
+    def products_of_others(self) -> Tensor:
+        """For each entry, the product of the rest of its group. Never divides by a zero."""
+        ones = torch.ones((), dtype=torch.bool, device=self.src.device).expand(self.size)
+        factors = self.factors().where(self.along_dim(gather_rows(ones, 0, self.index)), 1)
+
+        def sum_of_others(values: Tensor) -> Tensor:
+            return self.by_entry(self.by_group(values, "sum")) - values
+
+        is_zero = factors == 0
+        nonzero = factors.masked_fill(is_zero, 1)
+        other_zeros = sum_of_others(is_zero.int())
+        # A single other zero stays in the product as itself, for the second derivative's sake.
+        lone_zero = sum_of_others(factors.where(is_zero, 0)).where(other_zeros == 1, 0)
+        zeros = lone_zero.where(other_zeros > 0, 1)
+        return self.by_entry(self.by_group(nonzero, "prod")) / nonzero * zeros

@@ -1,0 +1,45 @@
+"""What the families' derivatives share.
+
+A `Function` here takes `run`, which computes the result, and then the operator's arguments. Its
+derivatives call operators that have derivatives themselves, so that higher orders work.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from scatterops._runtime.index import Index, index_of, tensors_of
+
+# Ends the result of a `backward`, for the remaining arguments. PyTorch ignores surplus Nones.
+NO_GRADS = (None,) * 9
+
+
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """`ctx.save_for_backward` and `ctx.save_for_forward` in one."""
+    ctx.to_save = ctx.saved_for_forward = tensors
+
+
+def save_with_index(ctx: Any, index: Index, *tensors: Tensor | None) -> None:
+    ctx.to_save = ctx.saved_for_forward = (*tensors_of(index), *tensors)
+
+
+def saved_with_index(ctx: Any) -> tuple[Any, ...]:
+    tensors = ctx.saved_tensors
+    return index_of(*tensors[:4]), *tensors[4:]
+
+
+def dense(grad: Tensor) -> Tensor:
+    """A gradient may arrive sparse. `to_dense` fails under `vmap`, even on a dense tensor."""
+    return grad if grad.layout is torch.strided else grad.to_dense()
+
+
+def primal(tensor: Any) -> Any:
+    """A saved tensor, or None, without its tangent: the result of `jvp` must not have one."""
+    return None if tensor is None else forward_ad.unpack_dual(tensor).primal
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float32 if it has a half type."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,223 @@
+"""Tensors as the structs of scatterops.h.
+
+A struct is passed to C as packed bytes, which takes a fifth of the time that CFFI needs to build
+one. It holds only addresses, so a function that may copy a tensor returns the copy beside the
+struct. Callers keep that in a local whose name starts with an underscore until C has returned.
+"""
+
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scatterops._capi import ffi, lib
+from scatterops._runtime import torch_private
+from scatterops._runtime.dispatch import PLAIN_CLASSES, is_plain
+from scatterops._runtime.index import Index
+from scatterops._runtime.library import raise_for
+from scatterops._runtime.torch_private import empty_strided
+
+NULL = ffi.NULL
+NUMBER_TYPES = {
+    torch.float32: lib.SCATTEROPS_FLOAT32,
+    torch.float64: lib.SCATTEROPS_FLOAT64,
+    torch.float16: lib.SCATTEROPS_FLOAT16,
+    torch.bfloat16: lib.SCATTEROPS_BFLOAT16,
+    torch.int32: lib.SCATTEROPS_INT32,
+    torch.int64: lib.SCATTEROPS_INT64,
+}
+# The scatterops_dtype of every dtype. Those that are not numbers can only be copied.
+C_TYPES = {
+    dtype: getattr(lib, f"SCATTEROPS_BYTES{dtype.itemsize}")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+} | NUMBER_TYPES
+_INT32 = NUMBER_TYPES[torch.int32]
+
+
+def packer(name: str) -> Callable[..., bytes]:
+    """A function that packs a struct from all its fields in order, except for any `struct_size`.
+
+    A pointer is given as an integer, and a nested struct as its packed bytes.
+    """
+    codes = {"int32_t": "i", "int64_t": "q", "double": "d", "float[3]": "3f"}
+    fields = dict(ffi.typeof(name).fields)
+    layout = "".join(
+        f"{ffi.sizeof(one.type)}s" if one.type.kind == "struct" else codes.get(one.type.cname, "P")
+        for one in fields.values()
+    )
+    padding = ffi.sizeof(name) - struct.calcsize(layout)
+    pack = struct.Struct(f"{layout}{padding}x").pack
+    return functools.partial(pack, ffi.sizeof(name)) if "struct_size" in fields else pack
+
+
+pack_array = packer("scatterops_array")
+_pack_index = packer("scatterops_index")
+_pack_scalar = packer("scatterops_scalar")
+
+
+def address_of(packed: Any) -> int:
+    """For a field that points to another struct, which the caller keeps. 0 for `NULL`."""
+    return 0 if packed is NULL else int(ffi.cast("uintptr_t", ffi.from_buffer(packed)))
+
+
+def pointer_to(tensor: Tensor) -> Any:
+    """For a parameter that takes a bare pointer."""
+    return ffi.cast("void *", tensor.data_ptr())
+
+
+# ---- New tensors ----
+
+
+def resized(tensor: Tensor, dim: int, size: int) -> tuple[int, ...]:
+    """The tensor's shape, with `size` along `dim`."""
+    shape = list(tensor.shape)
+    shape[dim] = size
+    return tuple(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * (shape[dim] or 1)
+    return tuple(strides)
+
+
+def new_tensor(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty(shape, dtype=dtype)`, but faster."""
+    if type(like) not in PLAIN_CLASSES or like.is_meta:
+        return like.new_empty(shape, dtype=dtype)
+    tensor: Tensor = empty_strided(shape, _contiguous_strides(shape), dtype, like.get_device())
+    return tensor
+
+
+# ---- Arrays: tensors seen as outer x rows x inner ----
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether its memory is aligned, and is not a lazily negated or conjugated view."""
+    return not (tensor.is_neg() or tensor.is_conj() or tensor.data_ptr() % tensor.itemsize)
+
+
+def addressable(tensor: Tensor) -> Tensor:
+    return tensor if is_addressable(tensor) else tensor.clone()
+
+
+def array(tensor: Tensor, outer: int, rows: int, inner: int) -> tuple[Tensor, bytes]:
+    """The tensor is copied if it is not addressable, or cannot be viewed in that shape."""
+    dtype, address = tensor.dtype, tensor.data_ptr()
+    if tensor.is_contiguous() and not (
+        address % dtype.itemsize or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
+    ):
+        strides = rows * inner, inner, 1
+    else:
+        tensor = addressable(tensor).reshape(outer, rows, inner)
+        address, strides = tensor.data_ptr(), tensor.stride()  # type: ignore[assignment]
+    return tensor, pack_array(address, C_TYPES[dtype], outer, rows, inner, *strides)
+
+
+def array_along(tensor: Tensor | None, dim: int = 0) -> tuple[Tensor | None, Any]:
+    """`array`, with the rows along `dim`. None gives `NULL`."""
+    return (None, NULL) if tensor is None else array(tensor, *split_shape(tensor.shape, dim))
+
+
+def result(tensor: Tensor, dim: int = 0) -> Any:
+    """`array_along` for a tensor that the kernel has just allocated, and that so is not copied."""
+    return array_along(tensor, dim)[1]
+
+
+@functools.lru_cache(maxsize=256)
+def split_shape(shape: tuple[int, ...], dim: int) -> tuple[int, int, int]:
+    """Outer, rows and inner: the elements before `dim`, along it, and after it."""
+    sizes = tuple(shape)  # a `torch.Size` is slow to slice
+    return math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])
+
+
+@functools.lru_cache(maxsize=256)
+def _result_layout(shape: tuple[int, ...], dim: int, result_rows: int) -> tuple[Any, ...]:
+    sizes = list(shape)
+    outer, inner = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])
+    sizes[dim] = result_rows
+    return outer, shape[dim], inner, tuple(sizes), _contiguous_strides(tuple(sizes))
+
+
+def source_and_result(
+    src: Tensor, shape: tuple[int, ...], dim: int, result_rows: int, device: int
+) -> tuple[Tensor, bytes, Tensor, bytes]:
+    """The arrays of `src`, whose `shape` and `device` are given, and of a new tensor like it with
+    `result_rows` along `dim`. Each comes after its tensor."""
+    outer, rows, inner, result_shape, strides = _result_layout(shape, dim, result_rows)
+    dtype = src.dtype
+    src, source = array(src, outer, rows, inner)
+    out = empty_strided(result_shape, strides, dtype, device)
+    target = pack_array(
+        out.data_ptr(), C_TYPES[dtype], outer, result_rows, inner, result_rows * inner, inner, 1
+    )
+    return src, source, out, target
+
+
+def finish_write(out: Tensor, written: Tensor) -> Tensor:
+    """After C has written to what `array` made of `out`: copies that back if it is a copy, and
+    tells autograd that `out` has changed."""
+    if written is not out and written.data_ptr() != out.data_ptr():
+        out.copy_(written.view(out.shape))
+    torch_private.increment_versions((out,))
+    return out
+
+
+def overlaps(tensor: Tensor, other: Tensor | None = None) -> bool:
+    """Whether `tensor` shares memory with `other`, a view of its storage, or else with itself."""
+    if other is not None and not torch_private.share_storage(tensor, other):
+        return False
+    vectors: list[Any] = []
+
+    def layout(of: Tensor) -> Any:
+        vectors.extend(ffi.new("int64_t[]", tuple(values)) for values in (of.shape, of.stride()))
+        return ffi.new("scatterops_layout *", (of.data_ptr(), of.itemsize, of.dim(), *vectors[-2:]))
+
+    shared = ffi.new("int32_t *")
+    second = NULL if other is None else layout(other)
+    raise_for(lib.scatterops_overlap(layout(tensor), second, shared))
+    return bool(shared[0])
+
+
+# ---- Indices and scalars ----
+
+
+def index(given: Index, size: int) -> tuple[Any, int, bytes]:
+    """What to keep, the number of entries, and the struct, for an index of `size` groups."""
+    if not isinstance(given, tuple):
+        dtype, address, length = given.dtype, given.data_ptr(), given.numel()
+        if address % dtype.itemsize:
+            return index(given.clone(), size)
+        stride = 1 if given.is_contiguous() else given.stride(0)
+        return given, length, _pack_index(length, size, address, C_TYPES[dtype], stride, 0, 0, 0)
+    shape = given.ids.shape
+    length = shape[0]
+    ids = sorted_ids = buffer(given.ids, length) if len(shape) == 1 else 0
+    order = 0
+    if given.sorted_ids is not None and given.order is not None:
+        sorted_ids, order = buffer(given.sorted_ids, length), buffer(given.order, length)
+    offsets = buffer(given.offsets, size + 1)
+    return given, length, _pack_index(length, size, ids, _INT32, 1, sorted_ids, order, offsets)
+
+
+def buffer(tensor: Tensor, length: int) -> int:
+    """The address of a buffer of a `Groups`, which a `tree_map` may have replaced with anything."""
+    if tensor.dtype is not torch.int32 or tensor.numel() != length or not tensor.is_contiguous():
+        raise ValueError("Groups: a buffer is damaged; build the Groups again")
+    return tensor.data_ptr()
+
+
+def scalar(alpha: float, factor: Tensor | None) -> Any:
+    """`factor`, if given, replaces `alpha`, and has the accumulator's dtype. 1 gives `NULL`."""
+    if factor is not None:
+        if factor.is_cuda and is_plain(factor):
+            return _pack_scalar(0, 0, factor.data_ptr())
+        alpha = factor.item()
+    return NULL if alpha == 1 else _pack_scalar(alpha, alpha if isinstance(alpha, int) else 0, 0)

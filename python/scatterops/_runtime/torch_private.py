@@ -1,0 +1,183 @@
+"""Every use of PyTorch's private API."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import _C, Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.fx._pytree import register_pytree_flatten_spec
+from torch.utils import _pytree
+
+Constant = TypeVar("Constant", bound=Callable[..., Any])
+
+# The library that `torch_parallel_for` can be reached through.
+EXTENSION_PATH: str = _C.__file__
+
+# ---- Faster forms of public functions. A PyTorch without CUDA lacks the first two. ----
+
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+_current_device: Any = getattr(_C, "_cuda_getDevice", None)
+deterministic_algorithms_enabled = _C._get_deterministic_algorithms
+share_storage: Any = _C._is_alias_of  # type: ignore[attr-defined]
+increment_versions: Any = _C._increment_version  # type: ignore[attr-defined]
+
+# Inductor's generated code allocates with these, which skip the dispatcher.
+_empty_cpu: Any = _C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_empty_cuda: Any = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def empty_strided(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int
+) -> Any:
+    """`device` is the number of a GPU, or -1 for the CPU. `shape` must not be a `torch.Size`."""
+    if device < 0:
+        return _empty_cpu(shape, strides, dtype)
+    if device == _current_device():
+        return _empty_cuda(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+# ---- Modes ----
+
+in_transform = _C._are_functorch_transforms_active
+in_function_mode = _C._is_torch_function_mode_enabled
+_dispatch_modes = _C._len_torch_dispatch_stack
+_in_jit_trace = _C._is_tracing
+
+
+def is_traced() -> Any:
+    """Whether a compiler, tracer, mode or transform is active, and must see each operation."""
+    return (
+        is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or _dispatch_modes()
+        or in_function_mode()
+        or in_transform()
+        or _in_jit_trace()
+    )
+
+
+def without_default_device(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls `function` outside the mode that `torch.set_default_device` installs, unless another
+    function mode is active too."""
+    is_alone = _C._len_torch_function_stack() == 1
+    if not (is_alone and type(_C._get_function_stack_at(0)).__module__ == "torch.utils._device"):
+        return function(*args, **kwargs)
+    mode = _C._pop_torch_function_stack()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _C._push_on_torch_function_stack(mode)
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+# ---- Autograd ----
+
+allow_function_in_transform = enable_single_level_autograd_function
+
+
+class _FunctionMeta(torch.autograd.function.FunctionMeta):
+    def __init__(cls: Any, name: str, bases: Any, attributes: dict[str, Any]) -> None:
+        super().__init__(name, bases, attributes)
+        cls._backward_cls.apply = cls.backward  # saves a Python call in each backward pass
+        if "jvp" in attributes:
+            cls.jvp = staticmethod(_in_forward_mode(cls.jvp))
+
+
+def _in_forward_mode(jvp: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch runs `jvp` with forward mode off, which would lose the tangents of outer levels."""
+
+    @functools.wraps(jvp)
+    def wrapper(*arguments: Any) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):
+            return jvp(*arguments)
+
+    return wrapper
+
+
+class Function(torch.autograd.function._SingleLevelFunction, metaclass=_FunctionMeta):
+    """An autograd.Function that may be applied from within the dispatcher. Like the derivative of
+    a built-in operator, it serves one level of `torch.func`, and the dispatcher the others."""
+
+    forward: Any
+    backward: Any
+    jvp: Any
+    apply: Any
+
+
+def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
+    """Continues the dispatch of an operator past autograd. An autograd.Function turns off the
+    gradient modes that outer transforms need, so the returned function turns them back on."""
+    reverse, forward = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+    def run(*arguments: Any) -> Any:
+        with (
+            torch.set_grad_enabled(reverse),
+            forward_ad._set_fwd_grad_enabled(forward),
+            _C._AutoDispatchBelowAutograd(),
+        ):
+            return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+    return run
+
+
+# ---- Compilation and export ----
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether a kernel has been given it only to find the shapes of the results."""
+    return isinstance(tensor, FakeTensor) or tensor.is_meta
+
+
+def export_pair_by_pair(operator: Any) -> None:
+    """For an operator that takes targets and their sources. To decompose an exported program, an
+    older PyTorch copies each target on its own, so that of two that overlap only one is kept."""
+
+    def rule(mode: Any, function: Any, types: Any, arguments: Any, options: Any) -> None:
+        dsts, srcs, *rest = arguments
+        single = [([dst], [src]) for dst, src in zip(dsts, srcs, strict=True)]
+        for lists in single if mode.export else [(dsts, srcs)]:
+            mode.__torch_dispatch__(function, types, (*lists, *rest), options)
+
+    if torch.__version__ < "2.11":
+        torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule)
+
+
+def constant_in_graphs(function: Constant) -> Constant:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _stored_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def register_container(cls: type, fields: tuple[str, ...], rebuild: Callable[..., Any]) -> None:
+    """Lets `torch.export` and `torch.func` see the tensors in some fields of a class. Exported
+    programs store the names and the structure of those fields."""
+    _pytree.register_pytree_node(
+        cls,
+        lambda value: ([getattr(value, field) for field in fields], None),
+        lambda children, _: rebuild(*children),
+        serialized_type_name=_stored_name(cls),
+        flatten_with_keys_fn=lambda value: (
+            [(_pytree.GetAttrKey(field), getattr(value, field)) for field in fields],
+            None,
+        ),
+    )
+    register_pytree_flatten_spec(cls, lambda value, _: [getattr(value, field) for field in fields])
+
+
+def register_named_tuple(cls: Any) -> None:
+    """Lets `torch.export` save a program that returns one."""
+    _pytree._register_namedtuple(cls, serialized_type_name=_stored_name(cls))

@@ -1,0 +1,69 @@
+"""What users stored with release 0.1 still opens, and gives the right results."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import programs
+import scatterops
+from scatterops import Edges, Groups, VoxelGrid, reference
+
+STORED = Path(__file__).parents[1] / "released" / "0.1"
+
+each_exporter = pytest.mark.parametrize("version", ["2.6", "2.11"])
+
+
+def test_objects(device):
+    stored = torch.load(STORED / "objects.pt", map_location=device, weights_only=True)
+    src = torch.tensor([1.0, 2.0, 4.0, 8.0], device=device)
+    sums = {"plain": [5, 0, 2], "sorted": [3, 0, 4], "offsets": [2, 0, 12], "keys": [2, 5, 8]}
+    for name, wanted in sums.items():
+        assert isinstance(stored[name], Groups)
+        assert scatterops.scatter(src, stored[name]).tolist() == wanted
+    assert stored["keys"].keys.tolist() == [-3, 7, 9]
+    assert isinstance(stored["edges"], Edges)
+    assert scatterops.gather_scatter(src, stored["edges"]).tolist() == [8, 3]
+    assert stored["grid"] == VoxelGrid((1, 1, 2), (0, 0, 0, 4, 4, 4))
+    assert stored["voxels"].coords.tolist() == [[1, 2, 1]]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("_scatter", "scatter_max"), ("_edges", "gather_scatter"), ("_grid", "voxel_coords")],
+)
+def test_a_pickled_function(module, name):
+    """A model that holds a function stores the module in which the release defined it."""
+    function = getattr(scatterops, name)
+    assert pickle.loads(f"cscatterops.{module}\n{name}\n.".encode()) is function
+    assert pickle.loads(pickle.dumps(function)) is function
+
+
+def load_exported(name, version):
+    if torch.__version__ < version:
+        pytest.skip("PyTorch loads no program of a later release")
+    return torch.export.load(STORED / f"{name}-torch{version}.pt2").module()
+
+
+@each_exporter
+def test_an_exported_step(version):
+    inputs = programs.inputs()
+    assert_close(load_exported("step", version)(*inputs), programs.step(reference, *inputs))
+
+
+@each_exporter
+def test_an_exported_program_that_takes_groups_and_edges(version):
+    src, ids = programs.inputs()
+    totals, groups = load_exported("planned", version)(src, *programs.plans(scatterops, ids))
+    wanted, wanted_groups = programs.Planned(reference)(src, *programs.plans(reference, ids))
+    assert_close((totals, groups.order), (wanted, wanted_groups.order))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="needs TorchScript")
+def test_a_scripted_program(device):
+    src, ids = torch.tensor([1.0, 4, 2], device=device), torch.tensor([0, 0, 1], device=device)
+    values, arg, rows, softmax = torch.jit.load(STORED / "drop-ins.pt")(src, ids)
+    assert (values.tolist(), arg.tolist(), rows.tolist()) == ([4, 2], [1, 2], [2.5, 2.5, 2])
+    assert_close(softmax, torch.cat([src[:2].softmax(0), src.new_ones(1)]))

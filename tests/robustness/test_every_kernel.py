@@ -1,0 +1,115 @@
+"""Small calls that between them reach every CUDA kernel. `make sanitize` runs these."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import scatterops
+from cases import Case
+from clouds import GRID, Cloud
+from models import MODELS, everything, inputs, with_gradient
+from scatterops import Edges, Groups
+
+
+def modelled(model, device):
+    src, ids, size = inputs("cpu", 1500, 200)
+    return with_gradient(partial(model, scatterops), src.to(device), ids.to(device), size)
+
+
+def rows(case, dtype, device):
+    src = case.src(dtype, "cpu", "prod").to(device)
+    return everything(src, case.ids(device), case.size)
+
+
+def by_offsets(device):
+    groups = Groups.from_offsets(torch.tensor([2, 2, 700, 2900], device=device), 3000)
+    return scatterops.gather(torch.randn(3, 4).to(device), groups)
+
+
+def heads(device):
+    ids = Case("", 2000, 50, spread="hot").ids(device)
+    x, edges = torch.randn(50, 2, 8).to(device), Edges(ids.flip(0), ids, 50)
+
+    def attend(scores):
+        return scatterops.gather_scatter(x, edges, weight=scatterops.scatter_softmax(scores, ids))
+
+    return with_gradient(attend, torch.randn(2000, 2).to(device))
+
+
+def many_sums(device):
+    cases = [
+        Case("", 20_000, 20_000, (32,)),
+        Case("", 1100, 3000, (1024,)),
+        Case("", 100, 20_000, (33,)),
+        Case("", 2100, 21, (9,)),
+    ]
+    return [
+        scatterops.scatter(case.src(dtype, "cpu").to(device), case.ids(device), 0, case.size)
+        for case in cases
+        for dtype in (torch.half, torch.float32)
+    ]
+
+
+def many_ranks(device):
+    return scatterops.group_rank(torch.randint(50_000, ((3 << 20) + 1,)).to(device), 50_000)
+
+
+def crowded_voxels(device):
+    points = Cloud("", 6000, 0, 0, spread="crowded").points(device)
+    return tuple(scatterops.voxelize(points, GRID, 100, 500))
+
+
+def many_bins(device):
+    x = torch.randn(40_000).to(device)
+    return scatterops.histogram(x, 64), scatterops.histogram(x, 100_000, (-1, 1))
+
+
+def many_pairs(device):
+    dsts, srcs = ([torch.randn(at * 50).to(device) for at in range(120)] for _ in "ds")
+    scatterops.add_many_(dsts, srcs)
+    return dsts
+
+
+CALLS = {
+    **{name: partial(modelled, model) for name, model in MODELS.items()},
+    "long_index": partial(rows, Case("", 16_500, 300, (1,), spread="masked"), torch.float32),
+    "long_runs": partial(rows, Case("", 2500, 2, (64,)), torch.float32),
+    "half_rows": partial(rows, Case("", 700, 600, (16,), spread="hot"), torch.float16),
+    **{
+        call.__name__: call
+        for call in (
+            by_offsets,
+            heads,
+            many_sums,
+            many_ranks,
+            crowded_voxels,
+            many_bins,
+            many_pairs,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_agrees_with_the_cpu(call, cuda):
+    wanted = call("cpu")
+    torch.manual_seed(0)
+    torch.testing.assert_close(call(cuda), wanted, check_device=False, rtol=1e-3, atol=1e-3)
+
+
+def test_no_kernel_is_left_out(cuda):
+    sources = "".join(path.read_text() for path in Path(__file__).parents[2].glob("csrc/cuda/*"))
+    kernels = re.findall(
+        r"__global__ void\s+(?:(?:SO_|__launch)\w+(?:\(.*?\))?\s+)?(\w+)\(", sources
+    )
+    assert len(kernels) == sources.count("__global__")
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for call in CALLS.values():
+            call(cuda)
+        torch.cuda.synchronize()
+    launched = {re.match(r"(?:void )?(\w*)", event.name)[1] for event in trace.events()}
+    assert set(kernels) - launched == set()
