@@ -13,22 +13,35 @@ cuda_headers = $(dir $(realpath $(shell command -v nvcc)))../include
 address := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 thread := -O1 -g -fsanitize=thread
 
-.PHONY: demo test test-c test-c-address test-c-thread test-c-cuda test-wheel sanitize fuzz lint benchmarks
+.PHONY: demo test test-c test-c-address test-c-thread test-c-released test-c-cuda test-wheel \
+    sanitize fuzz lint benchmarks
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.package
 	$(bin)/python -m scatterops
 
 test: $(VENV)/.installed test-c
 	$(bin)/python -m pytest -q $(PYTEST_FLAGS)
 
 # The C ABI, in builds without CUDA: under ASan and UBSan, and under TSan.
-test-c: test-c-address test-c-thread
+test-c: test-c-address test-c-thread test-c-released
 
 test-c-address test-c-thread: test-c-%:
 	$(MAKE) -s -C csrc BUILD=../build/$* NVCC= CFLAGS="$($*)"
 	$(CC) -std=c11 -Wall -Wextra $($*) -Iinclude $(c_tests) -o build/$*/test_abi \
 	    -Lbuild/$* -lscatterops -lm -pthread
 	LD_LIBRARY_PATH=build/$* build/$*/test_abi
+
+# The same program, compiled with the header of release 0.1. It runs on today's library, and on one
+# in which every struct that can grow has gained a field.
+test-c-released: test-c-address
+	mkdir -p build/grown
+	sed '/struct_size;/,/^}/ s/^}/    int64_t added_later;\n}/' include/scatterops.h > build/grown/scatterops.h
+	$(MAKE) -s -C csrc BUILD=../build/grown INCLUDE=../build/grown NVCC= \
+	    CFLAGS="$(address) -O0 -Wno-missing-field-initializers"
+	$(CC) -std=c11 $(address) -DRELEASE_0_1 -Itests/released/0.1 $(c_tests) -o build/grown/test_abi \
+	    -Lbuild/address -lscatterops -lm -pthread
+	LD_LIBRARY_PATH=build/address build/grown/test_abi
+	LD_LIBRARY_PATH=build/grown build/grown/test_abi
 
 # The same program on the GPU.
 test-c-cuda: $(VENV)/.installed
@@ -71,16 +84,22 @@ lint: $(VENV)/.installed
 	printf '%s\n' $(c_files) | xargs -I{} clang-tidy --quiet {} -- -x c -std=c11 -Iinclude -Icsrc \
 	    -isystem $(cuda_headers)
 
-# Measures every row, and rewrites the table and the plot in docs/.
+# Measures every row, and rewrites the table and the plots in docs/.
 benchmarks: $(VENV)/.installed
 	$(bin)/python -m benchmarks.run --output docs/benchmarks.json
 	$(bin)/python -m benchmarks.report docs/benchmarks.json
+	$(bin)/python -m benchmarks.training docs/training.json
 	$(bin)/python -m benchmarks.sweep docs/sweep.json
 	$(bin)/python -m benchmarks.scaling
 
+# The package alone, and with everything that tests and linters need.
+$(VENV)/.package: pyproject.toml setup.py $(library_sources) | $(bin)/python
+	$(bin)/python -m pip install --editable .
+	touch $@
+
 $(VENV)/.installed: pyproject.toml setup.py $(library_sources) | $(bin)/python
 	$(bin)/python -m pip install --editable ".[test,lint]"
-	touch $@
+	touch $@ $(VENV)/.package
 
 $(bin)/python:
 	$(PYTHON) -m venv $(VENV)

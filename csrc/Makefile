@@ -4,6 +4,7 @@
 #   make -C csrc -j NVCC=
 
 BUILD ?= ../build/native
+INCLUDE = ../include
 NVCC ?= $(firstword $(wildcard $(CUDA_HOME:%=%/bin/nvcc)) $(shell command -v nvcc))
 
 # "8.0;9.0+PTX" gives machine code for both, and PTX for the second. No list: this machine's GPUs.
@@ -14,7 +15,7 @@ targets := $(or $(strip $(foreach a,$(architectures:+PTX=),$(call code,$(a),sm))
 
 # Products are never fused with sums, so that every kernel and both back ends round alike.
 # Nothing reads the exception flags, and keeping them would stop loops from vectorising.
-includes := -I../include -I.
+includes := -I$(INCLUDE) -I.
 compile_c := $(CC) -std=c11 -O3 -fPIC -fwrapv -ffp-contract=off -fno-trapping-math -Wall \
     -Wextra $(includes) $(CFLAGS)
 compile_cu := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-Wall --fmad=false -Xfatbin=-compress-all \

@@ -42,9 +42,8 @@ static scatterops_status add_region(so_arguments *arguments, struct so_region re
         if ((region.written || other->written) && region.start < other->end &&
             other->start < region.end)
             SO_REQUIRE(call, !so_overlap(layout, LAYOUT_OF(&other->array)), VALUE,
-                       "%s shares memory with %s, but an output needs its own",
-                       other->written ? other->name : region.name,
-                       other->written ? region.name : other->name);
+                       "%s shares memory with %s, but an output needs its own", other->name,
+                       region.name);
     }
     SO_REQUIRE(call, arguments->count < SO_COUNT(arguments->regions), VALUE, "too many arguments");
     arguments->regions[arguments->count++] = region;
@@ -105,14 +104,19 @@ scatterops_status so_check_integers(so_arguments *arguments, const char *name, s
                           inner == SO_ANY ? checked->inner : inner);
 }
 
+scatterops_status so_check_matches(so_call *call, const char *name, const scatterops_array *array,
+                                   const scatterops_array *like, int64_t rows) {
+    SO_REQUIRE(call, array->dtype == like->dtype, TYPE,
+               "%s is %s, but needs to be %s, as the input is", name, so_dtype_name(array->dtype),
+               so_dtype_name(like->dtype));
+    return so_check_shape(call, name, array, like->outer, rows, like->inner);
+}
+
 scatterops_status so_check_like(so_arguments *arguments, const char *name, so_access access,
                                 const scatterops_array *given, const scatterops_array *like,
                                 int64_t rows, scatterops_array *checked) {
     SO_TRY(so_check_array(arguments, name, access, given, checked));
-    SO_REQUIRE(arguments->call, checked->dtype == like->dtype, TYPE,
-               "%s is %s, but needs to be %s, as the input is", name, so_dtype_name(checked->dtype),
-               so_dtype_name(like->dtype));
-    return so_check_shape(arguments->call, name, checked, like->outer, rows, like->inner);
+    return so_check_matches(arguments->call, name, checked, like, rows);
 }
 
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,

@@ -43,7 +43,11 @@ scatterops_status so_check_shape(so_call *call, const char *name, const scattero
 /* Checks a count that is called `name`: from `least` to SCATTEROPS_MAX_LENGTH. */
 scatterops_status so_check_count(so_call *call, const char *name, int64_t count, int64_t least);
 
-/* Checks an array that has the dtype and shape of `like`, except that it has `rows` rows. */
+/* Checks that an array has the dtype and the shape of `like`, but for its number of rows. */
+scatterops_status so_check_matches(so_call *call, const char *name, const scatterops_array *array,
+                                   const scatterops_array *like, int64_t rows);
+
+/* so_check_array, and then so_check_matches. */
 scatterops_status so_check_like(so_arguments *arguments, const char *name, so_access access,
                                 const scatterops_array *given, const scatterops_array *like,
                                 int64_t rows, scatterops_array *checked);

@@ -140,8 +140,9 @@ static scatterops_status gather_scatter(const scatterops_context *context,
     so_scatter_job job = {.options = options};
     SO_TRY(so_begin_checks(&arguments, &call, context, "gather_scatter"));
     SO_TRY(check_edges(&arguments, "edges", given, &edges));
+    SO_TRY(so_check_array(&arguments, "out", SO_WRITE, out, &job.out));
     SO_TRY(check_sources(&arguments, "x", x, &job.src));
-    SO_TRY(so_check_like(&arguments, "out", SO_WRITE, out, &job.src, edges.groups->size, &job.out));
+    SO_TRY(so_check_matches(&call, "out", &job.out, &job.src, edges.groups->size));
     SO_TRY(so_check_options(&arguments, &job));
     SO_REQUIRE(&call,
                options->reduce != SCATTEROPS_PROD && options->reduce != SCATTEROPS_ASSIGN &&

@@ -1,53 +1,23 @@
 /* Message passing and the statistics, each checked by a plain loop. */
 #include <math.h>
 
-#include "harness.h"
-
-enum { NODES = 9, HEADS = 2, WIDTH = 12, HEAD_WIDTH = WIDTH / HEADS };
-
-static scatterops_array numbers(int64_t rows, int64_t inner) {
-    const scatterops_array array = guarded_array(SCATTEROPS_FLOAT32, 1, rows, inner);
-    for (int64_t at = 0; at < rows * inner; ++at)
-        ((float *)array.data)[at] = (float)(draw(7) - 3);
-    return array;
-}
-
-static float at(const scatterops_array *array, int64_t row, int64_t column) {
-    return ((const float *)array->data)[row * array->inner + column];
-}
-
-static scatterops_index make_ends(int64_t length) {
-    int32_t *ids = guarded_vector(SCATTEROPS_INT32, length);
-    for (int64_t edge = 0; edge < length; ++edge)
-        ids[edge] = (int32_t)draw(NODES + 1) - 1;
-    return (scatterops_index){sizeof(scatterops_index), length,     NODES, ids,
-                              SCATTEROPS_INT32,         .stride = 1};
-}
-
-static scatterops_edges make_side(int64_t length) {
-    scatterops_edges side = {sizeof side, guarded_vector(SCATTEROPS_INT32, length),
-                             make_ends(length)};
-    side.groups.sorted_ids = guarded_vector(SCATTEROPS_INT32, length);
-    side.groups.order = guarded_vector(SCATTEROPS_INT32, length);
-    side.groups.offsets = guarded_vector(SCATTEROPS_INT32, NODES + 1);
-    return side;
-}
+#include "graphs.h"
 
 static void test_messages(int64_t length) {
     const scatterops_index src = make_ends(length);
     const scatterops_index dst = make_ends(length);
-    const scatterops_edges by_src = make_side(length);
-    const scatterops_edges by_dst = make_side(length);
+    const scatterops_edges by_src = make_edges(length);
+    const scatterops_edges by_dst = make_edges(length);
     const scatterops_array x = numbers(NODES, WIDTH);
-    const scatterops_array own = numbers(NODES, WIDTH);
+    const scatterops_array at_dst = numbers(NODES, WIDTH);
     const scatterops_array out = numbers(NODES, WIDTH);
     const scatterops_array dots = numbers(length, HEADS);
     scatterops_array weight = numbers(length, HEADS);
-    scatterops_scatter_options options = {
-        sizeof options, SCATTEROPS_SUM, SCATTEROPS_FILL, 1, NULL, NULL};
+    scatterops_scatter_options options = {sizeof options, SCATTEROPS_SUM, SCATTEROPS_FILL,
+                                          .deterministic = 1};
     EXPECT(RUN(group_edges, &by_src, &by_dst, &src, &dst) == SCATTEROPS_OK);
     EXPECT(RUN(gather_scatter, &out, &x, &by_dst, &weight, &options) == SCATTEROPS_OK);
-    EXPECT(RUN(edge_dots, &dots, &own, &x, &by_dst) == SCATTEROPS_OK);
+    EXPECT(RUN(edge_dots, &dots, &at_dst, &x, &by_dst) == SCATTEROPS_OK);
     float sums[NODES][WIDTH] = {{0}};
     for (int64_t edge = 0; edge < length; ++edge) {
         const int32_t from = ((const int32_t *)src.ids)[edge];
@@ -55,7 +25,7 @@ static void test_messages(int64_t length) {
         float products[HEADS] = {0};
         for (int column = 0; from >= 0 && to >= 0 && column < WIDTH; ++column) {
             sums[to][column] += at(&weight, edge, column / HEAD_WIDTH) * at(&x, from, column);
-            products[column / HEAD_WIDTH] += at(&own, to, column) * at(&x, from, column);
+            products[column / HEAD_WIDTH] += at(&at_dst, to, column) * at(&x, from, column);
         }
         EXPECT(at(&dots, edge, 0) == products[0] && at(&dots, edge, 1) == products[1]);
     }

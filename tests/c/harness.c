@@ -120,6 +120,9 @@ int main(void) {
     test_histograms();
     test_pairs();
     test_edges();
+#ifndef RELEASE_0_1
+    test_gradients();
+#endif
     end_tests();
     return 0;
 }

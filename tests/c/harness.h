@@ -1,5 +1,6 @@
 /* Guarded buffers, and calls with exactly the workspace that they ask for. Built with WITH_CUDA,
- * the tests run on device 0, in managed memory. */
+ * the tests run on device 0, in managed memory. Built with RELEASE_0_1, they use only what that
+ * release's header declares. */
 #ifndef HARNESS_H
 #define HARNESS_H
 
@@ -50,5 +51,6 @@ void test_indexing(void);
 void test_histograms(void);
 void test_pairs(void);
 void test_edges(void);
+void test_gradients(void);
 
 #endif

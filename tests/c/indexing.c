@@ -43,8 +43,7 @@ static void test_call(int64_t each, int64_t inner, bool by_elements, int32_t red
     const scatterops_array out = numbers(CELLS, inner);
     const scatterops_array src = numbers(length, inner);
     const scatterops_array ids = numbers(length, 1);
-    const scatterops_scatter_options options = {sizeof options, reduce, SCATTEROPS_UPDATE, 0,
-                                                NULL,           NULL};
+    const scatterops_scatter_options options = {sizeof options, reduce, .mode = SCATTEROPS_UPDATE};
     int32_t *want = data.data;
     int32_t *updates = src.data;
     EXPECT(RUN(scatter_nd, &out, &data, &src, &tuples, &options) == SCATTEROPS_OK);
@@ -69,8 +68,8 @@ static void test_call(int64_t each, int64_t inner, bool by_elements, int32_t red
         scatterops_array data = numbers(CELLS, 1);                                                 \
         scatterops_array out = numbers(CELLS, 1);                                                  \
         scatterops_array src = numbers(COUNT(rows), 1);                                            \
-        const scatterops_scatter_options options = {                                               \
-            sizeof options, SCATTEROPS_MAX, SCATTEROPS_UPDATE, 0, NULL, NULL};                     \
+        const scatterops_scatter_options options = {sizeof options, SCATTEROPS_MAX,                \
+                                                    .mode = SCATTEROPS_UPDATE};                    \
         (void)(spoil);                                                                             \
         EXPECT_ERROR(RUN(scatter_nd, &out, &data, &src, &tuples, &options), status, text);         \
         release_buffers();                                                                         \

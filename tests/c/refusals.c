@@ -63,6 +63,7 @@ static void test_arguments(void) {
     REFUSED(bad.out.data = bad.src.data, VALUE, "out shares memory with src")
     REFUSED(bad.out.data = bad.index.ids, VALUE, "index shares memory with out")
     REFUSED(bad.index.struct_size = 8, VALUE, "index has struct_size 8")
+    REFUSED(bad.options.struct_size += 64, VALUE, "options has struct_size")
     REFUSED(bad.index.length = INT64_C(1) << 31, VALUE, "index has 2147483648 entries")
     REFUSED(bad.index.size = -1, VALUE, "index has size -1")
     REFUSED(bad.index.dtype = SCATTEROPS_FLOAT32, TYPE, "index is float32")
@@ -109,6 +110,33 @@ static void test_workspace_and_bad_id(void) {
     release_buffers();
 }
 
+#ifndef RELEASE_0_1
+static void *allocate(int32_t device, int64_t bytes, void *calls_left) {
+    EXPECT(device == context.device);
+    return (*(int *)calls_left)-- > 0 ? guarded(bytes, 1) : NULL;
+}
+
+static void test_allocator(void) {
+    call good = good_call();
+    good.options.deterministic = 1; /* which needs workspace */
+    const float *out = good.out.data;
+    int calls_left = 0;
+    scatterops_context own = context;
+    own.workspace = NULL;
+    own.allocate = allocate;
+    own.allocator = &calls_left;
+    EXPECT_ERROR(scatterops_scatter(&own, &good.out, &good.src, &good.index, &good.options),
+                 WORKSPACE, "but needs");
+    EXPECT(out[0] == 7 && out[1] == 7);
+    calls_left = 1;
+    take_workspace(SCATTEROPS_OK);
+    EXPECT(finish(scatterops_scatter(&own, &good.out, &good.src, &good.index, &good.options)) ==
+           SCATTEROPS_OK);
+    EXPECT(out[0] == 5 && out[1] == 2 && calls_left == 0);
+    release_buffers();
+}
+#endif
+
 static void test_missing_device(void) {
     const call good = good_call();
     scatterops_context elsewhere = context;
@@ -125,4 +153,7 @@ void test_refusals(void) {
     test_arguments();
     test_null_pointers();
     test_workspace_and_bad_id();
+#ifndef RELEASE_0_1
+    test_allocator();
+#endif
 }

@@ -175,9 +175,12 @@ static void test_scatter(shape of, int32_t dtype, int32_t reduce) {
     memcpy(call.old.data, call.out.data,
            (size_t)(of.outer * call.out.outer_stride * bytes_of(dtype)));
     const bool chooses = reduce == SCATTEROPS_MIN || reduce == SCATTEROPS_MAX;
-    call.options =
-        (scatterops_scatter_options){sizeof call.options, reduce,     (int32_t)draw(3),
-                                     (int32_t)draw(2),    &minus_one, chooses ? &call.arg : NULL};
+    call.options = (scatterops_scatter_options){.struct_size = sizeof call.options,
+                                                .reduce = reduce,
+                                                .alpha = &minus_one,
+                                                .arg = chooses ? &call.arg : NULL};
+    call.options.mode = (int32_t)draw(3);
+    call.options.deterministic = (int32_t)draw(2);
     EXPECT(RUN(scatter, &call.out, &call.src, &index, &call.options) == SCATTEROPS_OK);
     for (spot column = {0, 0}; column.outer < of.outer; ++column.outer)
         for (column.inner = 0; column.inner < of.inner; ++column.inner)

@@ -195,6 +195,12 @@ void put_in_order(const scatterops_array *array) {
 
 static int runs;
 static scatterops_status query_status, first_status;
+static void *workspace;
+
+static void *allocate(int32_t device, int64_t bytes, void *allocator) {
+    assert(device == SCATTEROPS_CPU && bytes <= context.workspace_bytes && !allocator);
+    return workspace;
+}
 
 void begin_runs(scatterops_status of_query) {
     query_status = of_query;
@@ -204,7 +210,7 @@ void begin_runs(scatterops_status of_query) {
         context.workspace_bytes = 0;
     assert(context.workspace_bytes >= 0);
     imaginary |= context.workspace_bytes > MAX_WORKSPACE;
-    context.workspace = imaginary ? NULL : (char *)scratch((size_t)context.workspace_bytes + 1) + 1;
+    workspace = imaginary ? NULL : (char *)scratch((size_t)context.workspace_bytes + 1) + 1;
 }
 
 bool next_run(void) {
@@ -214,9 +220,11 @@ bool next_run(void) {
         if (block->before)
             memcpy(runs ? block->memory : block->before, runs ? block->before : block->memory,
                    block->bytes);
-    memset(context.workspace, runs ? 0xa5 : 0, (size_t)context.workspace_bytes);
+    memset(workspace, runs ? 0xa5 : 0, (size_t)context.workspace_bytes);
     context.parallel_for = runs && !damaged ? on_two_threads : NULL;
     context.threads = runs ? 3 : 1;
+    context.workspace = runs ? NULL : workspace;
+    context.allocate = runs ? allocate : NULL;
     return true;
 }
 

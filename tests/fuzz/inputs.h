@@ -42,7 +42,8 @@ void put_in_order(const scatterops_array *array);
 void *scratch(size_t bytes);
 
 /* Calls the query, and then the operation twice: on one thread, and on two with other
- * contents in its workspace. Both must end alike, and a refusal must change nothing. */
+ * contents in its workspace, which then comes from the allocator. Both must end alike, and a
+ * refusal must change nothing. */
 #define RUN(name, ...)                                                                             \
     do {                                                                                           \
         begin_runs(                                                                                \

@@ -3,10 +3,11 @@
 
 enum { FLOAT32 = SCATTEROPS_FLOAT32, INT32 = SCATTEROPS_INT32, INT64 = SCATTEROPS_INT64 };
 
-/* A struct that starts with its size, and lasts as long as the input does. */
+/* A struct that starts with its size, and lasts as long as the input does. Now and then it claims
+ * to lack its last field, as that of an earlier release may. */
 #define NEW(type, name)                                                                            \
     type *const name = scratch(sizeof(type));                                                      \
-    (name)->struct_size = (size_t)mostly(sizeof(type))
+    (name)->struct_size = (size_t)mostly((int64_t)sizeof(type) - (pick(64) == 63 ? 8 : 0))
 
 /* What most operations draw first. */
 typedef struct shape {
@@ -112,6 +113,7 @@ static scatterops_scatter_options *any_options(shape of) {
     options->deterministic = pick(2);
     options->alpha = any_alpha(of.dtype);
     options->arg = pick(4) == 3 ? any_array(INT64, of.outer, of.size, of.inner, 0) : NULL;
+    options->counts = pick(8) == 7 ? vector(INT32, of.size, of.length) : NULL;
     return options;
 }
 
@@ -140,7 +142,10 @@ static void scatter(shape of) {
     const scatterops_array *src = rows_of(of, of.length);
     of.dtype = src->dtype;
     const scatterops_scatter_options *options = any_options(of);
-    RUN(scatter, out, src, index, options);
+    if (pick(4) < 3)
+        RUN(scatter, out, src, index, options);
+    else
+        RUN(scatter_backward, src, out, index, options);
 }
 
 static void rank(shape of) {
@@ -167,15 +172,22 @@ static void messages(shape of) {
     const scatterops_index *dst = plain_index(of, false);
     RUN(group_edges, by_src, by_dst, src, dst);
     damaged = !succeeded;
-    const scatterops_array *own = rows_of(of, of.size);
+    const scatterops_array *at_dst = rows_of(of, of.size);
     const scatterops_array *x = rows_of(of, sources.size);
     const scatterops_array *weight = any_array(pick(6), 1, of.length, pick(4), 5);
     const scatterops_scatter_options *options = any_options(of);
-    const int choice = pick(3);
-    if (choice)
-        RUN(gather_scatter, own, x, by_dst, choice == 1 ? weight : NULL, options);
+    const int choice = pick(4);
+    if (choice == 3) {
+        const scatterops_array *to_x = pick(4) ? rows_of(of, sources.size) : NULL;
+        const scatterops_array *to_weight =
+            pick(2) ? any_array(weight->dtype, 1, of.length, weight->inner, 5) : NULL;
+        const scatterops_array *given = pick(2) ? weight : NULL;
+        RUN(gather_scatter_backward, to_x, to_weight, at_dst, x, given, by_src, by_dst,
+            options->reduce);
+    } else if (choice)
+        RUN(gather_scatter, at_dst, x, by_dst, choice == 1 ? weight : NULL, options);
     else
-        RUN(edge_dots, weight, own, x, by_dst);
+        RUN(edge_dots, weight, at_dst, x, by_dst);
 }
 
 static void statistics(shape of) {

@@ -55,8 +55,8 @@ OPERATORS = sorted(
     name.removeprefix("scatterops::")
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("scatterops::")
-    and name != "scatterops::gather_winners"  # see test_stored.py
 )
+OPERATORS.remove("gather_winners")  # only stored programs name it
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -112,6 +112,18 @@ def test_half_gradients_of_a_large_group(device):
     assert table.grad.item() == 4096
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_gradient_of_a_mean_over_edges_is_rounded_once(dtype, device):
+    """One source has an edge to each target, and the targets have 3, 7, 11 and 13 edges."""
+    degrees = torch.tensor([3, 7, 11, 13], device=device)
+    targets = torch.arange(4, device=device).repeat_interleave(degrees)
+    edges = scatterops.Edges(scatterops.group_rank(targets), targets, (13, 4))
+    x = torch.zeros(13, 64, dtype=dtype, device=device, requires_grad=True)
+    grad = torch.randn(4, 64, device=device).to(dtype)
+    scatterops.gather_scatter(x, edges, "mean").backward(grad)
+    assert_same(x.grad[0], (grad.double() / degrees[:, None]).sum(0).to(dtype))
+
+
 @pytest.mark.parametrize("dtype", [torch.cfloat, torch.float8_e4m3fn])
 def test_copies_of_other_float_types(dtype, device):
     ids = torch.tensor([1, 1, -1], device=device)

@@ -40,6 +40,20 @@ def heads(device):
     return with_gradient(attend, torch.randn(2000, 2).to(device))
 
 
+def means(device):
+    """Their gradients need the counts, which each path finds in its own way."""
+    ids = Case("", 3000, 200, spread="masked").ids(device)
+    return [
+        with_gradient(
+            partial(scatterops.scatter, dim_size=200, reduce="mean", deterministic=deterministic),
+            torch.randn(3000, width).to(device),
+            ids,
+        )
+        for width in (1, 3, 16)
+        for deterministic in (False, True)
+    ]
+
+
 def many_sums(device):
     cases = [
         Case("", 20_000, 20_000, (32,)),
@@ -84,6 +98,7 @@ CALLS = {
         for call in (
             by_offsets,
             heads,
+            means,
             many_sums,
             many_ranks,
             crowded_voxels,

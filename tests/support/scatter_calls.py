@@ -1,4 +1,4 @@
-"""A table of calls in torch_scatter's API, and their results by loops over each vector and group."""
+"""A table of calls in torch_scatter's API, and their results by plain loops."""
 
 import itertools
 from dataclasses import dataclass

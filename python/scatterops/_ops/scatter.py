@@ -196,7 +196,8 @@ def scatter_op(
         outer, rows, inner = structs.split_shape(shape, dim)
         _src, source = structs.array(src, outer, rows, inner)
         written, target = structs.array(out, outer, size, inner)
-        if in_place and (_src is not src or written is not out or _ids is not index):
+        sees_all = _src is src and written is out  # or else C is given a copy
+        if in_place and (not sees_all or torch_private.share_storage(out, ids_of(index))):
             checks.no_overlap(label, "out", out, src=src, index=index)
     if deterministic is None:
         deterministic = type(index) is CSR or torch_private.deterministic_algorithms_enabled()

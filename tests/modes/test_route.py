@@ -1,0 +1,117 @@
+"""The eager route: at most one autograd node, and one C call in each direction."""
+
+import sys
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.profiler import ProfilerActivity, profile
+from torch.testing import assert_close
+
+import scatterops
+from models import each_model, inputs, with_gradient
+from scatterops import Edges, Groups, gather, gather_scatter, reference, scatter, scatter_softmax
+from scatterops._capi import ffi
+from scatterops._runtime import ffi as calls
+from scatterops._runtime import structs
+
+# Each takes rows that require a gradient, their ids, and those as a Groups and as an Edges.
+STEPS = {
+    "gather": lambda x, ids, groups, edges: gather(x, ids, alpha=2),
+    "sum": lambda x, ids, groups, edges: scatter(x, ids, 0, len(x)),
+    "mean": lambda x, ids, groups, edges: scatter(x, ids, 0, len(x), "mean"),
+    "mean by groups": lambda x, ids, groups, edges: scatter(x, groups, reduce="mean"),
+    "max": lambda x, ids, groups, edges: scatter(x, ids, 0, len(x), "max"),
+    "assign": lambda x, ids, groups, edges: scatter(x, ids, 0, len(x), "assign"),
+    "softmax": lambda x, ids, groups, edges: scatter_softmax(x, groups),
+    "messages": lambda x, ids, groups, edges: gather_scatter(x, edges, "mean", weight=x),
+}
+
+
+def work_of(function):
+    """Its result, the number of C calls that it makes, and the operators that it dispatches."""
+    count = 0
+
+    def on_event(frame, event, _):
+        nonlocal count
+        count += event == "call" and frame.f_code is calls.call.__code__
+
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        sys.setprofile(on_event)
+        try:
+            result = function()
+        finally:
+            sys.setprofile(None)
+    names = {event.name for event in trace.events()}
+    return result, count, {name for name in names if name.startswith(("aten::", "scatterops::"))}
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+@pytest.mark.parametrize("default_device", [None, "meta"])
+def test_one_node_and_one_c_call_each_way(step, default_device, device):
+    x, ids, _ = inputs(device)
+    plans, x = (Groups(ids, len(x)), Edges(ids.flip(0), ids, len(x))), x.requires_grad_()
+    torch.set_default_device(default_device)
+    try:
+        result, *forward = work_of(lambda: step(x, ids, *plans))
+    finally:
+        torch.set_default_device(None)
+    assert forward == [1, set()]
+    assert {node.variable for node, _ in result.grad_fn.next_functions if node} == {x}
+    grad = torch.ones_like(result)
+    with torch.autograd.set_multithreading_enabled(False):
+        _, count, operators = work_of(lambda: torch.autograd.grad(result, x, grad))
+    assert count == 1
+    assert operators <= {"aten::add_", "aten::add"}  # of the two gradients, where x is used twice
+
+
+@each_model
+def test_the_default_device_changes_nothing(model, device):
+    arguments = inputs(device)
+    wanted = with_gradient(lambda *given: model(reference, *given), *arguments)
+    with torch.device(device):
+        assert_close(with_gradient(lambda *given: model(scatterops, *given), *arguments), wanted)
+
+
+def test_the_default_device_outlasts_an_error():
+    with torch.device("meta"):
+        with pytest.raises(TypeError, match="needs to be a tensor"):
+            gather(None, None)
+        assert torch.empty(1).is_meta
+
+
+def test_another_function_mode_sees_the_operator(device):
+    seen = []
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    src, ids, size = inputs(device)
+    with torch.device(device), Recording():
+        scatter(src, ids, 0, size)
+    assert torch.ops.scatterops.scatter.default in seen
+
+
+def test_a_failed_allocation_of_workspace_is_raised(monkeypatch, device):
+    def refuse(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    src, ids, size = inputs(device)
+    with monkeypatch.context() as patched:
+        patched.setattr(calls, "empty_strided", refuse)
+        with pytest.raises(torch.OutOfMemoryError, match="no room"):
+            scatter(src, ids, 0, size, "max", deterministic=True)
+    assert_close(scatter(src, ids, 0, size, "max"), reference.scatter(src, ids, 0, size, "max"))
+
+
+@pytest.mark.parametrize("name", ["array", "index", "scalar", "scatter_options", "key_options"])
+def test_packed_structs_have_the_layout_of_c(name):
+    name = f"scatterops_{name}"
+    fields = [field for field, _ in ffi.typeof(name).fields if field != "struct_size"]
+    packed = structs.packer(name)(*range(1, len(fields) + 1))
+    struct = ffi.from_buffer(f"{name} *", packed)
+    assert len(packed) == getattr(struct, "struct_size", len(packed)) == ffi.sizeof(name)
+    read = [int(ffi.cast("int64_t", getattr(struct, field))) for field in fields]
+    assert read == list(range(1, len(fields) + 1))
