@@ -100,9 +100,10 @@ PANELS = [
 
 def make_batch(inputs: Inputs, length: int, width: int, spread: str) -> Batch:
     index = inputs.ids(length, length // ENTRIES_PER_GROUP, spread)
-    # No column repeats a value, as PyTorch shares the gradient of a tied maximum.
+    # No column repeats a value or holds a 0, as PyTorch shares the gradient of a tied maximum.
     order = torch.randperm(len(index), device=inputs.device)[:, None]
-    rows = (order + 7919 * torch.arange(width, device=inputs.device)) % len(index) / len(index)
+    ranks = (order + 7919 * torch.arange(width, device=inputs.device)) % len(index)
+    rows = (ranks + 1) / len(index)
     return Batch(rows, inputs.values(length // ENTRIES_PER_GROUP, width), index)
 
 

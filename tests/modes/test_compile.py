@@ -54,7 +54,7 @@ class Recording(TorchDispatchMode):
 OPERATORS = sorted(
     name.removeprefix("scatterops::")
     for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("scatterops::")
+    if name.startswith("scatterops::") and "compat_" not in name
 )
 OPERATORS.remove("gather_winners")  # only stored programs name it
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from scatterops._capi import lib
 from scatterops._ops import groups, public
@@ -25,8 +26,8 @@ from scatterops._ops.scatter import (
 from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.autograd import NO_GRADS, dense, primal, save, widened
 from scatterops._runtime.dispatch import operator
-from scatterops._runtime.ffi import NO_FAULTS, call
-from scatterops._runtime.index import CSR
+from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
+from scatterops._runtime.index import CSR, check_buffers
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
@@ -57,6 +58,10 @@ class Graph(NamedTuple):
     def offsets(self) -> Tensor:
         return self.by_dst.offsets
 
+    def check(self) -> None:
+        check_buffers(*self.by_src, self.by_dst.ids)
+        check_buffers(*self.by_dst)
+
     def reversed(self) -> "Graph":
         return Graph(self.by_dst, self.by_src)
 
@@ -79,6 +84,7 @@ class Edges:
     __module__ = "scatterops"  # the name that pickles store
     # The tensors of `_graph`. Exported programs store this attribute's name, and need it flat.
     _sides: tuple[Tensor, ...]
+    _checked: Graph | None = None
 
     @public
     def __init__(self, src_index: Tensor, dst_index: Tensor, size: int | Sequence[int]) -> None:
@@ -103,17 +109,25 @@ class Edges:
 
     @property
     def _graph(self) -> Graph:
-        return _graph_of(self._sides)
+        if is_dynamo_compiling() or self._checked is None:
+            return groups.checked_once(self, _graph_of(self._sides))
+        return self._checked
 
     @property
     def src(self) -> Groups:
         """The edges, grouped by source."""
-        return Groups._of(_csr(self._graph.by_src))
+        return self._groups(self._graph.by_src)
 
     @property
     def dst(self) -> Groups:
         """The edges, grouped by target."""
-        return Groups._of(_csr(self._graph.by_dst))
+        return self._groups(self._graph.by_dst)
+
+    def _groups(self, edges: Adjacency) -> Groups:
+        by_end = Groups._of((edges.ids, edges.offsets, edges.sorted_ids, edges.order))
+        if not is_dynamo_compiling() and self._checked is not None:
+            by_end._checked = CSR(*by_end._parts)
+        return by_end
 
     @property
     def size(self) -> tuple[int, int]:
@@ -138,10 +152,7 @@ class Edges:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._sides = groups.load_buffers("Edges", state, _FORMAT, _BUFFER_NAMES, _is_valid_state)
-
-
-def _csr(edges: Adjacency) -> CSR:
-    return CSR(edges.ids, edges.offsets, edges.sorted_ids, edges.order)
+        self._checked = None
 
 
 def _is_valid_state(*buffers: Any) -> bool:
@@ -196,8 +207,7 @@ _pack_edges = structs.packer("scatterops_edges")
 
 
 def _edges_struct(edges: Adjacency) -> bytes:
-    _, length, index = structs.index(edges, edges.offsets.numel() - 1)  # type: ignore[arg-type]
-    return _pack_edges(structs.buffer(edges.neighbours, length), index)
+    return _pack_edges(edges.neighbours.data_ptr(), structs.grouped_index(edges)[1])
 
 
 @operator(
@@ -205,14 +215,12 @@ def _edges_struct(edges: Adjacency) -> bytes:
     f"({', '.join(['Tensor'] * len(_BUFFER_NAMES))})"
 )
 def _group_edges_op(src: Tensor, dst: Tensor, sources: int, targets: int) -> tuple[Tensor, ...]:
-    edges = (src.shape[0],)
-    shapes = [(edges, (nodes + 1,), edges, edges, edges) for nodes in (sources, targets)]
-    buffers = groups.new_buffers(src, *shapes[0], *shapes[1])
+    edges = src.shape[0]
+    lengths = [(edges, nodes + 1, edges, edges, edges) for nodes in (sources, targets)]
+    buffers = groups.new_buffers(src, *lengths[0], *lengths[1])
     if not is_fake(src):
-        (_src, _, starts), (_dst, _, ends) = (
-            structs.index(src, sources),
-            structs.index(dst, targets),
-        )
+        _src, _, starts = structs.index(src, sources)
+        _dst, _, ends = structs.index(dst, targets)
         by_src, by_dst = map(_edges_struct, _graph_of(buffers))
         call(lib.scatterops_group_edges, "Edges", src.get_device(), by_src, by_dst, starts, ends)
     return buffers
@@ -223,15 +231,13 @@ def _spmm_op(
     x: Tensor, weight: Tensor | None, reduce: str, label: str, graph: Graph, *, arg: Any = None
 ) -> Tensor:
     """A sparse-dense matrix product. `arg` receives the winning edges of a min or max."""
-    device, edges = x.get_device(), graph.by_dst
+    edges = graph.by_dst
     if is_fake(x):
         return x.new_empty(edges.nodes, *x.shape[1:])
-    _x, source, out, target = structs.source_and_result(x, x.shape, 0, edges.nodes, device)
     (_weight, weights), (_, winners) = structs.array_along(weight), structs.array_along(arg)
     options = pack_options(REDUCTIONS[reduce], FILL, True, 0, structs.address_of(winners), 0)
-    arguments = target, source, _edges_struct(edges), weights, options
-    call(lib.scatterops_gather_scatter, label, device, *arguments)
-    return out
+    arguments = _edges_struct(edges), weights, options
+    return call_with_result(lib.scatterops_gather_scatter, label, x, 0, edges.nodes, *arguments)
 
 
 @operator(f"gather_scatter_with_arg({_SPMM}) -> (Tensor, Tensor)")
@@ -292,7 +298,7 @@ class _Sum(Function):
             return NO_GRADS
         (x, weight), (_, for_x, for_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
         x = x if for_weight else None
-        return None, *_backward_op(dense(grad), x, weight, ctx.reduce, for_x, ctx.graph), *NO_GRADS
+        return None, *_backward_op(grad, x, weight, ctx.reduce, for_x, ctx.graph), *NO_GRADS
 
     @staticmethod
     def jvp(ctx: Any, _: None, of_x: Tensor | None, of_weight: Tensor | None, *__: Any) -> Any:

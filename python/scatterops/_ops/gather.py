@@ -12,7 +12,7 @@ from scatterops._ops.scatter import Reduction, scatter_op
 from scatterops._runtime import batching, checks, structs
 from scatterops._runtime.autograd import dense, save_with_index, saved_with_index
 from scatterops._runtime.dispatch import needs_dispatcher, operator
-from scatterops._runtime.ffi import NO_FAULTS, call
+from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
 from scatterops._runtime.index import INDEX, Index, ids_of
 from scatterops._runtime.torch_private import Function, is_fake
 
@@ -79,16 +79,15 @@ def gather_op(
 ) -> Tensor:
     if is_fake(src):
         return src.new_empty(structs.resized(src, dim, ids_of(index).shape[0]))
-    device, shape, scale = src.get_device(), src.shape, structs.scalar(alpha, factor)
-    _ids, length, entries = structs.index(index, shape[dim])
+    _ids, length, entries = structs.index(index, src.shape[dim])
+    scale = structs.scalar(alpha, factor)
     if out is None:
-        _src, source, result, target = structs.source_and_result(src, shape, dim, length, device)
-    else:
-        outer, size, inner = structs.split_shape(shape, dim)
-        _src, source = structs.array(src, outer, size, inner)
-        result, target = structs.array(out, outer, length, inner)
-    call(lib.scatterops_gather, label, device, target, source, entries, scale)
-    return result if out is None else structs.finish_write(out, result)
+        return call_with_result(lib.scatterops_gather, label, src, dim, length, entries, scale)
+    outer, size, inner = structs.split_shape(src.shape, dim)
+    _src, source = structs.array(src, outer, size, inner)
+    written, target = structs.array(out, outer, length, inner)
+    call(lib.scatterops_gather, label, src.get_device(), target, source, entries, scale)
+    return structs.finish_write(out, written)
 
 
 @gather_op.derivative
@@ -104,11 +103,11 @@ class _Gather(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (index,), grad = saved_with_index(ctx), dense(grad)
+        (index,) = saved_with_index(ctx)
         if grad.dtype in structs.NUMBER_TYPES:
             total = scatter_op(grad, None, ctx.sum, index)
         elif grad.is_complex():
-            pairs = torch.view_as_real(grad.resolve_conj())
+            pairs = torch.view_as_real(dense(grad).resolve_conj())
             total = torch.view_as_complex(scatter_op(pairs, None, ctx.sum, index))
         else:  # float8
             total = scatter_op(grad.float(), None, ctx.sum, index).to(grad.dtype)

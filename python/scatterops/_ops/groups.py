@@ -1,21 +1,23 @@
 """`Groups`, an index that is sorted once and reused, and `group_rank`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._runtime import checks, structs, torch_private
-from scatterops._runtime.dispatch import operator
+from scatterops._runtime.dispatch import needs_dispatcher, operator
 from scatterops._runtime.ffi import call
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import new_tensor
-from scatterops._runtime.torch_private import is_fake
+from scatterops._runtime.torch_private import empty_strided, is_fake
 
+Record = TypeVar("Record")
 Buffers = tuple[Any, ...]  # tensors, of which some may be None
 
 _FORMAT = 1  # of the pickled state
@@ -33,6 +35,7 @@ class Groups:
     # The fields of `_csr`. Exported programs store this attribute's name, and need a plain tuple.
     _parts: Buffers
     _keys: Tensor | None
+    _checked: CSR | None = None
 
     @public
     def __init__(self, index: Tensor, size: int | None = None) -> None:
@@ -95,7 +98,9 @@ class Groups:
 
     @property
     def _csr(self) -> CSR:
-        return CSR(*self._parts)
+        if is_dynamo_compiling() or self._checked is None:
+            return checked_once(self, CSR(*self._parts))
+        return self._checked
 
     @property
     def size(self) -> int:
@@ -164,7 +169,7 @@ class Groups:
     def __setstate__(self, state: dict[str, Any]) -> None:
         names = (*CSR._fields, "keys")
         *parts, self._keys = load_buffers("Groups", state, _FORMAT, names, _is_valid_state)
-        self._parts = (*parts,)
+        self._parts, self._checked = (*parts,), None
 
 
 @public
@@ -231,14 +236,25 @@ def _ids_and_size(name: str, index: Tensor, size: int | None) -> tuple[Tensor, i
 
 def _trainable(make: Callable[[], list[Any]]) -> Buffers:
     """Makes buffers outside inference mode, or a later training step could not save them."""
-    if torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled():
+    if is_dynamo_compiling() or not torch.is_inference_mode_enabled():
         return tuple(make())
     with torch.inference_mode(False):
         return tuple(make())
 
 
-def new_buffers(like: Tensor, *shapes: tuple[int, ...]) -> Buffers:
-    return _trainable(lambda: [new_tensor(like, shape, torch.int32) for shape in shapes])
+def checked_once(owner: Any, record: Record) -> Record:
+    """Checks a record of buffers that will go straight to C, and keeps it as `owner._checked`."""
+    if not needs_dispatcher(record.offsets):  # type: ignore[attr-defined]
+        record.check()  # type: ignore[attr-defined]
+        owner._checked = record
+    return record
+
+
+def new_buffers(like: Tensor, *lengths: int) -> Buffers:
+    if is_fake(like) or torch.is_inference_mode_enabled():
+        return _trainable(lambda: [like.new_empty(one, dtype=torch.int32) for one in lengths])
+    device = like.get_device()
+    return tuple([empty_strided((one,), (1,), torch.int32, device) for one in lengths])
 
 
 def move_buffers(buffers: Buffers, device: torch.device | str | int, non_blocking: bool) -> Buffers:
@@ -292,20 +308,20 @@ def _is_valid_state(ids: Any, offsets: Any, sorted_ids: Any, order: Any, keys: A
 @operator("group(Tensor ids, SymInt size) -> (Tensor, Tensor, Tensor, Tensor)")
 def _group_op(ids: Tensor, size: int) -> Buffers:
     length = ids.shape[0]
-    buffers = new_buffers(ids, (length,), (size + 1,), (length,), (length,))
+    buffers = new_buffers(ids, length, size + 1, length, length)
     return _fill_csr(buffers, lib.scatterops_group, "Groups", ids, size)
 
 
 @operator("group_sorted(Tensor ids, SymInt size) -> (Tensor, Tensor)")
 def _group_sorted_op(ids: Tensor, size: int) -> Buffers:
-    buffers = new_buffers(ids, (ids.shape[0],), (size + 1,))
+    buffers = new_buffers(ids, ids.shape[0], size + 1)
     return _fill_csr(buffers, lib.scatterops_group_sorted, "Groups.from_sorted", ids, size)
 
 
 def _fill_csr(buffers: Buffers, function: Any, label: str, ids: Tensor, size: int) -> Buffers:
     if not is_fake(ids):
-        (_, _, groups), (_ids, _, plain) = (
-            structs.index(CSR(*buffers), size),
+        (_, groups), (_ids, _, plain) = (
+            structs.grouped_index(CSR(*buffers)),
             structs.index(ids, size),
         )
         call(function, label, ids.get_device(), groups, plain)
@@ -314,9 +330,10 @@ def _fill_csr(buffers: Buffers, function: Any, label: str, ids: Tensor, size: in
 
 @operator("group_offsets(Tensor offsets, SymInt length) -> (Tensor, Tensor)")
 def _group_offsets_op(offsets: Tensor, length: int) -> Buffers:
-    buffers = new_buffers(offsets, (length, 0), (offsets.shape[0],))
+    shapes = (length, 0), offsets.shape
+    buffers = _trainable(lambda: [offsets.new_empty(one, dtype=torch.int32) for one in shapes])
     if not is_fake(offsets):
-        _, _, groups = structs.index(CSR(*buffers), offsets.numel() - 1)
+        _, groups = structs.grouped_index(CSR(*buffers))
         (_offsets, given), device = structs.array_along(offsets), offsets.get_device()
         call(lib.scatterops_group_offsets, "Groups.from_offsets", device, groups, given)
     return buffers

@@ -12,7 +12,7 @@ from scatterops._ops import public
 from scatterops._ops.groups import Groups, csr_of, index_and_size
 from scatterops._ops.scatter import count_entries
 from scatterops._runtime import checks, structs
-from scatterops._runtime.autograd import NO_GRADS, dense, save_with_index, saved_with_index
+from scatterops._runtime.autograd import NO_GRADS, save_with_index, saved_with_index
 from scatterops._runtime.dispatch import operator
 from scatterops._runtime.ffi import NO_FAULTS, call
 from scatterops._runtime.index import INDEX, Index, ids_of
@@ -114,14 +114,8 @@ def _from_padded_op(padded: Tensor, label: str, index: Index) -> Tensor:
     if not is_fake(padded):
         _padded, source = structs.array_along(padded, 1)
         _ids, _, entries = structs.index(index, padded.shape[0])
-        call(
-            lib.scatterops_from_padded,
-            label,
-            out.get_device(),
-            structs.result(out),
-            source,
-            entries,
-        )
+        target = structs.result(out)
+        call(lib.scatterops_from_padded, label, out.get_device(), target, source, entries)
     return out
 
 
@@ -138,13 +132,12 @@ class _ToPadded(Function):
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return NO_GRADS
-        return None, _from_padded_op(dense(grad), NO_FAULTS, *saved_with_index(ctx)), *NO_GRADS
+        return None, _from_padded_op(grad, NO_FAULTS, *saved_with_index(ctx)), *NO_GRADS
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
-        return to_padded_op(tangent, ctx.size, ctx.capacity, 0, NO_FAULTS, *saved_with_index(ctx))[
-            0
-        ], None
+        (index,) = saved_with_index(ctx)
+        return to_padded_op(tangent, ctx.size, ctx.capacity, 0, NO_FAULTS, index)[0], None
 
 
 @_from_padded_op.derivative
@@ -157,9 +150,7 @@ class _FromPadded(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        padded, _ = to_padded_op(
-            dense(grad), ctx.size, ctx.capacity, 0, NO_FAULTS, *saved_with_index(ctx)
-        )
+        padded, _ = to_padded_op(grad, ctx.size, ctx.capacity, 0, NO_FAULTS, *saved_with_index(ctx))
         return None, padded, *NO_GRADS
 
     @staticmethod

@@ -18,7 +18,7 @@ from scatterops._runtime.autograd import (
     widened,
 )
 from scatterops._runtime.dispatch import composite_operator, operator
-from scatterops._runtime.ffi import NO_FAULTS, call
+from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of, index_of
 from scatterops._runtime.structs import address_of, new_tensor, resized
 from scatterops._runtime.torch_private import Function, is_fake
@@ -185,20 +185,7 @@ def scatter_op(
     dim, size, reduce, with_old, deterministic, alpha, factor, label = reduction
     if is_fake(src):
         return (src if old is None else old).new_empty(resized(src, dim, size))
-    device, shape = src.get_device(), src.shape
     _ids, _, entries = structs.index(index, size)
-    if old is None:
-        mode = FILL
-        _src, source, out, target = structs.source_and_result(src, shape, dim, size, device)
-    else:
-        mode = UPDATE if with_old else REPLACE
-        out = old if in_place else old.clone(memory_format=torch.contiguous_format)
-        outer, rows, inner = structs.split_shape(shape, dim)
-        _src, source = structs.array(src, outer, rows, inner)
-        written, target = structs.array(out, outer, size, inner)
-        sees_all = _src is src and written is out  # or else C is given a copy
-        if in_place and (not sees_all or torch_private.share_storage(out, ids_of(index))):
-            checks.no_overlap(label, "out", out, src=src, index=index)
     if deterministic is None:
         deterministic = type(index) is CSR or torch_private.deterministic_algorithms_enabled()
     alpha_at = arg_at = 0
@@ -207,8 +194,19 @@ def scatter_op(
     if arg is not None:
         arg_at = address_of(_arg := structs.result(arg, dim))
     counts_at = 0 if counts is None else counts.data_ptr()
+    mode = FILL if old is None else UPDATE if with_old else REPLACE
     options = pack_options(REDUCTIONS[reduce], mode, deterministic, alpha_at, arg_at, counts_at)
-    call(lib.scatterops_scatter, label, device, target, source, entries, options)
+    if old is None:
+        return call_with_result(lib.scatterops_scatter, label, src, dim, size, entries, options)
+
+    out = old if in_place else old.clone(memory_format=torch.contiguous_format)
+    outer, rows, inner = structs.split_shape(src.shape, dim)
+    _src, source = structs.array(src, outer, rows, inner)
+    written, target = structs.array(out, outer, size, inner)
+    has_copy = _src is not src or written is not out  # in which C cannot find an overlap
+    if in_place and (has_copy or torch_private.share_storage(out, ids_of(index))):
+        checks.no_overlap(label, "out", out, src=src, index=index)
+    call(lib.scatterops_scatter, label, src.get_device(), target, source, entries, options)
     return structs.finish_write(out, written) if in_place else out
 
 
@@ -242,18 +240,18 @@ def _backward_op(
     by plain ids counts them again unless it is given their `counts`."""
     if is_fake(grad):
         return grad.new_empty(resized(grad, dim, ids_of(index).shape[0]))
-    device, shape = grad.get_device(), grad.shape
-    _ids, length, entries = structs.index(index, shape[dim])
-    _grad, source, out, target = structs.source_and_result(grad, shape, dim, length, device)
+    _ids, length, entries = structs.index(index, grad.shape[dim])
     arg_at = counts_at = 0
     if arg is not None:
         _arg, winners = structs.array_along(arg, dim)
         arg_at = address_of(winners)
     if counts is not None:
-        counts_at = structs.buffer(_counts := counts.contiguous(), shape[dim])
+        if counts.dtype is not torch.int32 or counts.numel() != grad.shape[dim]:
+            raise checks.wrong_shape("scatter_backward", "counts", counts, "an int32 for each row")
+        counts_at = (_counts := counts.contiguous()).data_ptr()
     options = pack_options(REDUCTIONS[reduce], FILL, False, 0, arg_at, counts_at)
-    call(lib.scatterops_scatter_backward, NO_FAULTS, device, target, source, entries, options)
-    return out
+    function = lib.scatterops_scatter_backward
+    return call_with_result(function, NO_FAULTS, grad, dim, length, entries, options)
 
 
 # Programs that were exported with release 0.1 name this form of `scatter_backward`.
@@ -265,11 +263,18 @@ composite_operator(
 # ---- Derivatives ----
 
 
+@_with_arg_op.derivative
+def _apply(run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index) -> Any:
+    _, _, reduce, _, _, alpha, factor, _ = reduction
+    is_plain = old is None and factor is None and alpha == 1 and reduce != "prod"
+    return (_Scatter if is_plain else _ComposedScatter).apply(run, src, old, reduction, index)
+
+
 @scatter_op.derivative
 def _differentiate(run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index) -> Any:
     if reduction.reduce in MIN_MAX:  # the gradient needs the arg
         return _with_arg_op(src, old, reduction, index)[0]
-    return _Scatter.apply(run, src, old, reduction, index)
+    return _apply(run, src, old, reduction, index)
 
 
 def _update_by_copy(src: Tensor, out: Tensor, reduction: Reduction, index: Index) -> None:
@@ -282,61 +287,73 @@ def _update_by_copy(src: Tensor, out: Tensor, reduction: Reduction, index: Index
 _update_op.derivative(lambda _, *arguments: _update_by_copy(*arguments))
 
 
-@_with_arg_op.derivative
 class _Scatter(Function):
-    """For `scatter_with_arg` under min and max, and for `scatter` otherwise."""
+    """Its gradient is one C call. Under min and max, the result comes with its arg."""
 
     @staticmethod
     def forward(
-        ctx: Any, run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index
+        ctx: Any, run: Any, src: Tensor, _: None, reduction: Reduction, index: Index
     ) -> Any:
-        _, size, reduce, _, _, alpha, factor, _ = ctx.reduction = reduction
-        is_composed = old is not None or factor is not None or alpha != 1 or reduce == "prod"
-        ctx.is_composed, arg, counts = is_composed, None, None
-        if reduce in MIN_MAX:
-            result = _, arg = run(src, old, reduction, index)
-            ctx.set_materialize_grads(False)  # or each backward pass would make zeros for arg
-        elif reduce == "mean" and run is scatter_op.kernel and not isinstance(index, CSR):
+        ctx.reduction, reduce, arg, counts = reduction, reduction.reduce, None, None
+        if reduce == "mean" and run is scatter_op.kernel and type(index) is not CSR:
             # In eager mode, keep the counts. An operator has no output for them, and counts again.
-            counts = new_tensor(src, (size,), torch.int32)
-            result = run(src, old, reduction, index, counts=counts)
+            counts = new_tensor(src, (reduction.size,), torch.int32)
+            result = run(src, None, reduction, index, counts=counts)
         else:
-            result = run(src, old, reduction, index)
-        if is_composed:
-            ctx.dtypes = src.dtype, (src if old is None else old).dtype
-            factors = (src, old) if reduce == "prod" else (None, None)
-            # The caller may go on to change its factor, as with a learning rate.
-            save_with_index(ctx, index, arg, None if factor is None else factor.clone(), *factors)
-        else:
-            save_with_index(ctx, index, arg, counts)
+            result = run(src, None, reduction, index)
+        if reduce in MIN_MAX:
+            arg = result[1]
+            ctx.set_materialize_grads(False)  # or each backward pass would make zeros for arg
+        save_with_index(ctx, index, arg, counts)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return NO_GRADS
-        grad, reduction = dense(grad), ctx.reduction
-        if not ctx.is_composed:
-            index, arg, counts = saved_with_index(ctx)
-            to_src = _backward_op(grad, arg, reduction.dim, counts, reduction.reduce, index)
-            return None, to_src, None, None, None
+        (index, arg, counts), reduction = saved_with_index(ctx), ctx.reduction
+        to_src = _backward_op(grad, arg, reduction.dim, counts, reduction.reduce, index)
+        return None, to_src, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
+        index, arg, _ = saved_with_index(ctx)
+        total = _reduce_linearly(tangent, arg, ctx.reduction._replace(label=NO_FAULTS), index)
+        return total if arg is None else (total, None)
+
+
+class _ComposedScatter(Function):
+    """For a product, and for a scatter with old values or a scale factor. See `_Composed`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index
+    ) -> Any:
+        result, reduce, factor = run(src, old, reduction, index), reduction.reduce, reduction.factor
+        ctx.reduction, ctx.dtypes = reduction, (src.dtype, (src if old is None else old).dtype)
+        ctx.set_materialize_grads(False)
+        # The caller may go on to change its factor, as with a learning rate.
+        factor = None if factor is None else factor.clone()
+        inputs = (src, old) if reduce == "prod" else (None, None)
+        save_with_index(ctx, index, result[1] if reduce in MIN_MAX else None, factor, *inputs)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return NO_GRADS
         composed, (_, for_src, for_old, *_) = _Composed(ctx, grad.dim()), ctx.needs_input_grad
-        to_old = composed.through_old(grad) if for_old else None
-        return None, composed.grad_of_src(grad) if for_src else None, to_old, None, None
+        to_src = composed.grad_of_src(dense(grad)) if for_src else None
+        return None, to_src, composed.through_old(dense(grad)) if for_old else None, None, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, of_src: Any, of_old: Any, *__: Any) -> Any:
-        if ctx.is_composed:
-            composed = _Composed(ctx, (of_src if of_old is None else of_old).dim())
-            composed.src, composed.old = primal(composed.src), primal(composed.old)
-            total: Any = 0 if of_src is None else composed.tangent_from_src(of_src)
-            total = (total if of_old is None else total + composed.through_old(of_old)).to(
-                ctx.dtypes[1]
-            )
-        else:
-            index, arg, _ = saved_with_index(ctx)
-            total = _reduce_linearly(of_src, arg, ctx.reduction._replace(label=NO_FAULTS), index)
-        return (total, None) if ctx.reduction.reduce in MIN_MAX else total
+        composed = _Composed(ctx, (of_src if of_old is None else of_old).dim())
+        composed.src, composed.old = primal(composed.src), primal(composed.old)
+        total: Any = 0 if of_src is None else composed.tangent_from_src(of_src)
+        total = total if of_old is None else total + composed.through_old(of_old)
+        total = total.to(ctx.dtypes[1])
+        return total if composed.arg is None else (total, None)
 
 
 @_backward_op.derivative

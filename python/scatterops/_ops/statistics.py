@@ -14,14 +14,13 @@ from scatterops._ops.scatter import gather_rows, reduce_rows
 from scatterops._runtime import batching, checks, structs
 from scatterops._runtime.autograd import (
     NO_GRADS,
-    dense,
     primal,
     save_with_index,
     saved_with_index,
     widened,
 )
 from scatterops._runtime.dispatch import operator
-from scatterops._runtime.ffi import NO_FAULTS, call
+from scatterops._runtime.ffi import NO_FAULTS, call_with_result
 from scatterops._runtime.index import INDEX, Index
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.torch_private import Function, is_fake
@@ -106,13 +105,9 @@ def _forward_op(src: Tensor, statistic: _Statistic, label: str, index: Index) ->
     dim, size, kind, correction = statistic
     if is_fake(src):
         return src.new_empty(src.shape if kind in _SOFTMAXES else structs.resized(src, dim, size))
-    device = src.get_device()
     _ids, length, entries = structs.index(index, size)
-    rows = length if kind in _SOFTMAXES else size
-    _src, source, out, target = structs.source_and_result(src, src.shape, dim, rows, device)
-    options = _pack_options(_KINDS[kind], correction)
-    call(lib.scatterops_statistic, label, device, target, source, entries, options)
-    return out
+    rows, options = length if kind in _SOFTMAXES else size, _pack_options(_KINDS[kind], correction)
+    return call_with_result(lib.scatterops_statistic, label, src, dim, rows, entries, options)
 
 
 @operator(
@@ -127,13 +122,12 @@ def _backward_op(
         return saved.new_empty(saved.shape)
     if kind in _SOFTMAXES:  # C needs the same strides in both
         grad, saved = grad.contiguous(), saved.contiguous()
-    device = saved.get_device()
-    _ids, length, entries = structs.index(index, size)
-    _saved, source, out, target = structs.source_and_result(saved, saved.shape, dim, length, device)
-    _grad, grads = structs.array_along(grad, dim)
-    options = _pack_options(_KINDS[kind], correction)
-    call(lib.scatterops_statistic_backward, label, device, target, grads, source, entries, options)
-    return out
+    (_saved, source), (_ids, length, entries) = (
+        structs.array_along(saved, dim),
+        structs.index(index, size),
+    )
+    arguments = source, entries, _pack_options(_KINDS[kind], correction)
+    return call_with_result(lib.scatterops_statistic_backward, label, grad, dim, length, *arguments)
 
 
 # ---- Derivatives ----
@@ -152,7 +146,7 @@ class _Forward(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         index, saved = saved_with_index(ctx)
-        return None, _backward_op(dense(grad), saved, ctx.statistic, NO_FAULTS, index), *NO_GRADS
+        return None, _backward_op(grad, saved, ctx.statistic, NO_FAULTS, index), *NO_GRADS
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:

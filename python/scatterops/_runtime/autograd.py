@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from scatterops._runtime.index import Index, index_of, tensors_of
+from scatterops._runtime.index import CSR, Index
 
 # Ends the result of a `backward`, for the remaining arguments. PyTorch ignores surplus Nones.
 NO_GRADS = (None,) * 9
@@ -22,16 +22,17 @@ def save(ctx: Any, *tensors: Tensor | None) -> None:
 
 
 def save_with_index(ctx: Any, index: Index, *tensors: Tensor | None) -> None:
-    ctx.to_save = ctx.saved_for_forward = (*tensors_of(index), *tensors)
+    """A `CSR` never changes, so `ctx` keeps it without saving its four tensors."""
+    ctx.csr, ids = (index, None) if type(index) is CSR else (None, index)
+    ctx.to_save = ctx.saved_for_forward = ids, *tensors
 
 
-def saved_with_index(ctx: Any) -> tuple[Any, ...]:
-    tensors = ctx.saved_tensors
-    return index_of(*tensors[:4]), *tensors[4:]
+def saved_with_index(ctx: Any) -> Any:
+    return ctx.saved_tensors if ctx.csr is None else (ctx.csr, *ctx.saved_tensors[1:])
 
 
 def dense(grad: Tensor) -> Tensor:
-    """A gradient may arrive sparse. `to_dense` fails under `vmap`, even on a dense tensor."""
+    """A gradient may arrive sparse. An operator does this to its own arguments."""
     return grad if grad.layout is torch.strided else grad.to_dense()
 
 

@@ -15,8 +15,9 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from scatterops._runtime import batching, torch_private
+from scatterops._runtime.autograd import dense
 from scatterops._runtime.index import Index, index_of, tensors_of
-from scatterops._runtime.torch_private import is_traced
+from scatterops._runtime.torch_private import is_fake, is_traced
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -99,18 +100,18 @@ def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> An
         # This is `needs_dispatcher`, in the same pass over the tensors as the test for gradients.
         if is_traced():
             return registered(*flatten(arguments))
-        requires_grad = False
+        records, requires_grad = differentiate is not None and is_grad_enabled(), False
         for at in tensor_positions:
             tensor = arguments[at]
-            if tensor is not None:
-                if isinstance(tensor, tuple):
-                    tensor = tensor.offsets  # type: ignore[attr-defined]
-                if not is_plain(tensor):
-                    return registered(*flatten(arguments))
-                requires_grad |= tensor.requires_grad
-        if requires_grad and differentiate is not None and is_grad_enabled():
-            return differentiate(kernel, *arguments)
-        return kernel(*arguments)
+            if tensor is None:
+                continue
+            if type(tensor) is not Tensor and isinstance(tensor, tuple):
+                tensor = tensor.offsets  # type: ignore[attr-defined]
+            if not is_plain(tensor):
+                return registered(*flatten(arguments))
+            if records and tensor.requires_grad:
+                requires_grad = True
+        return differentiate(kernel, *arguments) if requires_grad else kernel(*arguments)  # type: ignore[misc]
 
     def at_autograd(keys: Any, *flat: Any) -> Any:
         run = torch_private.below_autograd(registered, keys)
@@ -121,7 +122,11 @@ def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> An
             return differentiate(lambda *arguments: run(*flatten(arguments)), *unflatten(flat))
 
     def at_backend(*flat: Any) -> Any:
-        return kernel(*unflatten(flat))
+        arguments = unflatten(flat)
+        for record in [one for one in arguments if isinstance(one, tuple)]:
+            if hasattr(record, "check") and not is_fake(record.offsets):  # type: ignore[attr-defined]
+                record.check()
+        return kernel(*arguments)
 
     def derivative(rule: Any) -> Any:
         nonlocal differentiate
@@ -143,6 +148,8 @@ def composite_operator(schema: str, function: Callable[..., Any]) -> None:
 
 
 def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [dense(value)]
     if type(value) in (tuple, torch.Size) or not isinstance(value, tuple):
         return [value]
     return [leaf for field in value for leaf in _leaves(field)]

@@ -1,7 +1,8 @@
 """An index as operators take it: a vector of ids, or those ids sorted by group."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -12,6 +13,9 @@ class CSR(NamedTuple):
     offsets: Tensor  # [size + 1] where each group starts in sorted order
     sorted_ids: Tensor | None = None  # [length]; None if the entries came sorted
     order: Tensor | None = None  # [length] the entries in sorted order; likewise
+
+    def check(self) -> None:
+        check_buffers(*self)
 
 
 Index = Tensor | CSR
@@ -34,3 +38,16 @@ def tensors_of(index: Index) -> tuple[Tensor | None, ...]:
 def ids_of(index: Index) -> Tensor:
     """A tensor on the index's device, with a row for each entry."""
     return index.ids if isinstance(index, tuple) else index
+
+
+def check_buffers(ids: Tensor, offsets: Tensor, *by_entry: Any) -> None:
+    """Checks the buffers of a `Groups`, or of one end of an `Edges`, before C gets their addresses.
+    A `tree_map` or an operator's caller may have replaced them with anything."""
+    by_entry = tuple(one for one in by_entry if one is not None)
+    buffers = ids, offsets, *by_entry
+    if not (
+        all(one.dtype is torch.int32 and one.is_contiguous() for one in buffers)
+        and all(one.device == ids.device for one in buffers)
+        and all(one.shape == ids.shape[:1] for one in by_entry)
+    ):
+        raise ValueError("Groups: a buffer is damaged; build the Groups again")

@@ -36,6 +36,7 @@ C_TYPES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 } | NUMBER_TYPES
+_ELEMENTS = {dtype: (code, dtype.itemsize, dtype.is_complex) for dtype, code in C_TYPES.items()}
 _INT32 = NUMBER_TYPES[torch.int32]
 
 
@@ -110,15 +111,13 @@ def addressable(tensor: Tensor) -> Tensor:
 
 def array(tensor: Tensor, outer: int, rows: int, inner: int) -> tuple[Tensor, bytes]:
     """The tensor is copied if it is not addressable, or cannot be viewed in that shape."""
-    dtype, address = tensor.dtype, tensor.data_ptr()
+    address, (code, itemsize, is_complex) = tensor.data_ptr(), _ELEMENTS[tensor.dtype]
     if tensor.is_contiguous() and not (
-        address % dtype.itemsize or tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
+        address % itemsize or tensor.is_neg() or (is_complex and tensor.is_conj())
     ):
-        strides = rows * inner, inner, 1
-    else:
-        tensor = addressable(tensor).reshape(outer, rows, inner)
-        address, strides = tensor.data_ptr(), tensor.stride()  # type: ignore[assignment]
-    return tensor, pack_array(address, C_TYPES[dtype], outer, rows, inner, *strides)
+        return tensor, pack_array(address, code, outer, rows, inner, rows * inner, inner, 1)
+    tensor = addressable(tensor).reshape(outer, rows, inner)
+    return tensor, pack_array(tensor.data_ptr(), code, outer, rows, inner, *tensor.stride())
 
 
 def array_along(tensor: Tensor | None, dim: int = 0) -> tuple[Tensor | None, Any]:
@@ -139,26 +138,10 @@ def split_shape(shape: tuple[int, ...], dim: int) -> tuple[int, int, int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _result_layout(shape: tuple[int, ...], dim: int, result_rows: int) -> tuple[Any, ...]:
-    sizes = list(shape)
-    outer, inner = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])
-    sizes[dim] = result_rows
-    return outer, shape[dim], inner, tuple(sizes), _contiguous_strides(tuple(sizes))
-
-
-def source_and_result(
-    src: Tensor, shape: tuple[int, ...], dim: int, result_rows: int, device: int
-) -> tuple[Tensor, bytes, Tensor, bytes]:
-    """The arrays of `src`, whose `shape` and `device` are given, and of a new tensor like it with
-    `result_rows` along `dim`. Each comes after its tensor."""
-    outer, rows, inner, result_shape, strides = _result_layout(shape, dim, result_rows)
-    dtype = src.dtype
-    src, source = array(src, outer, rows, inner)
-    out = empty_strided(result_shape, strides, dtype, device)
-    target = pack_array(
-        out.data_ptr(), C_TYPES[dtype], outer, result_rows, inner, result_rows * inner, inner, 1
-    )
-    return src, source, out, target
+def result_layout(shape: tuple[int, ...], dim: int, result_rows: int) -> tuple[Any, ...]:
+    """`split_shape`, and then the shape and strides of a result with `result_rows` along `dim`."""
+    sizes = (*shape[:dim], result_rows, *shape[dim + 1 :])
+    return *split_shape(shape, dim), sizes, _contiguous_strides(sizes)
 
 
 def finish_write(out: Tensor, written: Tensor) -> Tensor:
@@ -191,27 +174,22 @@ def overlaps(tensor: Tensor, other: Tensor | None = None) -> bool:
 
 def index(given: Index, size: int) -> tuple[Any, int, bytes]:
     """What to keep, the number of entries, and the struct, for an index of `size` groups."""
-    if not isinstance(given, tuple):
-        dtype, address, length = given.dtype, given.data_ptr(), given.numel()
-        if address % dtype.itemsize:
-            return index(given.clone(), size)
-        stride = 1 if given.is_contiguous() else given.stride(0)
-        return given, length, _pack_index(length, size, address, C_TYPES[dtype], stride, 0, 0, 0)
-    shape = given.ids.shape
-    length = shape[0]
-    ids = sorted_ids = buffer(given.ids, length) if len(shape) == 1 else 0
-    order = 0
-    if given.sorted_ids is not None and given.order is not None:
-        sorted_ids, order = buffer(given.sorted_ids, length), buffer(given.order, length)
-    offsets = buffer(given.offsets, size + 1)
-    return given, length, _pack_index(length, size, ids, _INT32, 1, sorted_ids, order, offsets)
+    if isinstance(given, tuple):
+        return given, *grouped_index(given)
+    address, length, (code, itemsize, _) = given.data_ptr(), given.numel(), _ELEMENTS[given.dtype]
+    if address % itemsize:
+        return index(given.clone(), size)
+    stride = 1 if given.is_contiguous() else given.stride(0)
+    return given, length, _pack_index(length, size, address, code, stride, 0, 0, 0)
 
 
-def buffer(tensor: Tensor, length: int) -> int:
-    """The address of a buffer of a `Groups`, which a `tree_map` may have replaced with anything."""
-    if tensor.dtype is not torch.int32 or tensor.numel() != length or not tensor.is_contiguous():
-        raise ValueError("Groups: a buffer is damaged; build the Groups again")
-    return tensor.data_ptr()
+def grouped_index(csr: Any) -> tuple[int, bytes]:
+    """The number of entries and the struct, for a record that has the fields of a `CSR`."""
+    ids, offsets, sorted_ids, order = csr[:4]
+    length, address = ids.shape[0], ids.data_ptr()  # null if only the offsets are known
+    sorting = (address, 0) if order is None else (sorted_ids.data_ptr(), order.data_ptr())
+    size = offsets.numel() - 1
+    return length, _pack_index(length, size, address, _INT32, 1, *sorting, offsets.data_ptr())
 
 
 def scalar(alpha: float, factor: Tensor | None) -> Any:

@@ -135,7 +135,7 @@ def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
 
 def is_fake(tensor: Tensor) -> bool:
     """Whether a kernel has been given it only to find the shapes of the results."""
-    return isinstance(tensor, FakeTensor) or tensor.is_meta
+    return tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor))
 
 
 def export_pair_by_pair(operator: Any) -> None:
