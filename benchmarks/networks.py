@@ -21,11 +21,17 @@ from scatterops.compat import patch_pyg
 NODES, EDGES = 11_758, 1_038_000  # of tolokers
 WIDTH, CLASSES, HEADS = 128, 8, 4
 
-# Our layer, PyG's, and how ours gets its edges.
-KINDS: dict[str, tuple[Any, Any, Callable[[Tensor, int], Edges]]] = {
-    "GCN": (layers.GCN, GCNConv, layers.with_self_loops),
-    "GraphSAGE": (layers.GraphSAGE, SAGEConv, lambda ends, nodes: Edges(*ends, nodes)),
-    "GAT": (layers.GAT, GATConv, layers.with_self_loops),
+
+def gcn_graph(ends: Tensor, x: Tensor) -> tuple[Edges, Tensor]:
+    edges = layers.with_self_loops(ends, len(x))
+    return edges, layers.gcn_weights(edges, x.dtype)
+
+
+# Our layer, PyG's, and what ours takes after its features.
+KINDS: dict[str, tuple[Any, Any, Callable[[Tensor, Tensor], tuple[Any, ...]]]] = {
+    "GCN": (layers.GCN, GCNConv, gcn_graph),
+    "GraphSAGE": (layers.GraphSAGE, SAGEConv, lambda ends, x: (Edges(*ends, len(x)),)),
+    "GAT": (layers.GAT, GATConv, lambda ends, x: (layers.with_self_loops(ends, len(x)),)),
 }
 
 
@@ -35,10 +41,10 @@ class Network(nn.Module):
         hidden = (width, width // HEADS, HEADS) if attends else (width, width)
         self.layers = nn.ModuleList([layer(*hidden), layer(*hidden), layer(width, CLASSES)])
 
-    def forward(self, x: Tensor, edges: Any) -> Tensor:
+    def forward(self, x: Tensor, *edges: Any) -> Tensor:
         for layer in self.layers[:-1]:
-            x = layer(x, edges).relu()
-        return self.layers[-1](x, edges)
+            x = layer(x, *edges).relu()
+        return self.layers[-1](x, *edges)
 
 
 def both_networks(
@@ -52,7 +58,7 @@ def both_networks(
 
 
 def step(network: Any, x: Tensor, edges: Any, labels: Tensor) -> tuple[Tensor, ...]:
-    out = network(x, edges)
+    out = network(x, *edges) if isinstance(edges, tuple) else network(x, edges)
     loss = nn.functional.cross_entropy(out, labels)
     return out.detach(), *torch.autograd.grad(loss, list(network.parameters()))
 
@@ -96,6 +102,8 @@ def pyg_steps(inputs: Inputs, kind: str, planned: bool) -> dict[str, Callable[[]
     steps = {
         f"PyG{suffix}": partial(step, way, x, ends, labels)
         for suffix, way in compiled(dense, inputs).items()
+        # In PyTorch 2.11, a compiled GATConv that adds its own self loops crashes the GPU.
+        if planned or kind != "GAT" or not suffix
     }
     steps["PyG, sparse"] = lambda: step(sparse, x, matrix if planned else adjacency(), labels)
     return steps
@@ -104,11 +112,11 @@ def pyg_steps(inputs: Inputs, kind: str, planned: bool) -> dict[str, Callable[[]
 def training(inputs: Inputs, kind: str, planned: bool = True, replayed: bool = False) -> Case:
     """Unless `planned`, both sides take the edges afresh in each step."""
     (x, ends, labels), build = graph(inputs), KINDS[kind][2]
-    (network, theirs), edges = both_networks(kind, inputs.device), build(ends, len(x))
+    (network, theirs), edges = both_networks(kind, inputs.device), build(ends, x)
     peers = pyg_steps(inputs, kind, planned)
 
     def eagerly() -> dict[str, Tensor]:
-        return named(network, step(network, x, edges if planned else build(ends, len(x)), labels))
+        return named(network, step(network, x, edges if planned else build(ends, x), labels))
 
     ours, limit = eagerly, extra_bytes(peers["PyG"]) if x.is_cuda else 0
     if replayed and x.is_cuda:

@@ -17,17 +17,23 @@ def with_self_loops(edge_index: Tensor, nodes: int) -> Edges:
     return Edges(torch.cat([src.where(src != dst, -1), loops]), torch.cat([dst, loops]), nodes)
 
 
+def gcn_weights(edges: Edges, dtype: torch.dtype) -> Tensor:
+    """For each edge, 1 over the root of the product of the degrees at its ends."""
+    scale = edges.dst.counts.to(dtype).rsqrt()
+    return gather(scale, edges.src) * gather(scale, edges.dst)
+
+
 class GCN(nn.Module):
-    """As `GCNConv`."""
+    """As `GCNConv`. To compute the `gcn_weights` only once, as `cached=True` does, pass them."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.lin = nn.Linear(inputs, outputs, bias=False)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
-    def forward(self, x: Tensor, edges: Edges) -> Tensor:
-        scale = edges.dst.counts.to(x.dtype).rsqrt()[:, None]
-        return torch.addcmul(self.bias, gather_scatter(self.lin(x) * scale, edges), scale)
+    def forward(self, x: Tensor, edges: Edges, weight: Tensor | None = None) -> Tensor:
+        weight = gcn_weights(edges, x.dtype) if weight is None else weight
+        return gather_scatter(self.lin(x), edges, weight=weight) + self.bias
 
 
 class GraphSAGE(nn.Module):

@@ -49,7 +49,7 @@ def test_copies_of_any_type_pass(dtype, device):
 @pytest.mark.parametrize(
     ("path", "message", "call"),
     [
-        ("gather.gather_op", "gather: the result differs", gather),
+        ("gather.gather_op", "gather: the result differs", partial(gather, alpha=2)),
         (
             "scatter.scatter_op",
             r"scatter: the result differs .* at \[0\] it is 3.0, not 2.0",

@@ -9,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 import scatterops
+from cases import layouts
 from models import each_model, inputs, with_gradient
 from scatterops import Edges, Groups, gather, gather_scatter, reference, scatter, scatter_softmax
 from scatterops._capi import ffi
@@ -17,7 +18,8 @@ from scatterops._runtime import structs
 
 # Each takes rows that require a gradient, their ids, and those as a Groups and as an Edges.
 STEPS = {
-    "gather": lambda x, ids, groups, edges: gather(x, ids, alpha=2),
+    "gather": lambda x, ids, groups, edges: gather(x, ids),
+    "scaled gather": lambda x, ids, groups, edges: gather(x, ids, alpha=2),
     "sum": lambda x, ids, groups, edges: scatter(x, ids, 0, len(x)),
     "mean": lambda x, ids, groups, edges: scatter(x, ids, 0, len(x), "mean"),
     "mean by groups": lambda x, ids, groups, edges: scatter(x, groups, reduce="mean"),
@@ -71,6 +73,36 @@ def test_the_default_device_changes_nothing(model, device):
     wanted = with_gradient(lambda *given: model(reference, *given), *arguments)
     with torch.device(device):
         assert_close(with_gradient(lambda *given: model(scatterops, *given), *arguments), wanted)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"dim": 0.0}, TypeError, "dim is 0.0"),
+        ({"dim_size": 5.0}, TypeError, "dim_size is 5.0"),
+        ({"dim_size": -1}, ValueError, "dim_size is -1"),
+        ({"reduce": ["sum"]}, ValueError, "reduce is"),
+        ({"deterministic": []}, TypeError, "deterministic is"),
+    ],
+)
+def test_a_plan_does_not_hide_a_bad_argument(change, error, message, device):
+    src, ids, size = inputs(device)
+    good = {"src": src, "index": ids, "dim": 0, "dim_size": size}
+    assert_close(scatter(**good), reference.scatter(**good))
+    with pytest.raises(error, match=message):
+        scatter(**good | change)
+    with pytest.raises(TypeError, match="src is sparse"):
+        scatter(**good | {"src": src.to_sparse()})
+
+
+def test_a_plan_serves_every_layout_of_its_shape(device):
+    src, ids, size = inputs(device)
+    for rows in (src, *layouts(src)):
+        for index in (ids, ids.repeat_interleave(2)[::2]):
+            got, wanted = (
+                with_gradient(ops.scatter, rows, index, 0, size) for ops in (scatterops, reference)
+            )
+            assert_close(got, wanted)
 
 
 def test_the_default_device_outlasts_an_error():

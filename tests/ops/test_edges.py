@@ -212,6 +212,6 @@ def test_layers_agree_with_pyg(kind, length, device):
     ends = torch.randint(25, (2, length), device=device)  # some nodes have no edge
     x, labels = torch.randn(30, 16, device=device).double(), torch.randint(8, (30,), device=device)
     ours, theirs = (one.double() for one in networks.both_networks(kind, device, 16))
-    got = networks.step(ours, x, networks.KINDS[kind][2](ends, 30), labels)
+    got = networks.step(ours, x, networks.KINDS[kind][2](ends, x), labels)
     want = networks.step(theirs, x, ends, labels)
     assert_close(networks.named(ours, got), networks.named(theirs, want))

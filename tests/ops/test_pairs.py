@@ -227,7 +227,7 @@ def test_thousands_of_pairs_take_a_handful_of_launches(cuda):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         pairs.add_()
         torch.cuda.synchronize()
-    assert 1 <= sum("transfer" in event.name for event in profile.events()) <= 3
+    assert 1 <= sum("copy_or_add_pairs" in event.name for event in profile.events()) <= 3
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

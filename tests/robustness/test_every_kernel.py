@@ -119,7 +119,7 @@ def test_agrees_with_the_cpu(call, cuda):
 def test_no_kernel_is_left_out(cuda):
     sources = "".join(path.read_text() for path in Path(__file__).parents[2].glob("csrc/cuda/*"))
     kernels = re.findall(
-        r"__global__ void\s+(?:(?:SO_|__launch)\w+(?:\(.*?\))?\s+)?(\w+)\(", sources
+        r"__global__ void\s+(?:(?:SO_|__launch)\w+(?:\(.*?\))?\s+)?(\w+)\(", sources, re.S
     )
     assert len(kernels) == sources.count("__global__")
     with profile(activities=[ProfilerActivity.CUDA]) as trace:

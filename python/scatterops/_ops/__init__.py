@@ -31,6 +31,7 @@ def public(operation: Operation) -> Operation:
         return function(*args, **kwargs)
 
     # `torch.compile` limits its recompilations for each code object, so operations share none.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=operation.__name__)
-    wrapper.__module__ = "scatterops"  # the name that pickles store
-    return cast(Operation, wrapper)
+    marked = cast(Operation, wrapper)
+    marked.__code__ = marked.__code__.replace(co_name=operation.__name__)
+    marked.__module__ = "scatterops"  # the name that pickles store
+    return marked

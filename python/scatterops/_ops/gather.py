@@ -8,13 +8,23 @@ from torch import Tensor
 from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, csr_of
-from scatterops._ops.scatter import Reduction, scatter_op
-from scatterops._runtime import batching, checks, structs
+from scatterops._ops.scatter import Reduction, planned_options, scatter_op
+from scatterops._runtime import batching, checks, plans, structs
 from scatterops._runtime.autograd import dense, save_with_index, saved_with_index
 from scatterops._runtime.dispatch import needs_dispatcher, operator
 from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
-from scatterops._runtime.index import INDEX, Index, ids_of
+from scatterops._runtime.index import CSR, INDEX, Index, ids_of
 from scatterops._runtime.torch_private import Function, is_fake
+
+# By the type of the index. The gradient of a gather is a sum.
+_LINEAR_MAPS = {
+    kind: plans.LinearMap(
+        plans.CCall(lib.scatterops_gather, "gather", (structs.NULL, structs.NULL)),
+        plans.CCall(lib.scatterops_scatter, NO_FAULTS, planned_options("sum", None, kind)),
+        lambda grad, dim, size, index: scatter_op(grad, None, Reduction(dim, size), index),
+    )
+    for kind in (Tensor, CSR)
+}
 
 
 @public
@@ -32,6 +42,11 @@ def gather(
     overwritten and returned, and gets no gradient.
     """
     name = "gather"
+    if out is None and type(alpha) is int and alpha == 1:
+        given: Any = index._csr if type(index) is Groups else index
+        if plan := plans.find(src, given, dim, plans.GATHER):
+            return plans.run(_LINEAR_MAPS[type(given)], plan, src, given)
+
     dim = checks.dim(name, dim, checks.tensor(name, "src", src))
     number, factor = checks.alpha(name, alpha, src)
     ids: Index

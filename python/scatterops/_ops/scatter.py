@@ -8,7 +8,7 @@ from torch import Tensor
 from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, index_and_size
-from scatterops._runtime import batching, checks, structs, torch_private
+from scatterops._runtime import batching, checks, plans, structs, torch_private
 from scatterops._runtime.autograd import (
     NO_GRADS,
     dense,
@@ -61,12 +61,17 @@ def scatter(
     "prod". Without `dim_size` or a `Groups`, the largest id is read back from the device.
     """
     name = "scatter"
+    given: Any = index._csr if type(index) is Groups else index
+    if type(reduce) is str and (deterministic is None or type(deterministic) is bool):
+        linear = _LINEAR_MAPS.get((reduce, deterministic, type(given)))
+        if linear and (plan := plans.find(src, given, dim, dim_size)):
+            return plans.run(linear, plan, src, given)
+
     dim = checks.dim(name, dim, checks.tensor(name, "src", src))
     deterministic = _check_reduction(name, src, reduce, deterministic)
     ids, size = index_and_size(name, src, index, dim, dim_size, "dim_size")
-    return scatter_op(
-        src, None, Reduction(dim, size, reduce, False, deterministic, 1, None, name), ids
-    )
+    reduction = Reduction(dim, size, reduce, False, deterministic, 1, None, name)
+    return scatter_op(src, None, reduction, ids)
 
 
 @public
@@ -99,10 +104,8 @@ def scatter_(
     if factor is not None or not (ids is index or isinstance(ids, CSR)):  # C gets a copy of either
         checks.no_overlap(name, "out", out, index=index, alpha=alpha)
     checks.writable(name, "out", out)
-    update = _update_by_copy if torch_private.in_transform() else _update_op
-    update(
-        src, out, Reduction(dim, size, reduce, with_old, deterministic, number, factor, name), ids
-    )
+    reduction = Reduction(dim, size, reduce, with_old, deterministic, number, factor, name)
+    (_update_by_copy if torch_private.in_transform() else _update_op)(src, out, reduction, ids)
     return out
 
 
@@ -160,9 +163,36 @@ def count_entries(index: Index, size: int, label: str) -> Tensor:
     return scatter_op(ones, None, Reduction(0, size, deterministic=True, label=label), index)
 
 
-# ---- Operators ----
+# ---- Plans ----
 
 pack_options = structs.packer("scatterops_scatter_options")
+
+
+def planned_options(reduce: str, deterministic: bool | None, kind: type) -> tuple[bytes, bytes]:
+    """The `options` of a `plans.CCall`, for an index of type `kind`."""
+    off, on = (kind is CSR, True) if deterministic is None else (deterministic, deterministic)
+    code = REDUCTIONS[reduce]
+    return pack_options(code, FILL, off, 0, 0, 0), pack_options(code, FILL, on, 0, 0, 0)
+
+
+def _linear_map(reduce: str, deterministic: bool | None, kind: type) -> plans.LinearMap:
+    options = planned_options(reduce, deterministic, kind)
+    return plans.LinearMap(
+        plans.CCall(lib.scatterops_scatter, "scatter", options),
+        plans.CCall(lib.scatterops_scatter_backward, NO_FAULTS, options),
+        lambda grad, dim, _, index: _backward_op(grad, None, dim, None, reduce, index),
+    )
+
+
+# The reductions whose gradient needs nothing from the forward pass but the index.
+_LINEAR_MAPS = {
+    (reduce, deterministic, kind): _linear_map(reduce, deterministic, kind)
+    for reduce, kind in (("sum", Tensor), ("sum", CSR), ("mean", CSR))
+    for deterministic in (None, False, True)
+}
+
+# ---- Operators ----
+
 _REDUCTION = (
     "int dim, SymInt size, str reduce, bool with_old, bool? deterministic, Scalar alpha, "
     "Tensor? factor, str label"
@@ -264,17 +294,20 @@ composite_operator(
 
 
 @_with_arg_op.derivative
-def _apply(run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index) -> Any:
-    _, _, reduce, _, _, alpha, factor, _ = reduction
-    is_plain = old is None and factor is None and alpha == 1 and reduce != "prod"
-    return (_Scatter if is_plain else _ComposedScatter).apply(run, src, old, reduction, index)
+def _differentiate_with_arg(
+    run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index
+) -> Any:
+    is_simple = old is None and reduction.factor is None and reduction.alpha == 1
+    return (_Scatter if is_simple else _ComposedScatter).apply(run, src, old, reduction, index)
 
 
 @scatter_op.derivative
 def _differentiate(run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index) -> Any:
-    if reduction.reduce in MIN_MAX:  # the gradient needs the arg
+    _, _, reduce, _, _, alpha, factor, _ = reduction
+    if reduce in MIN_MAX:  # the gradient needs the arg
         return _with_arg_op(src, old, reduction, index)[0]
-    return _apply(run, src, old, reduction, index)
+    is_simple = old is None and factor is None and alpha == 1 and reduce != "prod"
+    return (_Scatter if is_simple else _ComposedScatter).apply(run, src, old, reduction, index)
 
 
 def _update_by_copy(src: Tensor, out: Tensor, reduction: Reduction, index: Index) -> None:

@@ -20,7 +20,7 @@ MAX_SIZE = 2**63 - 1
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (torch.float32, torch.float64, *_HALF_TYPES)
-_ID_TYPES = (torch.int64, torch.int32)
+ID_TYPES = (torch.int64, torch.int32)
 _SHORT_ID_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32)
 
 # A scale factor as operators take it: a number `alpha`, and a tensor `factor` that replaces it if
@@ -138,7 +138,7 @@ def ids(
         if not any_shape:
             raise wrong_shape(operation, name, given, "one dimension")
         given = given.reshape(-1)
-    return given if given.dtype in _ID_TYPES else _as_int64(operation, name, given)
+    return given if given.dtype in ID_TYPES else _as_int64(operation, name, given)
 
 
 def integer_rows(
@@ -154,7 +154,7 @@ def integer_rows(
 def integers(operation: str, name: str, given: Tensor, entries: int) -> Tensor:
     """Returns int32 or int64."""
     length(operation, name, entries)
-    return given if given.dtype in _ID_TYPES else _as_int64(operation, name, given)
+    return given if given.dtype in ID_TYPES else _as_int64(operation, name, given)
 
 
 def points(operation: str, value: object, name: str = "points") -> Tensor:

@@ -100,18 +100,24 @@ def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> An
         # This is `needs_dispatcher`, in the same pass over the tensors as the test for gradients.
         if is_traced():
             return registered(*flatten(arguments))
-        records, requires_grad = differentiate is not None and is_grad_enabled(), False
+        requires_grad, grad_enabled = False, is_grad_enabled()
         for at in tensor_positions:
             tensor = arguments[at]
             if tensor is None:
                 continue
-            if type(tensor) is not Tensor and isinstance(tensor, tuple):
-                tensor = tensor.offsets  # type: ignore[attr-defined]
-            if not is_plain(tensor):
-                return registered(*flatten(arguments))
-            if records and tensor.requires_grad:
+            try:
+                has_memory = type(tensor) is Tensor and tensor.data_ptr()
+            except RuntimeError:
+                has_memory = False
+            if not has_memory:
+                tensor = tensor.offsets if isinstance(tensor, tuple) else tensor  # type: ignore[attr-defined]
+                if not is_plain(tensor):
+                    return registered(*flatten(arguments))
+            if grad_enabled and tensor.requires_grad:
                 requires_grad = True
-        return differentiate(kernel, *arguments) if requires_grad else kernel(*arguments)  # type: ignore[misc]
+        if requires_grad and differentiate is not None:
+            return differentiate(kernel, *arguments)
+        return kernel(*arguments)
 
     def at_autograd(keys: Any, *flat: Any) -> Any:
         run = torch_private.below_autograd(registered, keys)

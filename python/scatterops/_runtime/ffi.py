@@ -11,13 +11,15 @@ from torch import Tensor, get_num_threads
 from scatterops._capi import ffi, lib
 from scatterops._runtime import faults, torch_private
 from scatterops._runtime.library import raise_for
-from scatterops._runtime.structs import C_TYPES, array, pack_array, packer, result_layout
+from scatterops._runtime.structs import array, array_at, contiguous_layout, packer, split_shape
 from scatterops._runtime.torch_private import current_stream, empty_strided
 
 # A call's label is its operation's name in messages. With this label, a CUDA kernel skips a bad id
 # without recording a fault. Derivatives use it, as their forward pass has reported the same index.
 NO_FAULTS = ""
 
+_PENDING_FAULT = lib.SCATTEROPS_ERROR_PENDING_FAULT
+_result_layout = functools.lru_cache(maxsize=256)(contiguous_layout)
 _pack_context = packer("scatterops_context")
 
 
@@ -80,48 +82,34 @@ def call(function: Any, label: str, device: int, *arguments: Any) -> Tensor | No
     """
     where = get_num_threads() if device < 0 else current_stream(device)
     status = function(_context(label, device, where), *arguments)
-    if status:
-        if status == lib.SCATTEROPS_ERROR_PENDING_FAULT:
-            faults.raise_unless_capturing(device)
-            status = function(_context(label, device, where, False), *arguments)
-        if status:
-            _raise(status)
+    if status == _PENDING_FAULT:
+        faults.raise_unless_capturing(device)
+        status = function(_context(label, device, where, False), *arguments)
     workspace = _current.workspace
     if workspace is not None:
         _current.workspace = None
+    if status:
+        _raise(status)
     return workspace
 
 
-def call_with_result(
-    function: Any, label: str, src: Tensor, dim: int, result_rows: int, *arguments: Any
-) -> Tensor:
-    """Calls `function(context, out, src, *arguments)`. Returns `out`, a new tensor that is like
-    `src` but for having `result_rows` along `dim`."""
-    shape, dtype, device = src.shape, src.dtype, src.get_device()
-    if dim == 0 and len(shape) == 2:  # needs no cache, which mini-batches of new sizes would miss
-        outer, (rows, inner) = 1, shape
-        result_shape, strides = (result_rows, inner), (inner or 1, 1)
-    else:
-        outer, rows, inner, result_shape, strides = result_layout(shape, dim, result_rows)
-    _src, source = array(src, outer, rows, inner)
-    out: Tensor = empty_strided(result_shape, strides, dtype, device)
-    layout = outer, result_rows, inner, result_rows * inner, inner, 1
-    call(
-        function,
-        label,
-        device,
-        pack_array(out.data_ptr(), C_TYPES[dtype], *layout),
-        source,
-        *arguments,
-    )
-    return out
-
-
 def _raise(status: int) -> None:
-    _current.workspace = None
     try:
         if _current.error is not None:
             raise _current.error
     finally:
         _current.error = None
     raise_for(status)
+
+
+def call_with_result(
+    function: Any, label: str, src: Tensor, dim: int, result_rows: int, *rest: Any
+) -> Tensor:
+    """Calls `function(context, out, src, *rest)`, and returns `out`: a new tensor that is like
+    `src`, but has `result_rows` along `dim`."""
+    shape, dtype, device = src.shape, src.dtype, src.get_device()
+    result_shape, strides, layout = _result_layout(shape, dtype, dim, result_rows)
+    _src, source = array(src, *split_shape(shape, dim))
+    out: Tensor = empty_strided(result_shape, strides, dtype, device)
+    call(function, label, device, array_at(out.data_ptr(), layout), source, *rest)
+    return out

@@ -8,7 +8,7 @@ struct. Callers keep that in a local whose name starts with an underscore until 
 import functools
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 from scatterops._capi import ffi, lib
 from scatterops._runtime import torch_private
 from scatterops._runtime.dispatch import PLAIN_CLASSES, is_plain
-from scatterops._runtime.index import Index
+from scatterops._runtime.index import CSR
 from scatterops._runtime.library import raise_for
 from scatterops._runtime.torch_private import empty_strided
 
@@ -37,6 +37,7 @@ C_TYPES = {
     if isinstance(dtype, torch.dtype)
 } | NUMBER_TYPES
 _ELEMENTS = {dtype: (code, dtype.itemsize, dtype.is_complex) for dtype, code in C_TYPES.items()}
+_POINTER_BYTES = ffi.sizeof("void *")
 _INT32 = NUMBER_TYPES[torch.int32]
 
 
@@ -81,12 +82,11 @@ def resized(tensor: Tensor, dim: int, size: int) -> tuple[int, ...]:
     return tuple(shape)
 
 
-@functools.lru_cache(maxsize=256)
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * (shape[dim] or 1)
-    return tuple(strides)
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = (), 1
+    for size in reversed(shape):
+        strides, step = (step, *strides), step * (size or 1)  # type: ignore[assignment]
+    return strides
 
 
 def new_tensor(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -112,11 +112,13 @@ def addressable(tensor: Tensor) -> Tensor:
 def array(tensor: Tensor, outer: int, rows: int, inner: int) -> tuple[Tensor, bytes]:
     """The tensor is copied if it is not addressable, or cannot be viewed in that shape."""
     address, (code, itemsize, is_complex) = tensor.data_ptr(), _ELEMENTS[tensor.dtype]
-    if tensor.is_contiguous() and not (
-        address % itemsize or tensor.is_neg() or (is_complex and tensor.is_conj())
-    ):
+    if address % itemsize or tensor.is_neg() or (is_complex and tensor.is_conj()):
+        return array(tensor.clone(), outer, rows, inner)
+    if tensor.is_contiguous():
         return tensor, pack_array(address, code, outer, rows, inner, rows * inner, inner, 1)
-    tensor = addressable(tensor).reshape(outer, rows, inner)
+    if tensor.shape == (rows, inner):
+        return tensor, pack_array(address, code, outer, rows, inner, 0, *tensor.stride())
+    tensor = tensor.reshape(outer, rows, inner)
     return tensor, pack_array(tensor.data_ptr(), code, outer, rows, inner, *tensor.stride())
 
 
@@ -137,11 +139,19 @@ def split_shape(shape: tuple[int, ...], dim: int) -> tuple[int, int, int]:
     return math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])
 
 
-@functools.lru_cache(maxsize=256)
-def result_layout(shape: tuple[int, ...], dim: int, result_rows: int) -> tuple[Any, ...]:
-    """`split_shape`, and then the shape and strides of a result with `result_rows` along `dim`."""
-    sizes = (*shape[:dim], result_rows, *shape[dim + 1 :])
-    return *split_shape(shape, dim), sizes, _contiguous_strides(sizes)
+# A contiguous tensor's shape and strides, and the bytes of its array that follow the address.
+Layout = tuple[tuple[int, ...], tuple[int, ...], bytes]
+# The struct of an array, from its address and those bytes.
+array_at = struct.Struct(f"P{ffi.sizeof('scatterops_array') - _POINTER_BYTES}s").pack
+
+
+def contiguous_layout(shape: tuple[int, ...], dtype: torch.dtype, dim: int, rows: int) -> Layout:
+    """That of a tensor of this shape, but with `rows` along `dim`."""
+    sizes = list(shape)
+    sizes[dim] = rows
+    outer, inner = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])
+    whole = pack_array(0, C_TYPES[dtype], outer, rows, inner, rows * inner, inner, 1)
+    return tuple(sizes), _contiguous_strides(sizes), whole[_POINTER_BYTES:]
 
 
 def finish_write(out: Tensor, written: Tensor) -> Tensor:
@@ -172,9 +182,9 @@ def overlaps(tensor: Tensor, other: Tensor | None = None) -> bool:
 # ---- Indices and scalars ----
 
 
-def index(given: Index, size: int) -> tuple[Any, int, bytes]:
-    """What to keep, the number of entries, and the struct, for an index of `size` groups."""
-    if isinstance(given, tuple):
+def index(given: Any, size: int) -> tuple[Any, int, bytes]:
+    """What to keep, the number of entries, and the struct, for an `Index` of `size` groups."""
+    if type(given) is CSR:
         return given, *grouped_index(given)
     address, length, (code, itemsize, _) = given.data_ptr(), given.numel(), _ELEMENTS[given.dtype]
     if address % itemsize:
