@@ -40,7 +40,8 @@ const void *so_whole_struct(so_call *call, const char *name, const void *given, 
 }
 
 scatterops_status so_begin(so_call *call, const scatterops_context *context, const char *name) {
-    *call = (so_call){.label = name};
+    memset(call, 0, offsetof(so_call, struct_copies)); /* which most calls never touch */
+    call->label = name;
     SO_ACCEPT_STRUCT(call, "context", context);
     call->context = context;
     if (context->label)

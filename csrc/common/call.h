@@ -23,8 +23,8 @@ typedef struct so_call {
     int64_t workspace_used, workspace_peak; /* in bytes */
 
     /* Zero-extended copies of the structs that a program built for an older release passed. */
-    uint64_t struct_copies[SO_STRUCT_COPY_WORDS];
     int struct_copy_words;
+    uint64_t struct_copies[SO_STRUCT_COPY_WORDS]; /* stays last */
 } so_call;
 
 /* Reserves aligned workspace. While sizing, the result is not null, but must not be used. */

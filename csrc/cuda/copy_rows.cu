@@ -251,7 +251,26 @@ static scatterops_status launch_copy(so_call *call, const so_copy_rows_job *job,
                      so_fault_recorder_of(call));
 }
 
+/* The gradient of a mean in two launches: divides each group's row once, and gathers the quotients.
+ * For narrow rows, that halves the random reads. */
+static scatterops_status divide_and_gather(so_call *call, const so_copy_rows_job *job) {
+    const scatterops_array &src = job->src;
+    void *memory = so_take_workspace(call, src.rows * so_row_bytes(&src));
+    const scatterops_array quotients = {memory, src.dtype, 1, src.rows, src.inner, 0, src.inner, 1};
+    so_copy_rows_job divide = *job, gather = *job;
+    divide.out = gather.src = quotients;
+    divide.entries = {.length = src.rows, .size = src.rows}; /* each group, in order */
+    gather.divisors = {};
+    SO_TRY(so_cuda_copy_rows(call, &divide));
+    return so_cuda_copy_rows(call, &gather);
+}
+
 scatterops_status so_cuda_copy_rows(so_call *call, const so_copy_rows_job *job) {
+    if (so_has_sizes(job->divisors) && job->src.data && job->src.outer == 1 &&
+        so_row_bytes(&job->src) <= SO_VECTOR_BYTES &&
+        job->entries.length >=
+            so_max(SO_DIVIDE_FIRST_ENTRIES, job->src.rows * SO_DIVIDE_FIRST_GROUP_SIZE))
+        return divide_and_gather(call, job);
 #define NUMBER(NAME, name, ...)                                                                    \
     if (job->src.dtype == SCATTEROPS_##NAME &&                                                     \
         (job->scales || job->arg.data || so_has_sizes(job->divisors)))                             \

@@ -17,6 +17,10 @@ enum {
     SO_COPY_MAX_BATCHES = 2,   /* the most batches that a thread copies */
     SO_COPY_MIN_BLOCKS = 4000, /* blocks get fewer rows until there are this many blocks */
     SO_COPY_SLAB_BYTES = 1024, /* wider rows are copied in slabs of columns of this size */
+    /* A mean's gradient divides the groups in a launch of its own if there are this many entries,
+     * and the average group has this many. */
+    SO_DIVIDE_FIRST_ENTRIES = 1 << 20,
+    SO_DIVIDE_FIRST_GROUP_SIZE = 4,
 
     /* fill.cu */
     SO_FILL_FEW = 32768,       /* up to this many groups are always tested one by one */

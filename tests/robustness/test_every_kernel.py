@@ -54,6 +54,13 @@ def means(device):
     ]
 
 
+def many_means(device):
+    """The gradient of many narrow rows divides the groups first."""
+    ids, src = torch.randint(-1, 999, (1 << 20,)).to(device), torch.randn(1 << 20, 3).to(device)
+    mean = partial(scatterops.scatter, dim_size=1000, reduce="mean")
+    return [1000 * one for one in with_gradient(mean, src, ids)]
+
+
 def many_sums(device):
     cases = [
         Case("", 20_000, 20_000, (32,)),
@@ -99,6 +106,7 @@ CALLS = {
             by_offsets,
             heads,
             means,
+            many_means,
             many_sums,
             many_ranks,
             crowded_voxels,

@@ -16,15 +16,15 @@ from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of
 from scatterops._runtime.torch_private import Function, is_fake
 
-# By the type of the index. The gradient of a gather is a sum.
-_LINEAR_MAPS = {
-    kind: plans.LinearMap(
+# The gradient of a gather is a sum.
+_BY_IDS, _BY_GROUPS = (
+    plans.LinearMap(
         plans.CCall(lib.scatterops_gather, "gather", (structs.NULL, structs.NULL)),
         plans.CCall(lib.scatterops_scatter, NO_FAULTS, planned_options("sum", None, kind)),
         lambda grad, dim, size, index: scatter_op(grad, None, Reduction(dim, size), index),
     )
     for kind in (Tensor, CSR)
-}
+)
 
 
 @public
@@ -43,9 +43,12 @@ def gather(
     """
     name = "gather"
     if out is None and type(alpha) is int and alpha == 1:
-        given: Any = index._csr if type(index) is Groups else index
-        if plan := plans.find(src, given, dim, plans.GATHER):
-            return plans.run(_LINEAR_MAPS[type(given)], plan, src, given)
+        if type(index) is Groups:
+            rows = plans.run(_BY_GROUPS, src, index._csr, dim, plans.GATHER)
+        else:
+            rows = plans.run(_BY_IDS, src, index, dim, plans.GATHER)
+        if rows is not None:
+            return rows
 
     dim = checks.dim(name, dim, checks.tensor(name, "src", src))
     number, factor = checks.alpha(name, alpha, src)

@@ -64,8 +64,8 @@ def scatter(
     given: Any = index._csr if type(index) is Groups else index
     if type(reduce) is str and (deterministic is None or type(deterministic) is bool):
         linear = _LINEAR_MAPS.get((reduce, deterministic, type(given)))
-        if linear and (plan := plans.find(src, given, dim, dim_size)):
-            return plans.run(linear, plan, src, given)
+        if linear and (out := plans.run(linear, src, given, dim, dim_size)) is not None:
+            return out
 
     dim = checks.dim(name, dim, checks.tensor(name, "src", src))
     deterministic = _check_reduction(name, src, reduce, deterministic)

@@ -18,7 +18,7 @@ from scatterops._runtime.dispatch import PLAIN_CLASSES, is_plain
 from scatterops._runtime.ffi import call
 from scatterops._runtime.index import CSR, Index
 from scatterops._runtime.library import MAX_LENGTH
-from scatterops._runtime.structs import NUMBER_TYPES, array_at, contiguous_layout
+from scatterops._runtime.structs import NUMBER_TYPES, array_at, contiguous_layout, pack_index
 from scatterops._runtime.torch_private import (
     Function,
     deterministic_algorithms_enabled,
@@ -28,8 +28,13 @@ from scatterops._runtime.torch_private import (
 
 GATHER = object()  # in place of a size: the groups are the rows of `src`
 
-# The dtype, device, dim and number of groups, and the `contiguous_layout` of `src` and the result.
-Plan = tuple[torch.dtype, int, int, int, structs.Layout, structs.Layout]
+
+class _Plan(NamedTuple):
+    # What `_launch` unpacks, for each direction. They are plain tuples, which unpack faster.
+    forward: tuple[Any, ...]
+    backward: tuple[Any, ...]
+    dim: int
+    size: int
 
 
 class CCall(NamedTuple):
@@ -47,38 +52,33 @@ class LinearMap(NamedTuple):
     backward_by_operators: Callable[[Tensor, int, int, Index], Tensor]
 
 
-def find(src: Any, index: Any, dim: Any, size: Any) -> Plan | None:
-    """The plan for these arguments, which may be anything. None if PyTorch must see the call, or if
-    they need the full checks to convert or to refuse them."""
+def run(linear: LinearMap, src: Any, index: Any, dim: Any, size: Any) -> Tensor | None:
+    """Makes the call by its plan. Its arguments may be anything: it returns None if PyTorch must
+    see the call, or if they need the full checks to convert or to refuse them."""
     if is_traced() or type(src) not in PLAIN_CLASSES or type(dim) is not int:
         return None
+    if not (size is GATHER or type(size) is int or size is None):
+        return None
+    index_shape: tuple[int, ...]
     try:
-        if type(index) is CSR and type(index.offsets) is Tensor:
-            length, index = index.ids.shape[:1], index.offsets
-            groups = index.numel() - 1
-        elif type(index) is Tensor:
-            length, groups = index.shape, None
+        if type(index) is Tensor:
+            ids, index_shape, groups = index, index.shape, None
+        elif type(index) is CSR and type(ids := index.offsets) is Tensor:
+            index_shape, groups = (index.ids.shape[0],), ids.numel() - 1
         else:
             return None
-        if (
-            (type(size) is int or size is None or size is GATHER)
-            and index.data_ptr()
-            and src.data_ptr()
-        ):
-            return _plan(
-                src.shape,
-                src.dtype,
-                src.device,
-                length,
-                index.dtype,
-                index.device,
-                groups,
-                dim,
-                size,
-            )
+        if not (src.data_ptr() and ids.data_ptr()):
+            return None
+        plan = _plan(
+            src.shape, src.dtype, src.device, index_shape, ids.dtype, ids.device, groups, dim, size
+        )
     except RuntimeError:  # a sparse or nested tensor, or a wrapper
-        pass
-    return None
+        return None
+    if plan is None:
+        return None
+    if src.requires_grad and is_grad_enabled():
+        return _Linear.apply(linear, plan, src, index)  # type: ignore[no-any-return]
+    return _launch(linear.forward, plan.forward, src, index)
 
 
 @functools.lru_cache(maxsize=256)
@@ -86,24 +86,18 @@ def _plan(
     shape: torch.Size,
     dtype: torch.dtype,
     device: torch.device,
-    index_shape: torch.Size,
+    index_shape: tuple[int, ...],
     index_dtype: torch.dtype,
     index_device: torch.device,
     groups: int | None,
     dim: int,
     size: Any,
-) -> Plan | None:
+) -> _Plan | None:
     """`groups` is the size of a `Groups`, or None for plain ids."""
-    if not (
-        dtype in NUMBER_TYPES
-        and index_dtype in ID_TYPES
-        and device == index_device
-        and device.type in ("cuda", "cpu")
-        and len(index_shape) == 1
-        and -len(shape) <= dim < len(shape)
-    ):
+    number = _device_number(dtype, device, index_dtype, index_device)
+    if number is None or len(index_shape) != 1 or not -len(shape) <= dim < len(shape):
         return None
-    dim, rows, length = dim % len(shape), shape[dim], index_shape[0]
+    rows, (length,) = shape[dim], index_shape
     if size is GATHER:
         size, result_rows = rows, length
     elif rows == length:
@@ -113,47 +107,54 @@ def _plan(
         return None
     if size is None or size < 0 or groups not in (None, size) or max(size, length) > MAX_LENGTH:
         return None
+    dim %= len(shape)
     source = contiguous_layout(shape, dtype, dim, rows)
     result = contiguous_layout(shape, dtype, dim, result_rows)
-    return dtype, device.index if device.type == "cuda" else -1, dim, size, source, result
+    shared = dtype, dtype.itemsize, number, dim, length, size, NUMBER_TYPES[index_dtype]
+    return _Plan((*shared, source[2], *result), (*shared, result[2], *source), dim, size)
 
 
-def run(linear: LinearMap, plan: Plan, src: Tensor, index: Index) -> Tensor:
-    if src.requires_grad and is_grad_enabled():
-        return _Linear.apply(linear, plan, src, index)  # type: ignore[no-any-return]
-    return _launch(linear.forward, plan, False, src, index)
+@functools.cache
+def _device_number(
+    dtype: torch.dtype, device: torch.device, index_dtype: torch.dtype, index_device: torch.device
+) -> int | None:
+    """As C counts devices. None unless a kernel takes these as they are."""
+    if dtype in NUMBER_TYPES and index_dtype in ID_TYPES and device == index_device:
+        return {"cuda": device.index, "cpu": -1}.get(device.type)
+    return None
 
 
-def _launch(step: CCall, plan: Plan, is_backward: bool, src: Tensor, index: Index) -> Tensor:
-    (function, label, options), (dtype, device, dim, size, source, result) = step, plan
-    if is_backward:
-        source, result = result, source
+def _launch(step: CCall, known: tuple[Any, ...], src: Tensor, index: Any) -> Tensor:
+    function, label, options = step
+    dtype, itemsize, device, dim, length, size, id_type, of_src, shape, strides, of_out = known
     address = src.data_ptr()
-    if address % dtype.itemsize or src.is_neg() or not src.is_contiguous():
-        _src, rows = structs.array_along(src, dim)
+    if address % itemsize or src.is_neg() or not src.is_contiguous():
+        _src, source = structs.array_along(src, dim)
     else:
-        rows = array_at(address, source[2])
-    _ids, _, entries = structs.index(index, size)
-    shape, strides, layout = result
+        source = array_at(address, of_src)
+    if type(index) is Tensor and index.is_contiguous() and not (address := index.data_ptr()) % 8:
+        entries = pack_index(length, size, address, id_type, 1, 0, 0, 0)
+    else:
+        _ids, _, entries = structs.index(index, size)
     out: Tensor = empty_strided(shape, strides, dtype, device)
     chosen = options[deterministic_algorithms_enabled()]
-    call(function, label, device, array_at(out.data_ptr(), layout), rows, entries, chosen)
+    call(function, label, device, array_at(out.data_ptr(), of_out), source, entries, chosen)
     return out
 
 
 class _Linear(Function):
     @staticmethod
-    def forward(ctx: Any, linear: LinearMap, plan: Plan, src: Tensor, index: Index) -> Tensor:
+    def forward(ctx: Any, linear: LinearMap, plan: _Plan, src: Tensor, index: Index) -> Tensor:
         if type(index) is CSR:
             ctx.call = linear, plan, index
         else:
             ctx.call, ctx.to_save = (linear, plan, None), (index,)
-        return _launch(linear.forward, plan, False, src, index)
+        return _launch(linear.forward, plan.forward, src, index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, None]:
         linear, plan, index = ctx.call
         index = index or ctx.saved_tensors[0]
         if is_traced() or is_grad_enabled() or not is_plain(grad):
-            return None, None, linear.backward_by_operators(grad, *plan[2:4], index), None
-        return None, None, _launch(linear.backward, plan, True, grad, index), None
+            return None, None, linear.backward_by_operators(grad, plan.dim, plan.size, index), None
+        return None, None, _launch(linear.backward, plan.backward, grad, index), None

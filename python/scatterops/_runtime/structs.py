@@ -8,7 +8,7 @@ struct. Callers keep that in a local whose name starts with an underscore until 
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ def packer(name: str) -> Callable[..., bytes]:
 
 
 pack_array = packer("scatterops_array")
-_pack_index = packer("scatterops_index")
+pack_index = packer("scatterops_index")
 _pack_scalar = packer("scatterops_scalar")
 
 
@@ -82,18 +82,18 @@ def resized(tensor: Tensor, dim: int, size: int) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = (), 1
-    for size in reversed(shape):
-        strides, step = (step, *strides), step * (size or 1)  # type: ignore[assignment]
-    return strides
+@functools.lru_cache(maxsize=256)
+def _contiguous_strides(*later_sizes: int) -> tuple[int, ...]:
+    """Takes all sizes but the first, which they do not depend on, and which mini-batches vary."""
+    sizes = [size or 1 for size in later_sizes]
+    return tuple(math.prod(sizes[dim:]) for dim in range(len(sizes) + 1))
 
 
 def new_tensor(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """`like.new_empty(shape, dtype=dtype)`, but faster."""
-    if type(like) not in PLAIN_CLASSES or like.is_meta:
+    if type(like) not in PLAIN_CLASSES or like.is_meta or not shape:
         return like.new_empty(shape, dtype=dtype)
-    tensor: Tensor = empty_strided(shape, _contiguous_strides(shape), dtype, like.get_device())
+    tensor: Tensor = empty_strided(shape, _contiguous_strides(*shape[1:]), dtype, like.get_device())
     return tensor
 
 
@@ -151,7 +151,7 @@ def contiguous_layout(shape: tuple[int, ...], dtype: torch.dtype, dim: int, rows
     sizes[dim] = rows
     outer, inner = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])
     whole = pack_array(0, C_TYPES[dtype], outer, rows, inner, rows * inner, inner, 1)
-    return tuple(sizes), _contiguous_strides(sizes), whole[_POINTER_BYTES:]
+    return tuple(sizes), _contiguous_strides(*sizes[1:]), whole[_POINTER_BYTES:]
 
 
 def finish_write(out: Tensor, written: Tensor) -> Tensor:
@@ -190,7 +190,7 @@ def index(given: Any, size: int) -> tuple[Any, int, bytes]:
     if address % itemsize:
         return index(given.clone(), size)
     stride = 1 if given.is_contiguous() else given.stride(0)
-    return given, length, _pack_index(length, size, address, code, stride, 0, 0, 0)
+    return given, length, pack_index(length, size, address, code, stride, 0, 0, 0)
 
 
 def grouped_index(csr: Any) -> tuple[int, bytes]:
@@ -199,7 +199,7 @@ def grouped_index(csr: Any) -> tuple[int, bytes]:
     length, address = ids.shape[0], ids.data_ptr()  # null if only the offsets are known
     sorting = (address, 0) if order is None else (sorted_ids.data_ptr(), order.data_ptr())
     size = offsets.numel() - 1
-    return length, _pack_index(length, size, address, _INT32, 1, *sorting, offsets.data_ptr())
+    return length, pack_index(length, size, address, _INT32, 1, *sorting, offsets.data_ptr())
 
 
 def scalar(alpha: float, factor: Tensor | None) -> Any:
