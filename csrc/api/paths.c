@@ -1,4 +1,4 @@
-/* The sizes at which one algorithm overtakes another. docs/architecture.md has the measurements
+/* The sizes at which one algorithm overtakes another. docs/kernels.md has the measurements
  * behind those for CUDA. */
 #include "api/paths.h"
 
