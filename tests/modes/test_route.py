@@ -11,7 +11,16 @@ from torch.testing import assert_close
 import scatterops
 from cases import layouts
 from models import each_model, inputs, with_gradient
-from scatterops import Edges, Groups, gather, gather_scatter, reference, scatter, scatter_softmax
+from scatterops import (
+    Edges,
+    Groups,
+    gather,
+    gather_scatter,
+    reference,
+    scatter,
+    scatter_,
+    scatter_softmax,
+)
 from scatterops._capi import ffi
 from scatterops._runtime import ffi as calls
 from scatterops._runtime import structs
@@ -103,6 +112,37 @@ def test_a_plan_serves_every_layout_of_its_shape(device):
                 with_gradient(ops.scatter, rows, index, 0, size) for ops in (scatterops, reference)
             )
             assert_close(got, wanted)
+
+
+def test_a_plan_adds_into_every_layout_of_its_shape(device):
+    src, ids, size = inputs(device)
+    old = torch.randn_like(scatter(src, ids, 0, size))
+    wanted = reference.scatter_(old.clone(), src, ids)
+    for index in (ids, Groups(ids, size)):
+        for out in (old.clone(), torch._neg_view(-old), *layouts(old)):
+            version = out._version
+            assert scatter_(out, src, index) is out
+            assert out._version > version
+            assert_close(out, wanted)
+
+
+def test_a_plan_does_not_hide_a_bad_out(device):
+    src, ids = torch.ones(4, 2, device=device), torch.arange(4, device=device)
+    assert_close(scatter_(torch.zeros_like(src), src, ids), src)
+    for out, error, message in [
+        (src, ValueError, "shares memory"),
+        (src.double(), TypeError, "out is torch.float64"),
+        (src.to_sparse(), TypeError, "out is sparse"),
+        (src.to("meta"), ValueError, "out is on meta"),
+        (src.new_zeros(4, 3), ValueError, "out has shape"),
+        (src.new_zeros(()), ValueError, "out has shape"),
+        (src.new_zeros(1, 2).expand(4, 2), ValueError, "memory"),
+        (src.clone().requires_grad_(), RuntimeError, "out is a leaf"),
+    ]:
+        with pytest.raises(error, match=message):
+            scatter_(out, src, ids)
+    with pytest.raises(ValueError, match="shares memory with index"):
+        scatter_(ids, ids.clone(), ids)
 
 
 def test_the_default_device_outlasts_an_error():

@@ -173,6 +173,12 @@ def test_edges_go_into_a_graph(device):
     compiled = torch.compile(gather_scatter, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_same(compiled(x, edges, "min"), reference.gather_scatter(x, edges, "min"))
 
+    def ones_by_node():
+        return torch.ones(edges.size, device=edges.device)
+
+    compiled = torch.compile(ones_by_node, backend="aot_eager", fullgraph=True)
+    assert_same(compiled(), x.new_ones(6, 5))
+
 
 # Each takes x [6, 2, 3] and 40 edges from 6 sources.
 REFUSALS = [

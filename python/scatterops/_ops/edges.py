@@ -45,8 +45,7 @@ class Adjacency(NamedTuple):
     order: Tensor
     neighbours: Tensor  # the other end of each edge, in sorted order
 
-    @property
-    def nodes(self) -> int:
+    def nodes(self) -> int:  # PyTorch 2.6 cannot compile a property of a named tuple
         return self.offsets.shape[0] - 1
 
 
@@ -56,6 +55,7 @@ class Graph(NamedTuple):
 
     @property
     def offsets(self) -> Tensor:
+        """`dispatch` looks at this tensor to decide how a call is routed."""
         return self.by_dst.offsets
 
     def check(self) -> None:
@@ -133,11 +133,11 @@ class Edges:
     def size(self) -> tuple[int, int]:
         """The number of sources, and of targets."""
         by_src, by_dst = self._graph
-        return by_src.nodes, by_dst.nodes
+        return by_src.nodes(), by_dst.nodes()
 
     @property
     def device(self) -> torch.device:
-        return self._graph.offsets.device
+        return self._graph.by_dst.offsets.device
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Edges":
         """The same edges on `device`."""
@@ -174,11 +174,12 @@ def gather_scatter(
     if not isinstance(edges, Edges):
         raise TypeError(f"{name}: edges is {type(edges).__name__}, but needs to be an Edges")
     graph = edges._graph
-    if graph.offsets.device != x.device:
+    if graph.by_dst.offsets.device != x.device:
         raise checks.wrong_device(name, "edges", edges.device, x.device)
     checks.choice(name, "reduce", reduce, _REDUCTIONS)
-    if x.ndim == 0 or x.shape[0] != graph.by_src.nodes:
-        raise checks.wrong_shape(name, "x", x, f"a row for each of {graph.by_src.nodes} sources")
+    sources = graph.by_src.nodes()
+    if x.ndim == 0 or x.shape[0] != sources:
+        raise checks.wrong_shape(name, "x", x, f"a row for each of {sources} sources")
     if weight is not None:
         weight = _check_weight(name, weight, x, graph.by_src.ids.shape[0])
     return _spmm_op(x, weight, reduce, name, graph)
@@ -233,16 +234,16 @@ def _spmm_op(
     """A sparse-dense matrix product. `arg` receives the winning edges of a min or max."""
     edges = graph.by_dst
     if is_fake(x):
-        return x.new_empty(edges.nodes, *x.shape[1:])
+        return x.new_empty(edges.nodes(), *x.shape[1:])
     (_weight, weights), (_, winners) = structs.array_along(weight), structs.array_along(arg)
     options = pack_options(REDUCTIONS[reduce], FILL, True, 0, structs.address_of(winners), 0)
     arguments = _edges_struct(edges), weights, options
-    return call_with_result(lib.scatterops_gather_scatter, label, x, 0, edges.nodes, *arguments)
+    return call_with_result(lib.scatterops_gather_scatter, label, x, 0, edges.nodes(), *arguments)
 
 
 @operator(f"gather_scatter_with_arg({_SPMM}) -> (Tensor, Tensor)")
 def _with_arg_op(x: Tensor, weight: Tensor | None, reduce: str, label: str, graph: Graph) -> Any:
-    arg = new_tensor(x, structs.resized(x, 0, graph.by_dst.nodes), torch.int64)
+    arg = new_tensor(x, structs.resized(x, 0, graph.by_dst.nodes()), torch.int64)
     return _spmm_op.kernel(x, weight, reduce, label, graph, arg=arg), arg
 
 
@@ -267,7 +268,7 @@ def _backward_op(
     """For a sum or mean: the gradient of x if `for_x`, and that of the weight if `x` is given."""
     to_x = to_weight = None
     if for_x:
-        to_x = new_tensor(grad, structs.resized(grad, 0, graph.by_src.nodes), grad.dtype)
+        to_x = new_tensor(grad, structs.resized(grad, 0, graph.by_src.nodes()), grad.dtype)
     if x is not None and weight is not None:
         to_weight = new_tensor(weight, (*weight.shape,), weight.dtype)
     if not is_fake(grad):

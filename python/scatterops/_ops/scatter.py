@@ -92,6 +92,13 @@ def scatter_(
     `include_self`. Other rows are not touched.
     """
     name = "scatter_"
+    is_plain_sum = type(reduce) is str and reduce == "sum" and include_self is True
+    if is_plain_sum and type(alpha) is int and alpha == 1 and deterministic is None:
+        given: Any = index._csr if type(index) is Groups else index
+        step = _ADD_BY_GROUPS if type(given) is CSR else _ADD_BY_IDS
+        if plans.run_in_place(step, out, src, given, dim) is not None:
+            return out
+
     dim = checks.dim(name, dim, checks.tensor(name, "src", src))
     with_old = checks.flag(name, "include_self", include_self) and reduce != "assign"
     deterministic = _check_reduction(name, src, reduce, deterministic)
@@ -168,11 +175,13 @@ def count_entries(index: Index, size: int, label: str) -> Tensor:
 pack_options = structs.packer("scatterops_scatter_options")
 
 
-def planned_options(reduce: str, deterministic: bool | None, kind: type) -> tuple[bytes, bytes]:
+def planned_options(
+    reduce: str, deterministic: bool | None, kind: type, mode: int = FILL
+) -> tuple[bytes, bytes]:
     """The `options` of a `plans.CCall`, for an index of type `kind`."""
     off, on = (kind is CSR, True) if deterministic is None else (deterministic, deterministic)
     code = REDUCTIONS[reduce]
-    return pack_options(code, FILL, off, 0, 0, 0), pack_options(code, FILL, on, 0, 0, 0)
+    return pack_options(code, mode, off, 0, 0, 0), pack_options(code, mode, on, 0, 0, 0)
 
 
 def _linear_map(reduce: str, deterministic: bool | None, kind: type) -> plans.LinearMap:
@@ -190,6 +199,10 @@ _LINEAR_MAPS = {
     for reduce, kind in (("sum", Tensor), ("sum", CSR), ("mean", CSR))
     for deterministic in (None, False, True)
 }
+_ADD_BY_IDS, _ADD_BY_GROUPS = (
+    plans.CCall(lib.scatterops_scatter, "scatter_", planned_options("sum", None, kind, UPDATE))
+    for kind in (Tensor, CSR)
+)
 
 # ---- Operators ----
 

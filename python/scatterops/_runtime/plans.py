@@ -16,14 +16,16 @@ from scatterops._runtime import structs
 from scatterops._runtime.checks import ID_TYPES
 from scatterops._runtime.dispatch import PLAIN_CLASSES, is_plain
 from scatterops._runtime.ffi import call
-from scatterops._runtime.index import CSR, Index
+from scatterops._runtime.index import CSR, Index, ids_of
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import NUMBER_TYPES, array_at, contiguous_layout, pack_index
 from scatterops._runtime.torch_private import (
     Function,
     deterministic_algorithms_enabled,
     empty_strided,
+    increment_versions,
     is_traced,
+    share_storage,
 )
 
 GATHER = object()  # in place of a size: the groups are the rows of `src`
@@ -35,6 +37,7 @@ class _Plan(NamedTuple):
     backward: tuple[Any, ...]
     dim: int
     size: int
+    result: tuple[tuple[int, ...], torch.dtype, torch.device]  # its shape, dtype and device
 
 
 class CCall(NamedTuple):
@@ -55,7 +58,37 @@ class LinearMap(NamedTuple):
 def run(linear: LinearMap, src: Any, index: Any, dim: Any, size: Any) -> Tensor | None:
     """Makes the call by its plan. Its arguments may be anything: it returns None if PyTorch must
     see the call, or if they need the full checks to convert or to refuse them."""
-    if is_traced() or type(src) not in PLAIN_CLASSES or type(dim) is not int:
+    if is_traced() or (plan := _find(src, index, dim, size)) is None:
+        return None
+    if src.requires_grad and is_grad_enabled():
+        return _Linear.apply(linear, plan, src, index)  # type: ignore[no-any-return]
+    return _launch(linear.forward, plan.forward, src, index)
+
+
+def run_in_place(step: CCall, out: Any, src: Any, index: Any, dim: Any) -> Tensor | None:
+    """As `run`, for a reduction into a contiguous `out` that needs no gradient."""
+    if is_traced() or type(out) not in PLAIN_CLASSES or type(dim) is not int:
+        return None
+    try:
+        shape, address = out.shape, out.data_ptr()
+        plan = _find(src, index, dim, shape[dim])
+    except (RuntimeError, IndexError):  # `out` is not dense, or lacks that dimension
+        return None
+    if plan is None or (shape, out.dtype, out.device) != plan.result:
+        return None
+    if not address or address % out.itemsize or out.is_neg() or not out.is_contiguous():
+        return None
+    if (src.requires_grad or out.requires_grad) and is_grad_enabled():
+        return None
+    if share_storage(out, src) or share_storage(out, ids_of(index)):
+        return None
+    _launch(step, plan.forward, src, index, out)
+    increment_versions((out,))
+    return out  # type: ignore[no-any-return]
+
+
+def _find(src: Any, index: Any, dim: Any, size: Any) -> _Plan | None:
+    if type(src) not in PLAIN_CLASSES or type(dim) is not int:
         return None
     if not (size is GATHER or type(size) is int or size is None):
         return None
@@ -69,16 +102,11 @@ def run(linear: LinearMap, src: Any, index: Any, dim: Any, size: Any) -> Tensor 
             return None
         if not (src.data_ptr() and ids.data_ptr()):
             return None
-        plan = _plan(
+        return _plan(
             src.shape, src.dtype, src.device, index_shape, ids.dtype, ids.device, groups, dim, size
         )
     except RuntimeError:  # a sparse or nested tensor, or a wrapper
         return None
-    if plan is None:
-        return None
-    if src.requires_grad and is_grad_enabled():
-        return _Linear.apply(linear, plan, src, index)  # type: ignore[no-any-return]
-    return _launch(linear.forward, plan.forward, src, index)
 
 
 @functools.lru_cache(maxsize=256)
@@ -111,7 +139,8 @@ def _plan(
     source = contiguous_layout(shape, dtype, dim, rows)
     result = contiguous_layout(shape, dtype, dim, result_rows)
     shared = dtype, dtype.itemsize, number, dim, length, size, NUMBER_TYPES[index_dtype]
-    return _Plan((*shared, source[2], *result), (*shared, result[2], *source), dim, size)
+    forward, backward = (*shared, source[2], *result), (*shared, result[2], *source)
+    return _Plan(forward, backward, dim, size, (result[0], dtype, device))
 
 
 @functools.cache
@@ -124,7 +153,9 @@ def _device_number(
     return None
 
 
-def _launch(step: CCall, known: tuple[Any, ...], src: Tensor, index: Any) -> Tensor:
+def _launch(
+    step: CCall, known: tuple[Any, ...], src: Tensor, index: Any, out: Tensor | None = None
+) -> Tensor:
     function, label, options = step
     dtype, itemsize, device, dim, length, size, id_type, of_src, shape, strides, of_out = known
     address = src.data_ptr()
@@ -136,7 +167,8 @@ def _launch(step: CCall, known: tuple[Any, ...], src: Tensor, index: Any) -> Ten
         entries = pack_index(length, size, address, id_type, 1, 0, 0, 0)
     else:
         _ids, _, entries = structs.index(index, size)
-    out: Tensor = empty_strided(shape, strides, dtype, device)
+    if out is None:
+        out = empty_strided(shape, strides, dtype, device)
     chosen = options[deterministic_algorithms_enabled()]
     call(function, label, device, array_at(out.data_ptr(), of_out), source, entries, chosen)
     return out
