@@ -18,21 +18,25 @@ static so_columns sources_of(const so_reduce_job *job, int64_t outer, int64_t in
     return src;
 }
 
-static void load_place(const so_reduce_job *job, so_accumulators *accumulators, so_columns src,
-                       int64_t place) {
+/* Starts the accumulators from the row at `place`. A whole so_columns is not copied here, as a wide
+ * load of fields that were just stored stalls the processor. */
+static void load_place(const so_reduce_job *job, so_accumulators *accumulators,
+                       const so_columns *src, int64_t place) {
     scatterops_scalar weight = {0};
-    if (src.weights) {
-        weight.data = src.weights + so_row_at(&job->runs, place) * src.weight_stride;
-        src.alpha = &weight;
+    const scatterops_scalar *alpha = src->alpha;
+    if (src->weights) {
+        weight.data = src->weights + so_row_at(&job->runs, place) * src->weight_stride;
+        alpha = &weight;
     }
-    const int64_t row = so_source_at(&src, &job->runs, place);
-    if (so_has_sizes(src.divisors)) {
-        const double factor = job->src.dtype == SCATTEROPS_FLOAT64 ? SO_SCALAR(double, *src.alpha)
-                                                                   : SO_SCALAR(float, *src.alpha);
-        weight = (scatterops_scalar){.real = factor / (double)so_mean_divisor(src.divisors, row)};
-        src.alpha = &weight;
+    const int64_t row = so_source_at(src, &job->runs, place);
+    if (so_has_sizes(src->divisors)) {
+        const double factor = job->src.dtype == SCATTEROPS_FLOAT64 ? SO_SCALAR(double, *alpha)
+                                                                   : SO_SCALAR(float, *alpha);
+        weight = (scatterops_scalar){.real = factor / (double)so_mean_divisor(src->divisors, row)};
+        alpha = &weight;
     }
-    so_loops[job->src.dtype].load(accumulators, &src, row);
+    const so_columns scaled = {src->data, src->row_stride, src->inner_stride, .alpha = alpha};
+    so_loops[job->src.dtype].load(accumulators, &scaled, row);
 }
 
 /* A long run is reduced in blocks of about the square root of its length, and then their totals
@@ -49,7 +53,7 @@ static void reduce_in_blocks(const so_reduce_job *job, so_accumulators *total,
     for (first += block; first < last; first += block) {
         so_accumulators part;
         part.width = total->width;
-        load_place(job, &part, *src, first);
+        load_place(job, &part, src, first);
         loops->reduce[job->reduce](&part, src, &job->runs, first + 1, so_min(first + block, last));
         const so_columns as_row = {&part.values, 0, 1, .alpha = &so_one};
         const so_entries single = {.length = 1};
@@ -69,7 +73,7 @@ SO_VECTORISED static void reduce_columns(const so_reduce_job *job, so_run span, 
     if (job->with_old)
         out_loops->load(&accumulators, &out, span.group);
     else
-        load_place(job, &accumulators, src, span.first);
+        load_place(job, &accumulators, &src, span.first);
     if (so_is_selecting(job->reduce))
         for (int at = 0; at < accumulators.width; ++at)
             accumulators.args[at] = (int32_t)first_row;
