@@ -130,7 +130,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
                 size=8,
                 c=ink,
             )
-        image = axes.imshow(ratios, cmap="RdBu", norm=LogNorm(0.1, 10), aspect="auto")
+        image = axes.imshow(ratios.numpy(), cmap="RdBu", norm=LogNorm(0.1, 10), aspect="auto")
         axes.set_title(", ".join(kind))
         axes.set_xticks(range(len(IDS)), [f"{size:,} {ids}" for size, ids in IDS], rotation=90)
         axes.set_yticks(range(len(rows)), [f"{length:,} x {width}" for width, length in rows])

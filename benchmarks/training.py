@@ -177,7 +177,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     panels = figure.subplots(3, 3, sharex=True, sharey=True)
     for axes, (operation, mode) in zip(panels.flat, PANELS, strict=True):
         ratios = speed_ups(cells, operation, mode)
-        image = axes.imshow(ratios, cmap="RdBu", norm=LogNorm(0.25, 4), aspect="auto")
+        image = axes.imshow(ratios.numpy(), cmap="RdBu", norm=LogNorm(0.25, 4), aspect="auto")
         for y, x in itertools.product(*map(range, ratios.shape)):
             ink = "white" if ratios[y, x] > 2.5 else "black"
             axes.text(x, y, f"{ratios[y, x]:.2f}", ha="center", va="center", c=ink)

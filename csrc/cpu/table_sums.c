@@ -38,12 +38,12 @@ typedef int64_t cell_int64_t;
                 if (all.job.with_old && IS_NOTHING(A, total))                                      \
                     continue;                                                                      \
                 total += all.job.with_old ? (A)widen(to[id * out.row_stride]) : 0;                 \
-                const int64_t count =                                                              \
-                    all.job.mean ? (int64_t)total_##name(&all, (id + 1) * all.width - 1) : 0;      \
-                if (all.job.mean)                                                                  \
+                if (all.job.mean) {                                                                \
+                    const int64_t count = (int64_t)total_##name(&all, (id + 1) * all.width - 1);   \
                     total = MEAN_##A(total, so_max(count, 1));                                     \
-                if (all.job.counts)                                                                \
-                    all.job.counts[id] = (int32_t)count;                                           \
+                    if (all.job.counts)                                                            \
+                        all.job.counts[id] = (int32_t)count;                                       \
+                }                                                                                  \
                 to[id * out.row_stride] = (T)narrow((A)total);                                     \
             }                                                                                      \
         }                                                                                          \
