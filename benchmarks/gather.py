@@ -71,7 +71,6 @@ ROWS = [
         "gather-scalars",
         "Gather 32M scalars",
         partial(lookup, rows=32 * M, width=1),
-        in_manual=True,
         on_cpu=True,
     ),
     Row(

@@ -159,12 +159,13 @@ def rows(kind: str) -> list[Row]:
         name, workload = kind.lower() + suffix, f"{kind} training step{how}"
         return Row(name, workload, partial(build, kind=kind), wall=True, in_manual=in_manual)
 
+    shown = kind == "GraphSAGE"  # the manual has the variants of one network
     return [
         row("", "", training, True),
-        row("-one-thread", ", with autograd on the calling thread", on_one_thread),
-        row("-replay", ", as a CUDA graph", partial(training, replayed=True), kind == "GraphSAGE"),
+        row("-one-thread", ", with autograd on the calling thread", on_one_thread, shown),
+        row("-replay", ", as a CUDA graph", partial(training, replayed=True), shown),
         row("-new-edges", ", with new edges", partial(training, planned=False)),
-        row("-patched", ", unchanged PyG model under patch_pyg", patched, kind == "GraphSAGE"),
+        row("-patched", ", unchanged PyG model under patch_pyg", patched, shown),
     ]
 
 

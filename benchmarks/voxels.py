@@ -130,7 +130,6 @@ ROWS = [
         "pillars-kitti",
         "Pillars of a KITTI frame",
         partial(one_frame, frame=KITTI),
-        in_manual=True,
         on_cpu=True,
     ),
     row("voxels", SWEEPS, partial(one_frame, frame=FINE), in_manual=True, on_cpu=True),
