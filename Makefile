@@ -92,9 +92,9 @@ benchmarks: $(VENV)/.installed
 	$(bin)/python -m benchmarks.sweep docs/sweep.json
 	$(bin)/python -m benchmarks.scaling
 
-# The package alone, and with everything that tests and linters need.
+# The package with NumPy, without which PyTorch warns; and with all that tests and linters need.
 $(VENV)/.package: pyproject.toml setup.py $(library_sources) | $(bin)/python
-	$(bin)/python -m pip install --editable .
+	$(bin)/python -m pip install --editable . numpy
 	touch $@
 
 $(VENV)/.installed: pyproject.toml setup.py $(library_sources) | $(bin)/python

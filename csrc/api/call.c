@@ -81,8 +81,7 @@ static scatterops_status size_and_run(so_call *call, so_request request, so_step
         *request.bytes = needed;
         return SCATTEROPS_OK;
     }
-    SO_REQUIRE(call,
-               !call->context->stops_at_fault || !scatterops_fault_pending(call->context->fault),
+    SO_REQUIRE(call, !call->context->stops_at_fault || !so_has_fault(call->context->fault),
                PENDING_FAULT, "an earlier kernel has recorded a bad index");
     SO_TRY(find_workspace(call, needed));
     call->sizing = false;

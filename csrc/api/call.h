@@ -60,4 +60,9 @@ scatterops_status so_begin(so_call *call, const scatterops_context *context, con
 typedef scatterops_status so_steps(so_call *call, const void *job);
 scatterops_status so_finish(so_call *call, so_request request, so_steps *steps, const void *job);
 
+/* Whether a kernel has finished writing to the record, which may be null. */
+static inline bool so_has_fault(const scatterops_fault *fault) {
+    return fault && __atomic_load_n(&fault->ready, __ATOMIC_ACQUIRE);
+}
+
 #endif

@@ -26,7 +26,7 @@ scatterops_status scatterops_fault_destroy(scatterops_fault *fault) {
 }
 
 int32_t scatterops_fault_pending(const scatterops_fault *fault) {
-    return fault && __atomic_load_n(&fault->ready, __ATOMIC_ACQUIRE);
+    return so_has_fault(fault);
 }
 
 scatterops_status scatterops_fault_take(scatterops_fault *fault) {

@@ -13,10 +13,11 @@ enum {
     /* The limit for rows whose width is not a multiple of 4, as those slow the tile kernel. */
     ATOMIC_ODD_WIDTH_ROW_BYTES = 256,
     /* Adding this many bytes with atomics takes less time than launching the sort's kernels. */
-    SHORT_BYTES = 32 << 20,
-    SHORT_CACHED_BYTES = 128 << 20, /* The same, while the whole output fits in the L2 cache. */
-    /* Against SHORT_BYTES, a row of a half type counts as at least this many bytes. */
-    SHORT_ROW_BYTES = 128,
+    ATOMIC_CALL_BYTES = 32 << 20,
+    ATOMIC_CACHED_CALL_BYTES = 128
+                               << 20, /* The same, while the whole output fits in the L2 cache. */
+    /* Against ATOMIC_CALL_BYTES, a row of a half type counts as at least this many bytes. */
+    HALF_MIN_ROW_BYTES = 128,
     /* Half types: with more bytes of sums for each entry, clearing and rounding them costs more
      * than the sort. */
     HALF_BYTES_PER_ENTRY = 48,
@@ -77,12 +78,12 @@ static bool suits_atomics(const scatterops_array *out, const scatterops_array *s
     const bool odd_width = out->inner % 4 && options->mode == SCATTEROPS_FILL;
     if (out_bytes <= SO_CACHE_BYTES)
         return row_bytes <= (odd_width ? ATOMIC_ODD_WIDTH_ROW_BYTES : ATOMIC_CACHED_ROW_BYTES) ||
-               rows <= SHORT_CACHED_BYTES / row_bytes;
+               rows <= ATOMIC_CACHED_CALL_BYTES / row_bytes;
     /* A mean takes further passes over all groups, and so does a half type unless the index is
      * short. */
     if (mean && out->rows > 4 * src->rows)
         return false;
-    if (rows <= SHORT_BYTES / so_max(row_bytes, is_half(out->dtype) ? SHORT_ROW_BYTES : 1))
+    if (rows <= ATOMIC_CALL_BYTES / so_max(row_bytes, is_half(out->dtype) ? HALF_MIN_ROW_BYTES : 1))
         return true;
     if (is_half(out->dtype) && out_bytes / HALF_BYTES_PER_ENTRY > rows)
         return false;
@@ -174,7 +175,7 @@ bool so_ranks_by_counting(const so_call *call, const scatterops_index *index) {
 bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_t frames) {
     if (index->offsets)
         return false;
-    if (on_cpu(call))
+    if (on_cpu(call)) /* which lists a group's entries by counting, and needs no linked records */
         return index->size <= LISTED_GROUPS && index->length <= LISTED_ENTRIES;
     /* Lists are faster where neighbouring entries share ids and few groups are crowded, as in a
      * LiDAR scan. */

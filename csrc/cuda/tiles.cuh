@@ -6,7 +6,10 @@
  * them leaves a partial result, the team's carry-out. Each later team that the run reaches has a
  * carry-in: the partial result of its first entries. Teams merge these in shared memory. Whole
  * tiles have carry-outs and carry-ins too, which a second kernel merges. The order of merging is
- * fixed, so a call always gives the same bits. */
+ * fixed, so a call always gives the same bits.
+ *
+ * A place is a position in sorted order. A pack is the elements of one vector load. A slot holds
+ * one partial result of a pack. */
 #ifndef SO_CUDA_TILES_CUH
 #define SO_CUDA_TILES_CUH
 

@@ -75,7 +75,11 @@ __all__ = [
     "voxelize",
 ]
 
-# A model that holds one of our functions pickles it by its module. Release 0.1 had these modules.
+# A model that holds one of our functions pickles it by its module, which must therefore be public.
+for _function in (add_many_, build_info, check, copy_many_, get_include, get_library_dir):
+    _function.__module__ = __name__  # `_ops.public` does this for the others
+
+# The pickles of release 0.1 name these modules.
 for _name in (
     *("edges", "faults", "gather", "grid", "groups", "histogram", "indexing"),
     *("library", "padding", "pairs", "scatter", "statistics", "voxels"),

@@ -1,12 +1,15 @@
 """The eager route: at most one autograd node, and one C call in each direction."""
 
 import sys
+import weakref
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import scatterops
 from cases import layouts
@@ -74,6 +77,46 @@ def test_one_node_and_one_c_call_each_way(step, default_device, device):
         _, count, operators = work_of(lambda: torch.autograd.grad(result, x, grad))
     assert count == 1
     assert operators <= {"aten::add_", "aten::add"}  # of the two gradients, where x is used twice
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_a_backward_pass_frees_the_sorted_index(step, device):
+    x, ids, _ = inputs(device)
+    groups, edges = Groups(ids, len(x)), Edges(ids.flip(0), ids, len(x))
+    buffers = [weakref.ref(one.offsets) for one in (groups, edges.dst)]
+    loss = step(x.requires_grad_(), ids, groups, edges).sum()
+    del groups, edges
+    assert_close(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(loss, x))
+    assert [buffer() for buffer in buffers] == [None, None]
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_a_checkpoint_may_be_recomputed_by_the_other_route(step, device):
+    x, ids, _ = inputs(device)
+    arguments = x.requires_grad_(), ids, Groups(ids, len(x)), Edges(ids.flip(0), ids, len(x))
+    wanted = torch.autograd.grad(step(*arguments).sin().sum(), x)
+    loss = checkpoint(lambda *given: step(*given).sin(), *arguments, use_reentrant=False).sum()
+    with FlopCounterMode(display=False):  # any mode sends calls through the dispatcher
+        assert_close(torch.autograd.grad(loss, x), wanted)
+
+
+@pytest.mark.parametrize("name", ["gather", "sum"])
+def test_a_hook_may_convert_the_saved_index(name, device):
+    x, ids, _ = inputs(device)
+    step, x = STEPS[name], x.requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.int, lambda saved: saved):
+        result = step(x, ids, None, None)
+    grad = torch.randn_like(result)
+    wanted = torch.autograd.grad(step(x, ids, None, None), x, grad)
+    assert_close(torch.autograd.grad(result, x, grad), wanted)
+
+
+def test_a_result_too_large_to_describe_is_refused(device):
+    src, ids = torch.ones(2, 4, device=device), torch.tensor([0, 2**62], device=device)
+    with pytest.raises(RuntimeError, match="from_keys"):
+        scatter(src, ids)
 
 
 @each_model

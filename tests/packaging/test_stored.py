@@ -41,6 +41,11 @@ def test_a_pickled_function(module, name):
     assert pickle.loads(pickle.dumps(function)) is function
 
 
+def test_new_pickles_name_no_private_module():
+    for name in set(scatterops.__all__) - {"reference"}:
+        assert getattr(scatterops, name).__module__ == "scatterops", name
+
+
 def load_exported(name, version):
     if torch.__version__ < version:
         pytest.skip("PyTorch loads no program of a later release")

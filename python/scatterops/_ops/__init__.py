@@ -1,7 +1,7 @@
 """The operations, one module for each family.
 
 A family's module holds its public functions, which check the arguments, and its operators. Each
-operator has a kernel that calls C, a fake kernel that gives shapes, and its derivatives.
+operator has its derivatives, and one function that calls C or, for fake tensors, only gives shapes.
 """
 
 import functools

@@ -259,31 +259,36 @@ def _sddmm_op(at_dst: Tensor, x: Tensor, heads: int, graph: Graph) -> Tensor:
 
 
 @operator(
-    "gather_scatter_backward(Tensor grad, Tensor? x, Tensor? weight, str reduce, bool for_x, "
-    f"{_GRAPH}) -> (Tensor, Tensor)"
+    "gather_scatter_backward(Tensor grad, Tensor? x, Tensor? weight, str reduce, "
+    f"bool needs_grad_x, {_GRAPH}) -> (Tensor, Tensor)"
 )
 def _backward_op(
-    grad: Tensor, x: Tensor | None, weight: Tensor | None, reduce: str, for_x: bool, graph: Graph
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    reduce: str,
+    needs_grad_x: bool,
+    graph: Graph,
 ) -> _Gradients:
-    """For a sum or mean: the gradient of x if `for_x`, and that of the weight if `x` is given."""
-    to_x = to_weight = None
-    if for_x:
-        to_x = new_tensor(grad, structs.resized(grad, 0, graph.by_src.nodes()), grad.dtype)
+    """The gradients of a sum or mean. That of the weight is computed only if `x` is given."""
+    grad_x = grad_weight = None
+    if needs_grad_x:
+        grad_x = new_tensor(grad, structs.resized(grad, 0, graph.by_src.nodes()), grad.dtype)
     if x is not None and weight is not None:
-        to_weight = new_tensor(weight, (*weight.shape,), weight.dtype)
+        grad_weight = new_tensor(weight, (*weight.shape,), weight.dtype)
     if not is_fake(grad):
         _kept, arrays = zip(
-            *map(structs.array_along, (to_x, to_weight, grad, x, weight)), strict=True
+            *map(structs.array_along, (grad_x, grad_weight, grad, x, weight)), strict=True
         )
         arguments = *arrays, *map(_edges_struct, graph), REDUCTIONS[reduce]
         call(lib.scatterops_gather_scatter_backward, NO_FAULTS, grad.get_device(), *arguments)
-    return to_x, to_weight
+    return grad_x, grad_weight
 
 
 # ---- Derivatives ----
 
 
-class _Sum(Function):
+class _GatherScatter(Function):
     """A sum or a mean. The graph never changes, so `ctx` keeps it without saving ten tensors."""
 
     @staticmethod
@@ -297,20 +302,33 @@ class _Sum(Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return NO_GRADS
-        (x, weight), (_, for_x, for_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
-        x = x if for_weight else None
-        return None, *_backward_op(grad, x, weight, ctx.reduce, for_x, ctx.graph), *NO_GRADS
+        (x, weight), (_, needs_grad_x, needs_grad_weight, *_) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
+        x = x if needs_grad_weight else None
+        return None, *_backward_op(grad, x, weight, ctx.reduce, needs_grad_x, ctx.graph), *NO_GRADS
 
     @staticmethod
-    def jvp(ctx: Any, _: None, of_x: Tensor | None, of_weight: Tensor | None, *__: Any) -> Any:
+    def jvp(
+        ctx: Any, _: None, x_tangent: Tensor | None, weight_tangent: Tensor | None, *__: Any
+    ) -> Any:
         (x, weight), rest = ctx.saved_tensors, (ctx.reduce, NO_FAULTS, ctx.graph)
-        total = 0 if of_x is None else _spmm_op(of_x, primal(weight), *rest)
-        return total if of_weight is None else total + _spmm_op(primal(x), of_weight, *rest)
+        total = 0 if x_tangent is None else _spmm_op(x_tangent, primal(weight), *rest)
+        return (
+            total if weight_tangent is None else total + _spmm_op(primal(x), weight_tangent, *rest)
+        )
 
 
 @_backward_op.derivative
 def _composed_backward(
-    _: Any, grad: Tensor, x: Tensor | None, weight: Any, reduce: str, for_x: bool, graph: Graph
+    _: Any,
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Any,
+    reduce: str,
+    needs_grad_x: bool,
+    graph: Graph,
 ) -> _Gradients:
     """`_backward_op` made of operators that have derivatives, for when it needs one itself."""
     if reduce == "mean":
@@ -318,8 +336,10 @@ def _composed_backward(
         grad = (widened(grad) / counts.view(counts.shape[0], *[1] * (grad.dim() - 1))).to(
             grad.dtype
         )
-    to_x = _spmm_op(grad, weight, "sum", NO_FAULTS, graph.reversed()) if for_x else None
-    return to_x, None if x is None else _sddmm_op(grad, x, _heads(weight), graph).view(weight.shape)
+    grad_x = _spmm_op(grad, weight, "sum", NO_FAULTS, graph.reversed()) if needs_grad_x else None
+    return grad_x, None if x is None else _sddmm_op(grad, x, _heads(weight), graph).view(
+        weight.shape
+    )
 
 
 @_sddmm_op.derivative
@@ -333,13 +353,15 @@ class _SDDMM(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         at_dst, x = ctx.saved_tensors
-        to_x = _spmm_op(at_dst, grad, "sum", NO_FAULTS, ctx.graph.reversed())
-        return None, _spmm_op(x, grad, "sum", NO_FAULTS, ctx.graph), to_x, *NO_GRADS
+        grad_x = _spmm_op(at_dst, grad, "sum", NO_FAULTS, ctx.graph.reversed())
+        return None, _spmm_op(x, grad, "sum", NO_FAULTS, ctx.graph), grad_x, *NO_GRADS
 
     @staticmethod
-    def jvp(ctx: Any, _: None, of_at_dst: Tensor, of_x: Tensor, *__: Any) -> Any:
+    def jvp(ctx: Any, _: None, at_dst_tangent: Tensor, x_tangent: Tensor, *__: Any) -> Any:
         (at_dst, x), rest = ctx.saved_tensors, (ctx.heads, ctx.graph)
-        return _sddmm_op(of_at_dst, primal(x), *rest) + _sddmm_op(primal(at_dst), of_x, *rest)
+        return _sddmm_op(at_dst_tangent, primal(x), *rest) + _sddmm_op(
+            primal(at_dst), x_tangent, *rest
+        )
 
 
 def _take(tensor: Tensor, positions: Tensor) -> Tensor:
@@ -348,7 +370,7 @@ def _take(tensor: Tensor, positions: Tensor) -> Tensor:
 
 
 @_with_arg_op.derivative
-class _MinMax(Function):
+class _GatherScatterMinMax(Function):
     """Each element of the result is one element of `x` times one of the weight."""
 
     @staticmethod
@@ -377,29 +399,34 @@ class _MinMax(Function):
         if grad is None:
             return NO_GRADS
         x, weight, arg = ctx.saved_tensors
-        in_x, in_weight = _MinMax.winners(ctx, weight, arg)
-        flat, (_, for_x, for_weight, *_) = widened(dense(grad)).reshape(-1), ctx.needs_input_grad
+        in_x, in_weight = _GatherScatterMinMax.winners(ctx, weight, arg)
+        flat, (_, needs_grad_x, needs_grad_weight, *_) = (
+            widened(dense(grad)).reshape(-1),
+            ctx.needs_input_grad,
+        )
 
         def summed(terms: Tensor, positions: Tensor, shape: torch.Size) -> Tensor:
             return reduce_rows(terms, 0, math.prod(shape), positions).view(shape)
 
-        to_x = to_weight = None
-        if for_x:
+        grad_x = grad_weight = None
+        if needs_grad_x:
             terms = flat if weight is None else flat * _take(weight, in_weight)
-            to_x = summed(terms, in_x, ctx.shape).to(ctx.dtype)
-        if for_weight:
-            to_weight = summed(flat * _take(x, in_x), in_weight, weight.shape)
-        return None, to_x, to_weight, *NO_GRADS
+            grad_x = summed(terms, in_x, ctx.shape).to(ctx.dtype)
+        if needs_grad_weight:
+            grad_weight = summed(flat * _take(x, in_x), in_weight, weight.shape)
+        return None, grad_x, grad_weight, *NO_GRADS
 
     @staticmethod
-    def jvp(ctx: Any, _: None, of_x: Tensor | None, of_weight: Tensor | None, *__: Any) -> Any:
+    def jvp(
+        ctx: Any, _: None, x_tangent: Tensor | None, weight_tangent: Tensor | None, *__: Any
+    ) -> Any:
         x, weight, arg = ctx.saved_tensors
-        in_x, in_weight = _MinMax.winners(ctx, weight, arg)
-        total: Any = 0 if of_x is None else _take(of_x, in_x)
+        in_x, in_weight = _GatherScatterMinMax.winners(ctx, weight, arg)
+        total: Any = 0 if x_tangent is None else _take(x_tangent, in_x)
         if weight is not None:
             total = total * _take(primal(weight), in_weight)
-        if of_weight is not None:
-            total = total + _take(primal(x), in_x) * _take(of_weight, in_weight)
+        if weight_tangent is not None:
+            total = total + _take(primal(x), in_x) * _take(weight_tangent, in_weight)
         return total.view(arg.shape).to(ctx.dtype), None
 
 
@@ -407,7 +434,7 @@ class _MinMax(Function):
 def _differentiate(run: Any, x: Tensor, weight: Tensor | None, reduce: str, *rest: Any) -> Any:
     if reduce in MIN_MAX:  # the gradient needs the arg
         return _with_arg_op(x, weight, reduce, *rest)[0]
-    return _Sum.apply(run, x, weight, reduce, *rest)
+    return _GatherScatter.apply(run, x, weight, reduce, *rest)
 
 
 torch.serialization.add_safe_globals([Edges])

@@ -323,14 +323,23 @@ class _Add(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (tuples,), (_, for_updates, for_data, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        (tuples,), (_, needs_grad_updates, needs_grad_data, *_) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+        )
         grad = dense(grad)
-        to_updates = _gather_op(grad, tuples, ctx.update.axis, NO_FAULTS) if for_updates else None
-        return None, to_updates, grad if for_data else None, *NO_GRADS
+        grad_updates = (
+            _gather_op(grad, tuples, ctx.update.axis, NO_FAULTS) if needs_grad_updates else None
+        )
+        return None, grad_updates, grad if needs_grad_data else None, *NO_GRADS
 
     @staticmethod
-    def jvp(ctx: Any, _: None, of_updates: Tensor, of_data: Tensor | None, *__: Any) -> Any:
-        return _scatter_op(of_updates, of_data, ctx.shape, ctx.saved_tensors[0], ctx.update)
+    def jvp(
+        ctx: Any, _: None, updates_tangent: Tensor, data_tangent: Tensor | None, *__: Any
+    ) -> Any:
+        return _scatter_op(
+            updates_tangent, data_tangent, ctx.shape, ctx.saved_tensors[0], ctx.update
+        )
 
 
 @_scatter_op.derivative

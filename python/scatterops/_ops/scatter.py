@@ -95,8 +95,8 @@ def scatter_(
     is_plain_sum = type(reduce) is str and reduce == "sum" and include_self is True
     if is_plain_sum and type(alpha) is int and alpha == 1 and deterministic is None:
         given: Any = index._csr if type(index) is Groups else index
-        step = _ADD_BY_GROUPS if type(given) is CSR else _ADD_BY_IDS
-        if plans.run_in_place(step, out, src, given, dim) is not None:
+        c_call = _ADD_BY_GROUPS if type(given) is CSR else _ADD_BY_IDS
+        if plans.run_in_place(c_call, out, src, given, dim) is not None:
             return out
 
     dim = checks.dim(name, dim, checks.tensor(name, "src", src))
@@ -108,7 +108,8 @@ def scatter_(
         need = f"that of src, {list(src.shape)}, in every dimension except {dim}"
         raise checks.wrong_shape(name, "out", out, need)
     ids, size = index_and_size(name, src, index, dim, shape[dim], "out.size(dim)")
-    if factor is not None or not (ids is index or isinstance(ids, CSR)):  # C gets a copy of either
+    # C sees only a copy of a tensor alpha or a converted index, so it cannot find their overlap.
+    if factor is not None or not (ids is index or isinstance(ids, CSR)):
         checks.no_overlap(name, "out", out, index=index, alpha=alpha)
     checks.writable(name, "out", out)
     reduction = Reduction(dim, size, reduce, with_old, deterministic, number, factor, name)
@@ -340,30 +341,31 @@ class _Scatter(Function):
     def forward(
         ctx: Any, run: Any, src: Tensor, _: None, reduction: Reduction, index: Index
     ) -> Any:
-        ctx.reduction, reduce, arg, counts = reduction, reduction.reduce, None, None
+        ctx.reduction, ctx.counts, reduce, arg = reduction, None, reduction.reduce, None
         if reduce == "mean" and run is scatter_op.kernel and type(index) is not CSR:
             # In eager mode, keep the counts. An operator has no output for them, and counts again.
-            counts = new_tensor(src, (reduction.size,), torch.int32)
-            result = run(src, None, reduction, index, counts=counts)
+            # They are not a saved tensor, as checkpointing needs the same ones on either route.
+            ctx.counts = new_tensor(src, (reduction.size,), torch.int32)
+            result = run(src, None, reduction, index, counts=ctx.counts)
         else:
             result = run(src, None, reduction, index)
         if reduce in MIN_MAX:
             arg = result[1]
             ctx.set_materialize_grads(False)  # or each backward pass would make zeros for arg
-        save_with_index(ctx, index, arg, counts)
+        save_with_index(ctx, index, arg)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return NO_GRADS
-        (index, arg, counts), reduction = saved_with_index(ctx), ctx.reduction
-        to_src = _backward_op(grad, arg, reduction.dim, counts, reduction.reduce, index)
-        return None, to_src, None, None, None
+        (index, arg), reduction, counts = saved_with_index(ctx), ctx.reduction, ctx.counts
+        grad_src = _backward_op(grad, arg, reduction.dim, counts, reduction.reduce, index)
+        return None, grad_src, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
-        index, arg, _ = saved_with_index(ctx)
+        index, arg = saved_with_index(ctx)
         total = _reduce_linearly(tangent, arg, ctx.reduction._replace(label=NO_FAULTS), index)
         return total if arg is None else (total, None)
 
@@ -388,22 +390,31 @@ class _ComposedScatter(Function):
     def backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return NO_GRADS
-        composed, (_, for_src, for_old, *_) = _Composed(ctx, grad.dim()), ctx.needs_input_grad
-        to_src = composed.grad_of_src(dense(grad)) if for_src else None
-        return None, to_src, composed.through_old(dense(grad)) if for_old else None, None, None
+        composed, (_, needs_grad_src, needs_grad_old, *_) = (
+            _Composed(ctx, grad.dim()),
+            ctx.needs_input_grad,
+        )
+        grad_src = composed.grad_of_src(dense(grad)) if needs_grad_src else None
+        return (
+            None,
+            grad_src,
+            composed.through_old(dense(grad)) if needs_grad_old else None,
+            None,
+            None,
+        )
 
     @staticmethod
-    def jvp(ctx: Any, _: None, of_src: Any, of_old: Any, *__: Any) -> Any:
-        composed = _Composed(ctx, (of_src if of_old is None else of_old).dim())
+    def jvp(ctx: Any, _: None, src_tangent: Any, old_tangent: Any, *__: Any) -> Any:
+        composed = _Composed(ctx, (src_tangent if old_tangent is None else old_tangent).dim())
         composed.src, composed.old = primal(composed.src), primal(composed.old)
-        total: Any = 0 if of_src is None else composed.tangent_from_src(of_src)
-        total = total if of_old is None else total + composed.through_old(of_old)
+        total: Any = 0 if src_tangent is None else composed.tangent_from_src(src_tangent)
+        total = total if old_tangent is None else total + composed.through_old(old_tangent)
         total = total.to(ctx.dtypes[1])
         return total if composed.arg is None else (total, None)
 
 
 @_backward_op.derivative
-class _Backward(Function):
+class _ScatterGradient(Function):
     """`scatter_backward` is linear, and its own gradient is the scatter again."""
 
     @staticmethod
@@ -455,12 +466,12 @@ class _Composed:
         if self.reduce == "mean":
             return self.averaged(grad).to(grad.dtype)
         if self.reduce == "prod":
-            return (grad * self.by_group(self.factors(), "prod")).to(grad.dtype)
+            return (grad * self.scatter(self.factors(), "prod")).to(grad.dtype)
         return grad
 
     def grad_of_src(self, grad: Tensor) -> Tensor:
         if self.reduce == "prod":
-            grad = self.by_entry(grad.double() * self.old if self.with_old else grad.double())
+            grad = self.gather(grad.double() * self.old if self.with_old else grad.double())
             return self.scaled(grad * self.products_of_others()).to(self.src_dtype)
         grad, reduce = (
             (self.averaged(grad), "sum") if self.reduce == "mean" else (grad, self.reduce)
@@ -471,16 +482,16 @@ class _Composed:
     def tangent_from_src(self, tangent: Tensor) -> Tensor:
         tangent = self.scaled(widened(tangent))
         if self.reduce == "prod":
-            total = self.by_group(tangent * self.products_of_others(), "sum")
+            total = self.scatter(tangent * self.products_of_others(), "sum")
             return total * self.old if self.with_old else total
         if self.reduce == "mean":
-            return self.averaged(self.by_group(tangent, "sum"))
-        return self.by_group(tangent, self.reduce)
+            return self.averaged(self.scatter(tangent, "sum"))
+        return self.scatter(tangent, self.reduce)
 
-    def by_entry(self, by_group: Tensor) -> Tensor:
+    def gather(self, by_group: Tensor) -> Tensor:
         return gather_rows(by_group, self.dim, self.index)
 
-    def by_group(self, by_entry: Tensor, reduce: str) -> Tensor:
+    def scatter(self, by_entry: Tensor, reduce: str) -> Tensor:
         reduction = Reduction(self.dim, self.size, reduce, deterministic=self.deterministic)
         return _reduce_linearly(by_entry, self.arg, reduction, self.index)
 
@@ -508,7 +519,7 @@ class _Composed:
         factors = self.factors().where(self.along_dim(gather_rows(ones, 0, self.index)), 1)
 
         def sum_of_others(values: Tensor) -> Tensor:
-            return self.by_entry(self.by_group(values, "sum")) - values
+            return self.gather(self.scatter(values, "sum")) - values
 
         is_zero = factors == 0
         nonzero = factors.masked_fill(is_zero, 1)
@@ -516,4 +527,4 @@ class _Composed:
         # A single other zero stays in the product as itself, for the second derivative's sake.
         lone_zero = sum_of_others(factors.where(is_zero, 0)).where(other_zeros == 1, 0)
         zeros = lone_zero.where(other_zeros > 0, 1)
-        return self.by_entry(self.by_group(nonzero, "prod")) / nonzero * zeros
+        return self.gather(self.scatter(nonzero, "prod")) / nonzero * zeros

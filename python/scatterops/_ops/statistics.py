@@ -134,7 +134,7 @@ def _backward_op(
 
 
 @_forward_op.derivative
-class _Forward(Function):
+class _GroupStatistic(Function):
     @staticmethod
     def forward(
         ctx: Any, run: Any, src: Tensor, statistic: _Statistic, label: str, index: Index

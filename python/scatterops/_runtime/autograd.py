@@ -32,7 +32,8 @@ def saved_with_index(ctx: Any) -> Any:
 
 
 def dense(grad: Tensor) -> Tensor:
-    """A gradient may arrive sparse. An operator does this to its own arguments."""
+    """Makes a sparse gradient dense. Our operators do that themselves, so this is needed only
+    before other functions."""
     return grad if grad.layout is torch.strided else grad.to_dense()
 
 

@@ -89,7 +89,8 @@ def gathering(count: int) -> Rule:
 
 
 def scattering(operator: Any, batch: Any, dims: Dims, *arguments: Any) -> tuple[Any, Any]:
-    """The same for the reverse, an operator that takes `src`, `old`, `dim` and `size`."""
+    """The rule for a scatter, which takes `src`, `old`, `dim` and `size`. If each sample has its
+    own ids, it concatenates the samples and makes one call."""
     if not _has_batched_ids(dims, arguments, 2):
         return shared_index(2)(operator, batch, dims, *arguments)
     samples, (dim, size) = batch.batch_size, arguments[2:4]

@@ -75,9 +75,9 @@ def operator(
 def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     registered = getattr(torch.ops.scatterops, name).default
-    parameters = inspect.signature(kernel).parameters.values()
+    parameters = inspect.signature(kernel, eval_str=True).parameters.values()
     kinds = [one.annotation for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
-    # The parameters that hold tensors. A record that does is judged by its `offsets`.
+    # The parameters that hold tensors. Of a `CSR` or a `Graph`, only `offsets` is tested.
     tensor_positions = [
         at
         for at, kind in enumerate(kinds)

@@ -32,12 +32,13 @@ GATHER = object()  # in place of a size: the groups are the rows of `src`
 
 
 class _Plan(NamedTuple):
-    # What `_launch` unpacks, for each direction. They are plain tuples, which unpack faster.
+    # The arguments of `_launch` for each direction. They are plain tuples, which unpack faster.
     forward: tuple[Any, ...]
     backward: tuple[Any, ...]
     dim: int
     size: int
-    result: tuple[tuple[int, ...], torch.dtype, torch.device]  # its shape, dtype and device
+    ids: tuple[tuple[int, ...], torch.dtype]  # their shape and dtype
+    result: tuple[tuple[int, ...], torch.dtype, torch.device]
 
 
 class CCall(NamedTuple):
@@ -61,11 +62,12 @@ def run(linear: LinearMap, src: Any, index: Any, dim: Any, size: Any) -> Tensor 
     if is_traced() or (plan := _find(src, index, dim, size)) is None:
         return None
     if src.requires_grad and is_grad_enabled():
-        return _Linear.apply(linear, plan, src, index)  # type: ignore[no-any-return]
+        node = _Gather if size is GATHER else _Scatter
+        return node.apply(linear, plan, src, index)  # type: ignore[no-any-return]
     return _launch(linear.forward, plan.forward, src, index)
 
 
-def run_in_place(step: CCall, out: Any, src: Any, index: Any, dim: Any) -> Tensor | None:
+def run_in_place(c_call: CCall, out: Any, src: Any, index: Any, dim: Any) -> Tensor | None:
     """As `run`, for a reduction into a contiguous `out` that needs no gradient."""
     if is_traced() or type(out) not in PLAIN_CLASSES or type(dim) is not int:
         return None
@@ -82,7 +84,7 @@ def run_in_place(step: CCall, out: Any, src: Any, index: Any, dim: Any) -> Tenso
         return None
     if share_storage(out, src) or share_storage(out, ids_of(index)):
         return None
-    _launch(step, plan.forward, src, index, out)
+    _launch(c_call, plan.forward, src, index, out)
     increment_versions((out,))
     return out  # type: ignore[no-any-return]
 
@@ -136,11 +138,13 @@ def _plan(
     if size is None or size < 0 or groups not in (None, size) or max(size, length) > MAX_LENGTH:
         return None
     dim %= len(shape)
-    source = contiguous_layout(shape, dtype, dim, rows)
-    result = contiguous_layout(shape, dtype, dim, result_rows)
+    src_shape, src_strides, src_layout = contiguous_layout(shape, dtype, dim, rows)
+    out_shape, out_strides, out_layout = contiguous_layout(shape, dtype, dim, result_rows)
     shared = dtype, dtype.itemsize, number, dim, length, size, NUMBER_TYPES[index_dtype]
-    forward, backward = (*shared, source[2], *result), (*shared, result[2], *source)
-    return _Plan(forward, backward, dim, size, (result[0], dtype, device))
+    forward = *shared, src_layout, out_shape, out_strides, out_layout
+    backward = *shared, out_layout, src_shape, src_strides, src_layout
+    index, result = (index_shape, index_dtype), (out_shape, dtype, device)
+    return _Plan(forward, backward, dim, size, index, result)
 
 
 @functools.cache
@@ -154,15 +158,18 @@ def _device_number(
 
 
 def _launch(
-    step: CCall, known: tuple[Any, ...], src: Tensor, index: Any, out: Tensor | None = None
+    c_call: CCall, known: tuple[Any, ...], src: Tensor, index: Any, out: Tensor | None = None
 ) -> Tensor:
-    function, label, options = step
-    dtype, itemsize, device, dim, length, size, id_type, of_src, shape, strides, of_out = known
+    """`known` is what the plan knows of this call: everything but the addresses."""
+    function, label, options = c_call
+    dtype, itemsize, device, dim, length, size, id_type, src_layout, shape, strides, out_layout = (
+        known
+    )
     address = src.data_ptr()
     if address % itemsize or src.is_neg() or not src.is_contiguous():
         _src, source = structs.array_along(src, dim)
     else:
-        source = array_at(address, of_src)
+        source = array_at(address, src_layout)
     if type(index) is Tensor and index.is_contiguous() and not (address := index.data_ptr()) % 8:
         entries = pack_index(length, size, address, id_type, 1, 0, 0, 0)
     else:
@@ -170,11 +177,11 @@ def _launch(
     if out is None:
         out = empty_strided(shape, strides, dtype, device)
     chosen = options[deterministic_algorithms_enabled()]
-    call(function, label, device, array_at(out.data_ptr(), of_out), source, entries, chosen)
+    call(function, label, device, array_at(out.data_ptr(), out_layout), source, entries, chosen)
     return out
 
 
-class _Linear(Function):
+class _PlannedNode(Function):
     @staticmethod
     def forward(ctx: Any, linear: LinearMap, plan: _Plan, src: Tensor, index: Index) -> Tensor:
         if type(index) is CSR:
@@ -186,7 +193,17 @@ class _Linear(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, None]:
         linear, plan, index = ctx.call
-        index = index or ctx.saved_tensors[0]
-        if is_traced() or is_grad_enabled() or not is_plain(grad):
+        is_planned = not (is_traced() or is_grad_enabled()) and is_plain(grad)
+        if index is None:
+            (index,) = ctx.saved_tensors  # which a hook for saved tensors may have converted
+            is_planned = is_planned and (index.shape, index.dtype) == plan.ids
+        if not is_planned:
             return None, None, linear.backward_by_operators(grad, plan.dim, plan.size, index), None
         return None, None, _launch(linear.backward, plan.backward, grad, index), None
+
+
+# Profilers and `grad_fn` show a node by its class's name.
+class _Gather(_PlannedNode): ...
+
+
+class _Scatter(_PlannedNode): ...

@@ -41,17 +41,22 @@ _POINTER_BYTES = ffi.sizeof("void *")
 _INT32 = NUMBER_TYPES[torch.int32]
 
 
+def _format_of(field: Any) -> str:
+    """The `struct` module's code for a C type."""
+    if field.kind == "struct":
+        return f"{ffi.sizeof(field)}s"
+    codes = {"int32_t": "i", "int64_t": "q", "size_t": "N", "double": "d", "float[3]": "3f"}
+    is_address = field.kind in ("pointer", "function") or field.cname == "uintptr_t"
+    return "P" if is_address else codes[field.cname]
+
+
 def packer(name: str) -> Callable[..., bytes]:
     """A function that packs a struct from all its fields in order, except for any `struct_size`.
 
     A pointer is given as an integer, and a nested struct as its packed bytes.
     """
-    codes = {"int32_t": "i", "int64_t": "q", "double": "d", "float[3]": "3f"}
     fields = dict(ffi.typeof(name).fields)
-    layout = "".join(
-        f"{ffi.sizeof(one.type)}s" if one.type.kind == "struct" else codes.get(one.type.cname, "P")
-        for one in fields.values()
-    )
+    layout = "".join(_format_of(field.type) for field in fields.values())
     padding = ffi.sizeof(name) - struct.calcsize(layout)
     pack = struct.Struct(f"{layout}{padding}x").pack
     return functools.partial(pack, ffi.sizeof(name)) if "struct_size" in fields else pack
@@ -146,10 +151,15 @@ array_at = struct.Struct(f"P{ffi.sizeof('scatterops_array') - _POINTER_BYTES}s")
 
 
 def contiguous_layout(shape: tuple[int, ...], dtype: torch.dtype, dim: int, rows: int) -> Layout:
-    """That of a tensor of this shape, but with `rows` along `dim`."""
+    """The `Layout` of a contiguous tensor of this shape, but with `rows` along `dim`."""
     sizes = list(shape)
     sizes[dim] = rows
     outer, inner = math.prod(sizes[:dim]), math.prod(sizes[dim + 1 :])
+    if rows * inner >= 2**63:  # PyTorch raises the same type for a tensor that it cannot allocate
+        raise RuntimeError(
+            f"a result of shape {sizes} is too large; for ids that are hashes or otherwise far "
+            "apart, use Groups.from_keys"
+        )
     whole = pack_array(0, C_TYPES[dtype], outer, rows, inner, rows * inner, inner, 1)
     return tuple(sizes), _contiguous_strides(*sizes[1:]), whole[_POINTER_BYTES:]
 
@@ -183,7 +193,8 @@ def overlaps(tensor: Tensor, other: Tensor | None = None) -> bool:
 
 
 def index(given: Any, size: int) -> tuple[Any, int, bytes]:
-    """What to keep, the number of entries, and the struct, for an `Index` of `size` groups."""
+    """For an `Index` of `size` groups, returns what to keep alive during the call, the number of
+    entries, and the struct."""
     if type(given) is CSR:
         return given, *grouped_index(given)
     address, length, (code, itemsize, _) = given.data_ptr(), given.numel(), _ELEMENTS[given.dtype]

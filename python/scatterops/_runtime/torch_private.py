@@ -83,14 +83,35 @@ def in_forward_mode() -> bool:
 # ---- Autograd ----
 
 allow_function_in_transform = enable_single_level_autograd_function
+_retains_graph: Any = _C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 
 
 class _FunctionMeta(torch.autograd.function.FunctionMeta):
     def __init__(cls: Any, name: str, bases: Any, attributes: dict[str, Any]) -> None:
         super().__init__(name, bases, attributes)
-        cls._backward_cls.apply = cls.backward  # saves a Python call in each backward pass
+        cls._backward_cls.apply = _freeing_context(cls.backward)
         if "jvp" in attributes:
             cls.jvp = staticmethod(_in_forward_mode(cls.jvp))
+
+
+def _freeing_context(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """After a backward pass, autograd frees saved tensors but not the attributes of `ctx`. Ours
+    hold tensors too, such as a `Groups`' buffers, which a loss that is kept must not keep alive."""
+
+    def apply(ctx: Any, *grads: Any) -> Any:
+        attributes = ctx.__dict__
+        if "is_freed" in attributes:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved values were "
+                "freed; pass retain_graph=True to the first backward pass"
+            )
+        result = backward(ctx, *grads)
+        if not _retains_graph():
+            attributes.clear()
+            attributes["is_freed"] = True
+        return result
+
+    return apply
 
 
 def _in_forward_mode(jvp: Callable[..., Any]) -> Callable[..., Any]:
