@@ -1,6 +1,7 @@
 """SCATTEROPS_CHECK=1."""
 
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -19,9 +20,8 @@ gather, group_rank, scatter, scatter_, scatter_max = (
 
 
 def spoil(monkeypatch, path):
-    """Makes the operator at `path`, within `_ops`, add 1 to the first element that it writes."""
-    family, name = path.split(".")
-    real = getattr(getattr(scatterops._ops, family), name)
+    """Makes the function at `path`, within `_ops`, add 1 to the first element that it writes."""
+    real = attrgetter(path)(scatterops._ops)
 
     def spoiled(*arguments):
         result = real(*arguments)
@@ -56,7 +56,16 @@ def test_copies_of_any_type_pass(dtype, device):
             scatter,
         ),
         ("scatter._with_arg_op", "scatter_max: values differs", scatter_max),
-        ("scatter._update_op", "scatter_: the result", lambda x, ids: scatter_(x.clone(), x, ids)),
+        (
+            "scatter._update_op",
+            "scatter_: the result",
+            lambda x, ids: scatter_(x.clone(), x, ids, alpha=2),
+        ),
+        (
+            "scatter.plans.run_in_place",
+            "scatter_: the result",
+            lambda x, ids: scatter_(x.clone(), x, ids),
+        ),
     ],
 )
 def test_a_wrong_result_raises(path, message, call, monkeypatch, device):
