@@ -14,8 +14,8 @@ enum {
     ATOMIC_ODD_WIDTH_ROW_BYTES = 256,
     /* Adding this many bytes with atomics takes less time than launching the sort's kernels. */
     ATOMIC_CALL_BYTES = 32 << 20,
-    ATOMIC_CACHED_CALL_BYTES = 128
-                               << 20, /* The same, while the whole output fits in the L2 cache. */
+    /* The same, while the whole output fits in the L2 cache. */
+    ATOMIC_CACHED_CALL_BYTES = 128 << 20,
     /* Against ATOMIC_CALL_BYTES, a row of a half type counts as at least this many bytes. */
     HALF_MIN_ROW_BYTES = 128,
     /* Half types: with more bytes of sums for each entry, clearing and rounding them costs more
@@ -175,7 +175,7 @@ bool so_ranks_by_counting(const so_call *call, const scatterops_index *index) {
 bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_t frames) {
     if (index->offsets)
         return false;
-    if (on_cpu(call)) /* which lists a group's entries by counting, and needs no linked records */
+    if (on_cpu(call)) /* The CPU builds each group's list by counting. */
         return index->size <= LISTED_GROUPS && index->length <= LISTED_ENTRIES;
     /* Lists are faster where neighbouring entries share ids and few groups are crowded, as in a
      * LiDAR scan. */
