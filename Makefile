@@ -5,8 +5,11 @@ VENV ?= .venv
 FUZZ_SECONDS ?= 600
 PYTEST_FLAGS ?= -n auto --maxprocesses 8 --dist worksteal
 
+# This build stays on this machine, so without a GPU one architecture is enough to check the sources.
+export NO_GPU_ARCH_LIST = 9.0
+
 bin := $(VENV)/bin
-library_sources := $(wildcard include/*.h csrc/*/*) csrc/Makefile csrc/exports.map
+library_sources := $(wildcard include/*.h csrc/*/*) csrc/Makefile csrc/cuda-targets.sh csrc/exports.map
 c_tests := $(wildcard tests/c/*.c)
 c_files := $(filter %.c %.h,$(library_sources)) $(wildcard tests/*/*.[ch] examples/*.c)
 cuda_headers = $(dir $(realpath $(shell command -v nvcc)))../include

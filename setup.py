@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import cffi
@@ -14,6 +15,10 @@ HEADER = Path("include/scatterops.h")
 NATIVE = Path("build/native")
 LIBRARY = NATIVE / "libscatterops.so"
 WRAPPER = NATIVE / "capi.c"
+# Free-threaded Python has no stable ABI, so there the module serves only the Python that built it.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+# C that speeds up the Python layer, and so belongs to this module and not to the library.
+PYTHON_HELPERS = Path("csrc/python/tensor_addresses.h")
 
 
 def write_wrapper() -> None:
@@ -32,7 +37,9 @@ def write_wrapper() -> None:
     ffi.cdef("void *dlopen(const char *, int); void *dlsym(void *, const char *);")
     # A scatterops_allocate, which _runtime/ffi.py defines.
     ffi.cdef('extern "Python" uintptr_t allocate_workspace(int32_t, int64_t, uintptr_t);')
-    ffi.set_source("scatterops._capi", "#include <dlfcn.h>\n" + header)
+    ffi.cdef("int update_addresses(void *, uintptr_t[], uintptr_t[], int64_t);")
+    source = "#include <dlfcn.h>\n" + header + PYTHON_HELPERS.read_text()
+    ffi.set_source("scatterops._capi", source)
     ffi.emit_c_code(str(WRAPPER))
 
 
@@ -65,9 +72,9 @@ setup(
             library_dirs=[str(NATIVE)],
             libraries=["scatterops", "dl"],
             runtime_library_dirs=["$ORIGIN"],
-            py_limited_api=True,
+            py_limited_api=STABLE_ABI,
         )
     ],
     cmdclass={"build_ext": BuildNative},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"} if STABLE_ABI else {}},
 )

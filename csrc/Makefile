@@ -5,13 +5,17 @@
 
 BUILD ?= ../build/native
 INCLUDE = ../include
-NVCC ?= $(firstword $(wildcard $(CUDA_HOME:%=%/bin/nvcc)) $(shell command -v nvcc))
+# The toolkit is looked for where PyTorch looks for it.
+NVCC ?= $(firstword $(wildcard $(CUDA_HOME:%=%/bin/nvcc) $(CUDA_PATH:%=%/bin/nvcc)) \
+    $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 
-# "8.0;9.0+PTX" gives machine code for both, and PTX for the second. No list: this machine's GPUs.
-architectures := $(subst .,,$(subst ;, ,$(TORCH_CUDA_ARCH_LIST)))
-code = -gencode=arch=compute_$(1),code=$(2)_$(1)
-targets := $(or $(strip $(foreach a,$(architectures:+PTX=),$(call code,$(a),sm)) \
-    $(foreach a,$(filter %+PTX,$(architectures)),$(call code,$(a:+PTX=),compute))),-arch=native)
+# The architectures to build for if there is neither a list nor a GPU, as in `docker build`.
+NO_GPU_ARCH_LIST ?= 7.0 7.5 8.0 9.0+PTX
+
+ifneq ($(NVCC),)
+targets := $(shell sh cuda-targets.sh "$(NVCC)" "$(TORCH_CUDA_ARCH_LIST)" "$(NO_GPU_ARCH_LIST)")
+$(if $(targets),,$(error scatterops: cannot build for CUDA; set NVCC= to build for the CPU only))
+endif
 
 # Products are never fused with sums, so that every kernel and both back ends round alike.
 # Nothing reads the exception flags, and keeping them would stop loops from vectorising.
@@ -28,7 +32,7 @@ sources += cuda/absent.c
 link := $(CC) $(CFLAGS) $(LDFLAGS)
 else
 sources := $(wildcard cuda/*.cu) $(sources)
-link := $(NVCC) $(targets) --cudart=static -Xcompiler=-static-libstdc++,-static-libgcc
+link := $(NVCC) $(targets) --cudart=static
 endif
 objects := $(sources:%=$(BUILD)/%.o)
 
@@ -38,7 +42,7 @@ all: $(BUILD)/libscatterops.so
 objects: $(objects)
 
 $(BUILD)/libscatterops.so: $(objects) exports.map $(BUILD)/link.command
-	$(link) -shared $(link_flags:%=-Xlinker %) -o $@ $(objects) -lm
+	$(link) -shared $(link_flags:%=-Xlinker %) -o $@ $(objects) -lm -ldl
 
 $(BUILD)/%.c.o: %.c $(BUILD)/compile_c.command
 	@mkdir -p $(@D)

@@ -222,8 +222,8 @@ scatterops_status scatterops_group_offsets_workspace(const scatterops_context *c
 /* ---- Rank ---- */
 
 /* out[0, i, 0] = how many entries before i are in its group, or -1 where it is in none. `out` is
- * int64, 1 x length x 1. Time and workspace are bounded by the length, so `size` may be INT64_MAX;
- * a smaller one is faster. */
+ * int64, 1 x length x 1. Time and workspace are bounded by the length, so `size` may be INT64_MAX,
+ * which here admits every id from 0 on, itself too. A smaller size is faster. */
 scatterops_status scatterops_group_rank(const scatterops_context *context,
                                         const scatterops_array *out, const scatterops_index *index);
 scatterops_status scatterops_group_rank_workspace(const scatterops_context *context,
@@ -602,6 +602,16 @@ typedef struct scatterops_grid {
 /* Checks a grid, and gives its cells along x, y and z: (high - low) / voxel_size, rounded. */
 scatterops_status scatterops_grid_shape(const scatterops_grid *grid, int32_t *shape);
 
+/* A grid for float64 points, such as map coordinates, whose bounds float32 would move. */
+typedef struct scatterops_grid64 {
+    double voxel_size[3], low[3], high[3]; /* x, y, z */
+} scatterops_grid64;
+
+/* As scatterops_grid_shape of the values rounded to float32, so that points of any type share one
+ * shape. But where that rounding changes the length of an axis by over a hundredth of a cell, its
+ * cells are counted in float64. */
+scatterops_status scatterops_grid64_shape(const scatterops_grid64 *grid, int32_t *shape);
+
 /* One frame of points, or a batch of them. */
 typedef struct scatterops_cloud {
     size_t struct_size;      /* sizeof(scatterops_cloud) */
@@ -611,6 +621,9 @@ typedef struct scatterops_cloud {
      * scatterops_group_offsets. Voxel coordinates are z, y, x for one frame, and frame, z, y, x
      * with offsets. */
     const scatterops_array *offsets;
+    /* Null, or on the host a grid that takes the place of `grid`. Unless the points are float64,
+     * its values are first rounded to float32. */
+    const scatterops_grid64 *grid64;
 } scatterops_cloud;
 
 /* Gives each point's coordinates, or all -1 outside. `coords` is 1 x length x 3 or 4 integers. */

@@ -93,7 +93,7 @@ scatterops_status so_finish(so_call *call, so_request request, so_steps *steps, 
     const so_backend *backend = call->backend;
     if (!backend->enter)
         return size_and_run(call, request, steps, job);
-    int previous = 0;
+    so_previous_device previous = {0};
     SO_TRY(backend->enter(call, &previous));
     const scatterops_status status = size_and_run(call, request, steps, job);
     SO_TRY(backend->leave(call, previous));

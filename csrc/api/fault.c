@@ -8,7 +8,7 @@ static scatterops_status allocate(so_call *call, const void *job) {
     void *memory = NULL;
     SO_TRY(so_cuda_pin(call, &memory, sizeof **fault));
     *fault = memory;
-    **fault = (scatterops_fault){0};
+    **fault = (scatterops_fault){.device = call->context->device};
     return SCATTEROPS_OK;
 }
 
@@ -21,8 +21,18 @@ scatterops_status scatterops_fault_create(int32_t device, scatterops_fault **fau
     return so_finish(&call, SO_RUN, allocate, &fault);
 }
 
+static scatterops_status release(so_call *call, const void *job) {
+    return call->sizing ? SCATTEROPS_OK
+                        : so_cuda_unpin(call->label, *(scatterops_fault *const *)job);
+}
+
 scatterops_status scatterops_fault_destroy(scatterops_fault *fault) {
-    return fault ? so_cuda_unpin("fault_destroy", fault) : SCATTEROPS_OK;
+    if (!fault)
+        return SCATTEROPS_OK;
+    const scatterops_context context = {.struct_size = sizeof context, .device = fault->device};
+    so_call call;
+    SO_TRY(so_begin(&call, &context, "fault_destroy"));
+    return so_finish(&call, SO_RUN, release, &fault);
 }
 
 int32_t scatterops_fault_pending(const scatterops_fault *fault) {

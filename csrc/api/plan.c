@@ -15,7 +15,9 @@ typedef struct planner {
 
     scatterops_plan *plan;
     so_planned *pairs;
-    int64_t *starts, *ends; /* each operand's range of addresses; an empty one starts at -1 */
+    /* Each operand's range of addresses, until fold_ranges shortens it. Operands whose ranges are
+     * apart share no memory. An empty one starts at -1. */
+    int64_t *starts, *ends;
     /* During a sweep by address: the targets, and the sources, that have started and not ended. */
     int32_t *open[2];
 } planner;
@@ -124,6 +126,67 @@ static void take_pairs(const planner *state, so_dim *dims) {
 
 /* ---- All pairs, in order of address ---- */
 
+/* An operand as equal runs of `run_bytes`, which start at multiples of `period` bytes from its
+ * first byte. The period of a dense operand is 0. */
+typedef struct repetition {
+    int64_t run_bytes, period;
+} repetition;
+
+static repetition repetition_of(const planner *state, int64_t operand) {
+    const scatterops_layout layout = layout_of(state->given, operand);
+    repetition runs = {layout.element_bytes, 0};
+    for (int dim = 0; dim < layout.dims; ++dim) {
+        if (layout.sizes[dim] == 1)
+            continue;
+        if (layout.strides[dim] == 1)
+            runs.run_bytes += (layout.sizes[dim] - 1) * layout.element_bytes;
+        else
+            runs.period = so_gcd(layout.strides[dim] * layout.element_bytes, runs.period);
+    }
+    return runs;
+}
+
+/* The columns of a matrix all span nearly the same addresses, so their ranges cannot tell them
+ * apart, and every two would have to be compared. But each repeats with the period of a row. This
+ * folds the ranges at places `first` to `end` onto their first period, where columns lie side by
+ * side. It returns false, and does nothing, if all are dense or a run crosses the end of a period.
+ */
+static bool fold_cluster(const planner *state, so_ids operands, int64_t first, int64_t end) {
+    const int64_t origin = state->starts[so_get(operands, first)];
+    int64_t period = 0;
+    for (int64_t place = first; place < end; ++place)
+        period = so_gcd(repetition_of(state, so_get(operands, place)).period, period);
+    if (period == 0)
+        return false;
+    for (int64_t place = first; place < end; ++place) {
+        const int64_t operand = so_get(operands, place);
+        if ((state->starts[operand] - origin) % period + repetition_of(state, operand).run_bytes >
+            period)
+            return false;
+    }
+    for (int64_t place = first; place < end; ++place) {
+        const int64_t operand = so_get(operands, place);
+        state->starts[operand] = origin + (state->starts[operand] - origin) % period;
+        state->ends[operand] = state->starts[operand] + repetition_of(state, operand).run_bytes;
+        state->pairs[operand / 2].is_folded |= operand % 2 == 0;
+    }
+    return true;
+}
+
+/* Folds each cluster of operands whose ranges overlap, and returns whether any has changed. */
+static bool fold_ranges(const planner *state, so_ids operands) {
+    bool changed = false;
+    const int64_t count = 2 * state->plan->count;
+    for (int64_t first = 0, end = 0; first < count; first = end) {
+        int64_t reach = state->ends[so_get(operands, first)];
+        for (end = first + 1; end < count && state->starts[so_get(operands, end)] < reach; ++end)
+            reach = so_max(reach, state->ends[so_get(operands, end)]);
+        if (end - first > 1)
+            changed |= fold_cluster(state, operands, first, end);
+    }
+    return changed;
+}
+
 /* Refuses a source that overlaps a target. A sweep by address tests each source only against the
  * targets whose range it starts in, and each target against such sources. */
 static scatterops_status check_sources(so_call *call, const planner *state, so_ids operands) {
@@ -158,7 +221,7 @@ static void note_sharing(scatterops_plan *plan, int64_t a, int64_t b) {
 
 /* Finds clusters of targets whose address ranges overlap, and stores the number of each cluster's
  * first pair in `overlap_group`. Sets `has_gaps` at that number if a target in the cluster is
- * strided. */
+ * strided, or folded. */
 static void find_clusters(const planner *state, so_ids operands, int32_t *has_gaps) {
     int64_t first_pair = -1;
     int64_t end = 0;
@@ -173,8 +236,9 @@ static void find_clusters(const planner *state, so_ids operands, int32_t *has_ga
         }
         end = so_max(end, state->ends[operand]);
         planned->overlap_group = first_pair;
-        has_gaps[first_pair] |= state->ends[operand] - state->starts[operand] !=
-                                planned->pair.length * planned->pair.dst_bytes;
+        has_gaps[first_pair] |=
+            planned->is_folded || state->ends[operand] - state->starts[operand] !=
+                                      planned->pair.length * planned->pair.dst_bytes;
     }
 }
 
@@ -250,6 +314,8 @@ static scatterops_status plan_steps(so_call *call, const void *job) {
         take_pairs(&state, dims);
     }
     SO_TRY(order_by(call, state.starts, 2 * state.count, INT64_MAX, &order));
+    if (call->sizing || fold_ranges(&state, order))
+        SO_TRY(order_by(call, state.starts, 2 * state.count, INT64_MAX, &order));
     if (!call->sizing) {
         SO_TRY(check_sources(call, &state, order));
         find_clusters(&state, order, has_gaps);

@@ -10,7 +10,10 @@ scatterops_status so_rank(so_call *call, so_ids out, const scatterops_index *ind
         return SCATTEROPS_OK;
     if (so_ranks_by_counting(call, index))
         return call->backend->rank_by_counting(call, &rank);
-    SO_TRY(so_runs_of(call, index, &rank.entries, NULL));
+    scatterops_index to_sort = *index;
+    if (index->size == INT64_MAX)
+        to_sort.size = SO_UNBOUNDED; /* so that INT64_MAX itself is an id */
+    SO_TRY(so_runs_of(call, &to_sort, &rank.entries, NULL));
     SO_TRY(so_ensure_ids(call, &rank.entries));
     return call->backend->rank_runs(call, &rank);
 }

@@ -35,7 +35,7 @@ typedef struct so_sort_job {
 
 /* Whether the sorted ids need 64 bits. */
 SO_INLINE bool so_sorts_int64(const so_sort_job *job) {
-    return job->ids.is_int64 && job->runs.size > INT32_MAX;
+    return job->ids.is_int64 && !so_within(job->runs.size, INT64_C(1) << 31);
 }
 
 /* Writes each entry's rank: the number of earlier entries in its group. */
@@ -135,10 +135,16 @@ typedef struct so_unsorted_reduce_job {
     X(gather_by_tuples, const so_tuple_gather_job *job)                                            \
     X(scatter_along_axis, const so_axis_scatter_job *job)
 
+/* What a call must put back, if it had to switch to its device. */
+typedef struct so_previous_device {
+    bool switched;
+    void *context; /* a CUcontext; null if the thread had none */
+} so_previous_device;
+
 typedef struct so_backend {
     /* Make the call's device current, and put the previous one back. Null on the CPU. */
-    scatterops_status (*enter)(so_call *call, int *previous);
-    scatterops_status (*leave)(so_call *call, int previous);
+    scatterops_status (*enter)(so_call *call, so_previous_device *previous);
+    scatterops_status (*leave)(so_call *call, so_previous_device previous);
 #define SO_STEP(name, ...) scatterops_status (*(name))(so_call * call, __VA_ARGS__);
     SO_STEPS(SO_STEP)
 #undef SO_STEP

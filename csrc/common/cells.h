@@ -7,7 +7,8 @@
 /* A checked scatterops_cloud. */
 typedef struct so_cloud {
     scatterops_array points;
-    float low[3], voxel_size[3]; /* x, y, z */
+    /* x, y, z. They are float32 values unless the points are float64. */
+    double low[3], voxel_size[3];
     int32_t shape[3];
     so_frames frames;
 } so_cloud;
@@ -24,8 +25,8 @@ SO_INLINE double so_position(const so_cloud *cloud, int64_t point, int axis) {
     const int64_t at = point * points->row_stride + axis * points->inner_stride;
 #define SO_NUMBER(NAME, name, T, A, widen, ...)                                                    \
     if (SO_DTYPE_##A != SCATTEROPS_INT64 && points->dtype == SCATTEROPS_##NAME)                    \
-        return (double)((widen(((const T *)points->data)[at]) - cloud->low[axis]) /                \
-                        cloud->voxel_size[axis]);
+        return (double)((widen(((const T *)points->data)[at]) - (A)cloud->low[axis]) /             \
+                        (A)cloud->voxel_size[axis]);
     SO_NUMBERS(SO_NUMBER)
 #undef SO_NUMBER
     return -1;

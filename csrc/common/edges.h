@@ -35,7 +35,7 @@ SO_INLINE so_index_error so_copy_edge(const so_copy_edges_job *job, int64_t edge
     const bool kept = so_within(a.value, a.bound) && so_within(b.value, b.bound);
     job->copies[0][edge] = kept ? (int32_t)a.value : -1;
     job->copies[1][edge] = kept ? (int32_t)b.value : -1;
-    return a.kind ? a : b;
+    return a.kind ? so_error_as(SO_SRC_OUT_OF_RANGE, a) : so_error_as(SO_DST_OUT_OF_RANGE, b);
 }
 
 /* For each edge and head, the dot product of `at_dst` at its target and `x` at its source. */
@@ -45,6 +45,10 @@ typedef struct so_sddmm_job {
     const int32_t *neighbours;
     bool mean; /* divide by the number of the target's edges */
 } so_sddmm_job;
+
+/* A dot product is added up in blocks of this many terms for each partial sum, and the blocks in
+ * float64. One running total would drift on a long row. */
+enum { SO_DOT_BLOCK = 128 };
 
 /* What to divide the dot product of an edge by. Its `group` may be -1. */
 SO_INLINE int64_t so_sddmm_divisor(const so_sddmm_job *job, int64_t group) {

@@ -30,15 +30,17 @@ scatterops_status so_fail_index(const char *label, so_index_error error) {
         [SO_OFFSET_FALLS] = {"offsets", "after", "sorted"},
         [SO_COORD_OUT_OF_RANGE] = {"coords", "out of range for size", "below their size in shape"},
         [SO_TUPLE_OUT_OF_RANGE] = {"indices", "out of range for size", "from -size to size - 1"},
+        [SO_SRC_OUT_OF_RANGE] = {"src_index", "out of range for size", "-1 or from 0 to size - 1"},
+        [SO_DST_OUT_OF_RANGE] = {"dst_index", "out of range for size", "-1 or from 0 to size - 1"},
     };
     if (error.kind == SO_EDGE_FALLS)
         return so_fail(label, SCATTEROPS_ERROR_INDEX,
                        "edges falls, or holds NaN, after position %" PRId64
                        ", but needs to be sorted",
                        error.position);
-    return so_fail(label, SCATTEROPS_ERROR_INDEX,
-                   "%s holds %" PRId64 " at position %" PRId64 ", %s %" PRId64
-                   "; values must be %s",
-                   texts[error.kind].argument, error.value, error.position,
-                   texts[error.kind].complaint, error.bound, texts[error.kind].need);
+    return so_fail(
+        label, SCATTEROPS_ERROR_INDEX,
+        "%s holds %" PRId64 " at position %" PRId64 ", %s %" PRId64 "; values must be %s",
+        texts[error.kind].argument, error.value, error.position, texts[error.kind].complaint,
+        error.bound == SO_UNBOUNDED ? INT64_MAX : error.bound, texts[error.kind].need);
 }

@@ -12,7 +12,9 @@ typedef enum so_fault_kind {
     SO_OFFSET_FALLS,
     SO_COORD_OUT_OF_RANGE,
     SO_TUPLE_OUT_OF_RANGE,
-    SO_EDGE_FALLS
+    SO_EDGE_FALLS,
+    SO_SRC_OUT_OF_RANGE, /* the two ends of a graph's edges */
+    SO_DST_OUT_OF_RANGE
 } so_fault_kind;
 
 typedef struct so_index_error {
@@ -25,6 +27,7 @@ typedef struct so_index_error {
 struct scatterops_fault {
     int32_t claimed; /* set by the one thread that may write the record */
     int32_t ready;   /* set once the record is complete */
+    int32_t device;
     const char *label;
     so_index_error error;
 };
@@ -32,6 +35,12 @@ struct scatterops_fault {
 SO_INLINE so_index_error so_check_id(int64_t id, int64_t position, int64_t size) {
     const bool good = id == -1 || so_within(id, size);
     const so_index_error error = {good ? SO_NO_FAULT : SO_ID_OUT_OF_RANGE, position, id, size};
+    return error;
+}
+
+/* The same error, if there is one, reported as another kind. */
+SO_INLINE so_index_error so_error_as(so_fault_kind kind, so_index_error error) {
+    error.kind = error.kind ? kind : SO_NO_FAULT;
     return error;
 }
 

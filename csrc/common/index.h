@@ -48,6 +48,10 @@ SO_INLINE bool so_within(int64_t value, int64_t bound) {
     return (uint64_t)value < (uint64_t)bound;
 }
 
+/* The size of an index in which every int64 from 0 on is an id: 2^63, as so_within reads it. Only
+ * the sort and the rank of sorted entries take it. */
+#define SO_UNBOUNDED INT64_MIN
+
 /* A grouped index may have been loaded from a damaged file. So kernels pass its ids and entries
  * through these two functions before they use them as addresses. */
 
@@ -84,7 +88,7 @@ SO_INLINE int64_t so_mean_divisor(so_group_sizes sizes, int64_t group) {
  * every valid id, and so sorts last. */
 SO_INLINE int so_id_bits(int64_t size, bool is_int64) {
     int bits = 1;
-    while (size >> bits && (is_int64 || bits < 32))
+    while (bits < (is_int64 ? 64 : 32) && size >> bits)
         ++bits;
     return bits;
 }

@@ -21,8 +21,12 @@ SO_STEPS(SO_STEP)
 /* Less work than this is not worth waking a thread for. */
 enum { SO_ELEMENTS_PER_TASK = 1 << 15 };
 
-/* Fails at the first id that is out of range. */
-scatterops_status so_cpu_check_ids(so_call *call, const so_entries *entries);
+/* Fails at the first id that is out of range, with an error of this `kind`. */
+scatterops_status so_cpu_check_ids_as(so_call *call, const so_entries *entries, so_fault_kind kind);
+
+static inline scatterops_status so_cpu_check_ids(so_call *call, const so_entries *entries) {
+    return so_cpu_check_ids_as(call, entries, SO_ID_OUT_OF_RANGE);
+}
 
 void so_cpu_copy_ids(so_ids to, so_ids from, int64_t length);
 

@@ -7,17 +7,17 @@ SO_CPU_TASK(copy_edge_task, so_copy_edges_job, so_copy_edge)
 scatterops_status so_cpu_copy_edges(so_call *call, const so_copy_edges_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
-    SO_TRY(so_cpu_check_ids(call, &job->ends[0]));
-    SO_TRY(so_cpu_check_ids(call, &job->ends[1]));
+    SO_TRY(so_cpu_check_ids_as(call, &job->ends[0], SO_SRC_OUT_OF_RANGE));
+    SO_TRY(so_cpu_check_ids_as(call, &job->ends[1], SO_DST_OUT_OF_RANGE));
     return so_cpu_for(call, job->ends[0].length, SO_ELEMENTS_PER_TASK, copy_edge_task, job);
 }
 
 /* partial sums, fixed so that every instruction set adds in the same order */
-enum { LANES = 8 };
+enum { LANES = 8, BLOCK = LANES * SO_DOT_BLOCK };
 
 #define NUMBER(NAME, name, T, A, widen, ...)                                                       \
     static inline __attribute__((always_inline))                                                   \
-    A dot_##name(const T *a, int64_t a_step, const T *b, int64_t b_step, int64_t count) {          \
+    A block_dot_##name(const T *a, int64_t a_step, const T *b, int64_t b_step, int64_t count) {    \
         A sums[LANES] = {0};                                                                       \
         int64_t at = 0;                                                                            \
         for (; at + LANES <= count; at += LANES)                                                   \
@@ -29,6 +29,15 @@ enum { LANES = 8 };
         for (int lane = 0; lane < LANES; ++lane)                                                   \
             total += sums[lane];                                                                   \
         return total;                                                                              \
+    }                                                                                              \
+                                                                                                   \
+    static inline __attribute__((always_inline))                                                   \
+    A dot_##name(const T *a, int64_t a_step, const T *b, int64_t b_step, int64_t count) {          \
+        double total = 0;                                                                          \
+        for (int64_t at = 0; at < count; at += BLOCK)                                              \
+            total += block_dot_##name(a + at * a_step, a_step, b + at * b_step, b_step,            \
+                                      so_min(count - at, BLOCK));                                  \
+        return (A)total;                                                                           \
     }                                                                                              \
                                                                                                    \
     SO_VECTORISED static void dots_##name(const so_sddmm_job *job, int64_t edge, int64_t group,    \

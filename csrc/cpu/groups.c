@@ -18,13 +18,14 @@ SO_VECTORISED static void check_task(int64_t first, int64_t last, void *state) {
         __atomic_store_n(&check->bad, true, __ATOMIC_RELAXED);
 }
 
-scatterops_status so_cpu_check_ids(so_call *call, const so_entries *entries) {
+scatterops_status so_cpu_check_ids_as(so_call *call, const so_entries *entries,
+                                      so_fault_kind kind) {
     id_check check = {*entries, false};
     SO_TRY(so_cpu_for(call, entries->length, SO_ELEMENTS_PER_TASK, check_task, &check));
     for (int64_t at = 0; check.bad && at < entries->length; ++at) {
         const so_index_error error = so_check_id(so_get(entries->group, at), at, entries->size);
         if (error.kind)
-            return so_fail_index(call->label, error);
+            return so_fail_index(call->label, so_error_as(kind, error));
     }
     return SCATTEROPS_OK;
 }

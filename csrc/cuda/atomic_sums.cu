@@ -320,8 +320,10 @@ static scatterops_status launch_sums(so_call *call, const so_unsorted_reduce_job
     if (plan.cooperative) {
         const int64_t work = so_max(items, sparse ? sums.vectors / SO_SUM_CLEARS : 0);
         const int64_t blocks = so_min(so_ceil_div(work, SO_SUM_THREADS), sm_count);
-        return so_launch_cooperative(call, kernel, (unsigned)so_max(grid.x, blocks), SO_SUM_THREADS,
-                                     plan);
+        SO_TRY(so_try_cooperative(call, &plan.cooperative, kernel, (unsigned)so_max(grid.x, blocks),
+                                  SO_SUM_THREADS, plan));
+        if (plan.cooperative)
+            return SCATTEROPS_OK;
     }
     if (sparse) {
         SO_TRY(so_clear(call, sums.out, sums.elements * sizeof(typename Number::stored)));

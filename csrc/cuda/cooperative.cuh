@@ -1,6 +1,9 @@
 /* Cooperative launches: all blocks of the kernel are resident at once, so they can synchronise
  * between stages. A grid-wide barrier takes a third of the time that the host needs for another
- * launch. */
+ * launch.
+ *
+ * It is only ever a shortcut. A process may have just a part of the GPU, as in a green context, and
+ * the launch is then refused. So each such kernel can also run as one launch for each stage. */
 #ifndef SO_CUDA_COOPERATIVE_CUH
 #define SO_CUDA_COOPERATIVE_CUH
 
@@ -24,31 +27,52 @@ static __device__ __forceinline__ void so_grid_stride_loop(int64_t count, Visit 
         visit(first + threadIdx.x);
 }
 
-/* Clears workspace, which is padded to whole vectors, and waits for the whole grid. */
-static __device__ __forceinline__ void so_clear_and_sync(void *memory, int64_t bytes) {
+/* Clears workspace, which is padded to whole vectors. */
+static __device__ __forceinline__ void so_clear_vectors(void *memory, int64_t bytes) {
     const int64_t vectors = so_ceil_div(bytes, sizeof(uint4));
     so_grid_stride_loop(vectors, [&](int64_t at) {
         if (at < vectors)
             ((uint4 *)memory)[at] = uint4();
     });
-    so_grid_sync();
 }
 
-/* All the blocks must fit on the device at once. */
-template <typename Plan>
-static scatterops_status so_launch_cooperative(so_call *call, void (*kernel)(Plan), unsigned blocks,
-                                               unsigned threads, Plan plan) {
-    void *parameters[] = {&plan};
-    return so_cuda_status(call->label,
-                          cudaLaunchCooperativeKernel((const void *)kernel, blocks, threads,
-                                                      parameters, 0, so_stream(call)));
+enum { SO_ALL_STAGES = -1 };
+
+/* The body of a kernel for so_launch_stages. It runs the stage whose number is `chosen`, or all of
+ * them with barriers between. */
+template <typename... Stages>
+static __device__ __forceinline__ void so_run_stages(int chosen, Stages... stages) {
+    int number = 0;
+    const auto run = [&](auto stage) {
+        if (chosen == SO_ALL_STAGES && number > 0)
+            so_grid_sync();
+        if (chosen == SO_ALL_STAGES || chosen == number)
+            stage();
+        ++number;
+    };
+    (run(stages), ...);
 }
 
-/* Launches a kernel that uses so_grid_stride_loop: with a thread for each item, or as many as fit
- * on the device. */
+/* Clears *launched, and launches nothing, if the blocks cannot all be resident at once. */
+template <typename... Parameters>
+static scatterops_status so_try_cooperative(so_call *call, bool *launched,
+                                            void (*kernel)(Parameters...), unsigned blocks,
+                                            unsigned threads, Parameters... parameters) {
+    void *pointers[] = {&parameters...};
+    const cudaError_t error = cudaLaunchCooperativeKernel((const void *)kernel, blocks, threads,
+                                                          pointers, 0, so_stream(call));
+    *launched = error != cudaErrorCooperativeLaunchTooLarge && error != cudaErrorNotSupported;
+    if (*launched)
+        return so_cuda_status(call->label, error);
+    (void)cudaGetLastError(); /* or CUB would report it */
+    return SCATTEROPS_OK;
+}
+
+/* Launches a kernel whose `stages` use so_grid_stride_loop: with a thread for each item, or as many
+ * as fit on the device. */
 template <typename Plan>
-static scatterops_status so_launch_cooperative_loop(so_call *call, void (*kernel)(Plan),
-                                                    int64_t items, Plan plan) {
+static scatterops_status so_launch_stages(so_call *call, void (*kernel)(Plan, int), int stages,
+                                          int64_t items, Plan plan) {
     if (call->sizing)
         return SCATTEROPS_OK;
     int sm_count = 0, each = 0;
@@ -56,7 +80,12 @@ static scatterops_status so_launch_cooperative_loop(so_call *call, void (*kernel
     SO_TRY(so_cuda_status(call->label, cudaOccupancyMaxActiveBlocksPerMultiprocessor(
                                            &each, kernel, SO_COOPERATIVE_THREADS, 0)));
     const unsigned blocks = min(so_blocks(items, SO_COOPERATIVE_THREADS), sm_count * each);
-    return so_launch_cooperative(call, kernel, blocks, SO_COOPERATIVE_THREADS, plan);
+    bool launched = false;
+    SO_TRY(so_try_cooperative(call, &launched, kernel, blocks, SO_COOPERATIVE_THREADS, plan,
+                              (int)SO_ALL_STAGES));
+    for (int stage = 0; !launched && stage < stages; ++stage)
+        SO_TRY(so_launch(call, kernel, blocks, SO_COOPERATIVE_THREADS, plan, stage));
+    return SCATTEROPS_OK;
 }
 
 #endif

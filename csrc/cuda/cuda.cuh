@@ -18,7 +18,7 @@ enum { SO_WARP = 32, SO_MAX_GRID_Y = 65535 };
 /* The most threads that are resident on one SM. */
 #if __CUDA_ARCH__ == 750
 #define SO_MAX_THREADS_PER_SM 1024
-#elif __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10
+#elif __CUDA_ARCH__ <= 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10
 #define SO_MAX_THREADS_PER_SM 2048
 #else
 #define SO_MAX_THREADS_PER_SM 1536

@@ -1,4 +1,5 @@
 /* The CUDA back end's table, its errors, and the device and pinned memory. */
+#include <dlfcn.h>
 #include <stdio.h>
 
 #include "cuda/cuda.cuh"
@@ -45,17 +46,34 @@ scatterops_status so_cuda_status(const char *label, cudaError_t error) {
                    cudaGetErrorString(error), scatterops_build_info(), advice_for(error));
 }
 
-static scatterops_status switch_device(so_call *call, int from, int to) {
-    return from == to ? SCATTEROPS_OK : so_cuda_status(call->label, cudaSetDevice(to));
+/* The runtime can only make a device current by starting a context on it. A thread that has used no
+ * GPU reports device 0, so going back to that would take memory on a GPU that the process may never
+ * use. The driver can restore a thread exactly, also to no context, or to a green one. */
+struct driver_api {
+    /* The runtime has loaded this library by now. The functions return 0 on success. */
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    int (*get_context)(void **) = (int (*)(void **))dlsym(library, "cuCtxGetCurrent");
+    int (*set_context)(void *) = (int (*)(void *))dlsym(library, "cuCtxSetCurrent");
+};
+
+static const driver_api &driver() {
+    static const driver_api api;
+    return api;
 }
 
-static scatterops_status enter(so_call *call, int *previous) {
-    SO_TRY(so_cuda_status(call->label, cudaGetDevice(previous)));
-    return switch_device(call, *previous, call->context->device);
+static scatterops_status enter(so_call *call, so_previous_device *previous) {
+    int current = 0;
+    SO_TRY(so_cuda_status(call->label, cudaGetDevice(&current)));
+    SO_TRY(so_cuda_status(call->label, (cudaError_t)driver().get_context(&previous->context)));
+    previous->switched = !previous->context || current != call->context->device;
+    return so_cuda_status(call->label,
+                          previous->switched ? cudaSetDevice(call->context->device) : cudaSuccess);
 }
 
-static scatterops_status leave(so_call *call, int previous) {
-    return switch_device(call, call->context->device, previous);
+static scatterops_status leave(so_call *call, so_previous_device previous) {
+    if (!previous.switched)
+        return SCATTEROPS_OK;
+    return so_cuda_status(call->label, (cudaError_t)driver().set_context(previous.context));
 }
 
 scatterops_status so_cuda_pin(so_call *call, void **memory, size_t bytes) {

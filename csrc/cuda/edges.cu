@@ -34,8 +34,9 @@ static __global__ void __launch_bounds__(SO_BLOCK) sddmm(const __grid_constant__
     const char *at_dst = so_address(plan.at_dst, 0, group, head * plan.packs);
     const char *x = so_address(plan.x, 0, row, head * plan.packs);
     typename Number::accumulator sum = 0;
+    double earlier_blocks = 0;
 #pragma unroll 1
-    for (int64_t first = lane; first < packs; first += lanes * SO_SDDMM_BATCH) {
+    for (int64_t first = lane, turn = 1; first < packs; first += lanes * SO_SDDMM_BATCH, ++turn) {
         pack a[SO_SDDMM_BATCH] = {}, b[SO_SDDMM_BATCH] = {};
 #pragma unroll
         for (int at = 0; at < SO_SDDMM_BATCH; ++at) {
@@ -47,7 +48,12 @@ static __global__ void __launch_bounds__(SO_BLOCK) sddmm(const __grid_constant__
 #pragma unroll
         for (int at = 0; at < SO_SDDMM_BATCH * V; ++at)
             sum += Number::widen(a[at / V].at[at % V]) * Number::widen(b[at / V].at[at % V]);
+        if (turn % (SO_DOT_BLOCK / (SO_SDDMM_BATCH * V)) == 0) {
+            earlier_blocks += sum;
+            sum = 0;
+        }
     }
+    sum += (decltype(sum))earlier_blocks;
     for (int distance = lanes / 2; distance > 0; distance /= 2)
         sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
     if (so_has_sizes(plan.divisors) && packs > 0)

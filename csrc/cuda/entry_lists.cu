@@ -98,14 +98,16 @@ static __device__ __forceinline__ void write_record(const list_plan &plan, int64
         plan.records[list.start + plan.arrivals[entry]] = {(uint32_t)(entry / SO_WARP), self.peers};
 }
 
-static __global__ void SO_COOPERATIVE_BOUNDS make_lists(const __grid_constant__ list_plan plan) {
-    const so_entries &entries = plan.job.entries;
-    so_clear_and_sync(plan.counts_by_group, (entries.size + 1) * sizeof(list_counts));
-    so_grid_stride_loop(entries.length, [&](int64_t entry) { count_record(plan, entry); });
-    so_grid_sync();
-    so_grid_stride_loop(entries.size, [&](int64_t group) { reserve_list_space(plan, group); });
-    so_grid_sync();
-    so_grid_stride_loop(entries.length, [&](int64_t entry) { write_record(plan, entry); });
+enum { LIST_STAGES = 4 };
+
+static __global__ void SO_COOPERATIVE_BOUNDS make_lists(const __grid_constant__ list_plan plan,
+                                                        int stage) {
+    const int64_t length = plan.job.entries.length, size = plan.job.entries.size;
+    so_run_stages(
+        stage, [&] { so_clear_vectors(plan.counts_by_group, (size + 1) * sizeof(list_counts)); },
+        [&] { so_grid_stride_loop(length, [&](int64_t entry) { count_record(plan, entry); }); },
+        [&] { so_grid_stride_loop(size, [&](int64_t group) { reserve_list_space(plan, group); }); },
+        [&] { so_grid_stride_loop(length, [&](int64_t entry) { write_record(plan, entry); }); });
 }
 
 /* Visits every `step`th record from `first`, with a batch of them in flight. */
@@ -231,7 +233,7 @@ scatterops_status so_cuda_list_entries(so_call *call, const so_entry_list_job *j
         .recorder = so_fault_recorder_of(call)};
     *lists = {length,    size, so_ids_at(plan.listed, false), &plan.counts_by_group->start,
               plan.ends, 2};
-    SO_TRY(so_launch_cooperative_loop(call, make_lists, so_max(length, size + 1), plan));
+    SO_TRY(so_launch_stages(call, make_lists, LIST_STAGES, so_max(length, size + 1), plan));
     return so_launch(call, rank_lists, plan.long_blocks + so_blocks(length, SO_BLOCK), SO_BLOCK,
                      plan);
 }

@@ -48,15 +48,21 @@ static __device__ __forceinline__ void insert(const so_numbering &numbering, int
         numbering.owners[entry] = takes_part ? owner : -1;
 }
 
+enum { OWNER_STAGES = 2 };
+
 static __global__ void SO_COOPERATIVE_BOUNDS
-find_owners(const __grid_constant__ so_numbering numbering) {
+find_owners(const __grid_constant__ so_numbering numbering, int stage) {
     const so_locate_job &locate = numbering.job.locate;
-    so_grid_stride_loop(locate.out.rows, [&](int64_t point) {
-        if (point < locate.out.rows)
-            so_locate_point(&locate, point);
+    const auto prepare = [&] {
+        so_grid_stride_loop(locate.out.rows, [&](int64_t point) {
+            if (point < locate.out.rows)
+                so_locate_point(&locate, point);
+        });
+        so_clear_vectors(numbering.table, so_cleared_bytes(&numbering));
+    };
+    so_run_stages(stage, prepare, [&] {
+        so_grid_stride_loop(numbering.length + 1, [&](int64_t item) { insert(numbering, item); });
     });
-    so_clear_and_sync(numbering.table, so_cleared_bytes(&numbering));
-    so_grid_stride_loop(numbering.length + 1, [&](int64_t item) { insert(numbering, item); });
 }
 
 /* The hash table is no longer needed, and is reused: for the keys' first entries, padded with
@@ -119,7 +125,7 @@ static scatterops_status renumber_by_value(so_call *call, const so_numbering &nu
 
 scatterops_status so_cuda_number_keys(so_call *call, const so_number_job *job) {
     const so_numbering numbering = so_take_numbering(call, job);
-    SO_TRY(so_launch_cooperative_loop(call, find_owners, numbering.length + 1, numbering));
+    SO_TRY(so_launch_stages(call, find_owners, OWNER_STAGES, numbering.length + 1, numbering));
     SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
         return cub::DeviceScan::ExclusiveSum(scratch, bytes, so_values_of(is_first{numbering}),
                                              numbering.numbers, (uint32_t)numbering.length + 1,

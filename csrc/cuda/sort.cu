@@ -121,7 +121,7 @@ static scatterops_status sort_in_one_launch(so_call *call, so_sort_job *job) {
 scatterops_status so_cuda_sort(so_call *call, so_sort_job *job) {
     if (job->runs.length == 0)
         return SCATTEROPS_OK;
-    if (job->runs.length <= short_tile::entries && job->runs.size <= SO_SORT_SHORT_IDS)
+    if (job->runs.length <= short_tile::entries && so_within(job->runs.size, SO_SORT_SHORT_IDS + 1))
         return sort_in_one_launch(call, job);
     if (job->runs.offsets)
         return sort_into_groups(call, job);

@@ -18,7 +18,7 @@ from scatterops._ops.indexing import (
 )
 from scatterops._ops.padding import from_padded, to_padded
 from scatterops._ops.pairs import TensorPairs, add_many_, copy_many_
-from scatterops._ops.scatter import scatter, scatter_, scatter_max, scatter_min
+from scatterops._ops.scatter.functions import scatter, scatter_, scatter_max, scatter_min
 from scatterops._ops.statistics import (
     scatter_log_softmax,
     scatter_logsumexp,
@@ -35,6 +35,7 @@ from scatterops._ops.voxels import (
 )
 from scatterops._runtime.faults import check
 from scatterops._runtime.library import build_info, get_include, get_library_dir
+from scatterops._runtime.portable import portable
 
 __all__ = [
     "Edges",
@@ -57,6 +58,7 @@ __all__ = [
     "group_rank",
     "histogram",
     "points_to_voxels",
+    "portable",
     "ravel_index",
     "reference",
     "scatter",

@@ -94,7 +94,7 @@ def _by_tuples(ops, src, ids, size):
 
 
 def _by_elements(ops, src, ids, size):
-    indices = torch.stack([ids, ids // 2, -ids], 1)
+    indices = torch.stack([ids, ids.div(2, rounding_mode="floor"), -ids], 1)
     table = ops.scatter_elements(src[:size].cos(), indices, src)
     table = table + ops.scatter_elements(src[:size], indices, src.sin(), 0, "mul")
     return ops.gather_elements(table, ids[:, None].expand(-1, 3)) * ops.gather_elements(

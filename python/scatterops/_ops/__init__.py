@@ -2,18 +2,28 @@
 
 A family's module holds its public functions, which check the arguments, and its operators. Each
 operator has its derivatives, and one function that calls C or, for fake tensors, only gives shapes.
+It also names its portable form, which is in the module of the same name in `_portable`.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from scatterops._debug import check
-from scatterops._runtime.torch_private import in_function_mode, without_default_device
+from scatterops._runtime.torch_private import in_function_mode, in_jit_trace, without_default_device
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
+
+
+def without_tracer_warnings(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`torch.jit.trace` warns wherever sizes are compared, but ours only check the example."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        return function(*args, **kwargs)
 
 
 def public(operation: Operation) -> Operation:
@@ -26,9 +36,19 @@ def public(operation: Operation) -> Operation:
 
     @functools.wraps(operation)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and in_function_mode():
-            return without_default_device(function, args, kwargs)
-        return function(*args, **kwargs)
+        if is_dynamo_compiling() or not (in_function_mode() or in_jit_trace()):
+            return function(*args, **kwargs)
+        if in_jit_trace():
+            return without_tracer_warnings(function, *args, **kwargs)
+        return without_default_device(function, args, kwargs)
+
+    def refuse_scripting() -> None:
+        raise RuntimeError(
+            f"{operation.__qualname__}: TorchScript cannot compile it; use torch.jit.trace, or "
+            "scatterops.compat.torch_scatter"
+        )
+
+    wrapper.__prepare_scriptable__ = refuse_scripting  # type: ignore[attr-defined]
 
     # `torch.compile` limits its recompilations for each code object, so operations share none.
     marked = cast(Operation, wrapper)

@@ -13,9 +13,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from scatterops._capi import lib
-from scatterops._ops import groups, public
+from scatterops._ops import public
+from scatterops._ops.buffers import (
+    checked_once,
+    is_consistent_csr,
+    is_well_formed_csr,
+    load_buffers,
+    move_buffers,
+    new_buffers,
+)
 from scatterops._ops.groups import Groups
-from scatterops._ops.scatter import (
+from scatterops._ops.scatter.operators import (
     FILL,
     MIN_MAX,
     REDUCTIONS,
@@ -23,11 +31,13 @@ from scatterops._ops.scatter import (
     pack_options,
     reduce_rows,
 )
+from scatterops._portable import edges as portable
+from scatterops._portable.core import along, widened
 from scatterops._runtime import checks, structs, torch_private
-from scatterops._runtime.autograd import NO_GRADS, dense, primal, save, widened
-from scatterops._runtime.dispatch import operator
+from scatterops._runtime.autograd import NO_GRADS, dense, primal, save
+from scatterops._runtime.dispatch import GRADIENT_ONLY, operator
 from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
-from scatterops._runtime.index import CSR, check_buffers
+from scatterops._runtime.index import CSR, checked_buffers
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
@@ -58,9 +68,9 @@ class Graph(NamedTuple):
         """`dispatch` looks at this tensor to decide how a call is routed."""
         return self.by_dst.offsets
 
-    def check(self) -> None:
-        check_buffers(*self.by_src, self.by_dst.ids)
-        check_buffers(*self.by_dst)
+    def checked(self) -> "Graph":
+        *by_src, _ = checked_buffers(*self.by_src, self.by_dst.ids)
+        return Graph(Adjacency(*by_src), Adjacency(*checked_buffers(*self.by_dst)))
 
     def reversed(self) -> "Graph":
         return Graph(self.by_dst, self.by_src)
@@ -91,7 +101,7 @@ class Edges:
         name = "Edges"
         src = checks.ids(name, "src_index", src_index)
         dst = checks.ids(name, "dst_index", dst_index, src.device)
-        if dst.shape != src.shape:
+        if checks.differ(dst.shape, src.shape):
             raise checks.wrong_shape(
                 name, "dst_index", dst, f"that of src_index, {list(src.shape)}"
             )
@@ -110,7 +120,7 @@ class Edges:
     @property
     def _graph(self) -> Graph:
         if is_dynamo_compiling() or self._checked is None:
-            return groups.checked_once(self, _graph_of(self._sides))
+            return checked_once(self, _graph_of(self._sides))
         return self._checked
 
     @property
@@ -141,7 +151,7 @@ class Edges:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Edges":
         """The same edges on `device`."""
-        return self._of(groups.move_buffers(self._sides, device, non_blocking))
+        return self._of(move_buffers(self._sides, device, non_blocking))
 
     def __repr__(self) -> str:
         length = self._graph.by_dst.ids.shape[0]
@@ -151,13 +161,24 @@ class Edges:
         return {"format": _FORMAT, **dict(zip(_BUFFER_NAMES, self._sides, strict=True))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._sides = groups.load_buffers("Edges", state, _FORMAT, _BUFFER_NAMES, _is_valid_state)
+        self._sides = load_buffers(
+            "Edges", state, _FORMAT, _BUFFER_NAMES, _is_well_formed, _is_consistent
+        )
         self._checked = None
 
 
-def _is_valid_state(*buffers: Any) -> bool:
+def _is_well_formed(*buffers: Any) -> bool:
     by_src, by_dst = _graph_of(buffers)
-    return groups.is_valid_csr(*by_src) and groups.is_valid_csr(*by_dst, by_src.ids)
+    return is_well_formed_csr(*by_src) and is_well_formed_csr(*by_dst, by_src.ids)
+
+
+def _is_consistent(*buffers: Any) -> bool:
+    graph = _graph_of(buffers)
+    return (graph.by_src.ids < 0).equal(graph.by_dst.ids < 0) and all(
+        is_consistent_csr(CSR(*own[:4]))
+        and other.ids.index_select(0, own.order).equal(own.neighbours)
+        for own, other in (graph, graph.reversed())
+    )
 
 
 @public
@@ -172,13 +193,16 @@ def gather_scatter(
     name = "gather_scatter"
     checks.number_type(name, checks.tensor(name, "x", x), "a reduction", "x")
     if not isinstance(edges, Edges):
-        raise TypeError(f"{name}: edges is {type(edges).__name__}, but needs to be an Edges")
+        raise TypeError(
+            f"{name}: edges is {type(edges).__name__}, but needs to be an Edges; for an edge_index "
+            "among n nodes, pass Edges(*edge_index, n)"
+        )
     graph = edges._graph
     if graph.by_dst.offsets.device != x.device:
         raise checks.wrong_device(name, "edges", edges.device, x.device)
     checks.choice(name, "reduce", reduce, _REDUCTIONS)
     sources = graph.by_src.nodes()
-    if x.ndim == 0 or x.shape[0] != sources:
+    if x.ndim == 0 or checks.differ(x.shape[0], sources):
         raise checks.wrong_shape(name, "x", x, f"a row for each of {sources} sources")
     if weight is not None:
         weight = _check_weight(name, weight, x, graph.by_src.ids.shape[0])
@@ -189,7 +213,7 @@ def _check_weight(name: str, weight: Tensor, x: Tensor, length: int) -> Tensor:
     checks.tensor(name, "weight", weight, x.device)
     if not checks.output_accepts(weight.dtype, x.dtype):
         raise TypeError(f"{name}: weight is {weight.dtype}, but needs the dtype of x, {x.dtype}")
-    if weight.shape != (length,) and (x.dim() < 2 or weight.shape != (length, x.shape[1])):
+    if checks.differ(weight.shape, (length, *x.shape[1:2]) if weight.dim() == 2 else (length,)):
         need = f"one for each edge, [{length}], or for each edge and head, [{length}, x.size(1)]"
         raise checks.wrong_shape(name, "weight", weight, need)
     accumulator = checks.accumulator(x.dtype)
@@ -213,12 +237,13 @@ def _edges_struct(edges: Adjacency) -> bytes:
 
 @operator(
     "group_edges(Tensor src, Tensor dst, SymInt sources, SymInt targets) -> "
-    f"({', '.join(['Tensor'] * len(_BUFFER_NAMES))})"
+    f"({', '.join(['Tensor'] * len(_BUFFER_NAMES))})",
+    portable.group_edges,
 )
 def _group_edges_op(src: Tensor, dst: Tensor, sources: int, targets: int) -> tuple[Tensor, ...]:
     edges = src.shape[0]
     lengths = [(edges, nodes + 1, edges, edges, edges) for nodes in (sources, targets)]
-    buffers = groups.new_buffers(src, *lengths[0], *lengths[1])
+    buffers = new_buffers(src, *lengths[0], *lengths[1])
     if not is_fake(src):
         _src, _, starts = structs.index(src, sources)
         _dst, _, ends = structs.index(dst, targets)
@@ -227,7 +252,7 @@ def _group_edges_op(src: Tensor, dst: Tensor, sources: int, targets: int) -> tup
     return buffers
 
 
-@operator(f"gather_scatter({_SPMM}) -> Tensor")
+@operator(f"gather_scatter({_SPMM}) -> Tensor", portable.gather_scatter)
 def _spmm_op(
     x: Tensor, weight: Tensor | None, reduce: str, label: str, graph: Graph, *, arg: Any = None
 ) -> Tensor:
@@ -241,13 +266,13 @@ def _spmm_op(
     return call_with_result(lib.scatterops_gather_scatter, label, x, 0, edges.nodes(), *arguments)
 
 
-@operator(f"gather_scatter_with_arg({_SPMM}) -> (Tensor, Tensor)")
+@operator(f"gather_scatter_with_arg({_SPMM}) -> (Tensor, Tensor)", GRADIENT_ONLY)
 def _with_arg_op(x: Tensor, weight: Tensor | None, reduce: str, label: str, graph: Graph) -> Any:
     arg = new_tensor(x, structs.resized(x, 0, graph.by_dst.nodes()), torch.int64)
     return _spmm_op.kernel(x, weight, reduce, label, graph, arg=arg), arg
 
 
-@operator(f"edge_dots(Tensor own, Tensor x, SymInt heads, {_GRAPH}) -> Tensor")
+@operator(f"edge_dots(Tensor own, Tensor x, SymInt heads, {_GRAPH}) -> Tensor", GRADIENT_ONLY)
 def _sddmm_op(at_dst: Tensor, x: Tensor, heads: int, graph: Graph) -> Tensor:
     """For each edge and head, the dot product of `at_dst` at its target and `x` at its source."""
     out = new_tensor(x, (graph.by_dst.ids.shape[0], heads), checks.accumulator(x.dtype))
@@ -260,7 +285,8 @@ def _sddmm_op(at_dst: Tensor, x: Tensor, heads: int, graph: Graph) -> Tensor:
 
 @operator(
     "gather_scatter_backward(Tensor grad, Tensor? x, Tensor? weight, str reduce, "
-    f"bool needs_grad_x, {_GRAPH}) -> (Tensor, Tensor)"
+    f"bool needs_grad_x, {_GRAPH}) -> (Tensor, Tensor)",
+    GRADIENT_ONLY,
 )
 def _backward_op(
     grad: Tensor,
@@ -331,15 +357,14 @@ def _composed_backward(
     graph: Graph,
 ) -> _Gradients:
     """`_backward_op` made of operators that have derivatives, for when it needs one itself."""
-    if reduce == "mean":
-        counts = graph.by_dst.offsets.diff().clamp(1)
-        grad = (widened(grad) / counts.view(counts.shape[0], *[1] * (grad.dim() - 1))).to(
-            grad.dtype
-        )
-    grad_x = _spmm_op(grad, weight, "sum", NO_FAULTS, graph.reversed()) if needs_grad_x else None
-    return grad_x, None if x is None else _sddmm_op(grad, x, _heads(weight), graph).view(
-        weight.shape
-    )
+    dtype, grad_x, grad_weight = grad.dtype, None, None
+    if reduce == "mean":  # in float32, or a half type's quotients would round, or underflow
+        grad = widened(grad) / along(graph.by_dst.offsets.diff().clamp(1), 0, grad.dim())
+    if needs_grad_x:
+        grad_x = _spmm_op(grad, weight, "sum", NO_FAULTS, graph.reversed()).to(dtype)
+    if x is not None:
+        grad_weight = _sddmm_op(grad, x.to(grad.dtype), _heads(weight), graph).view(weight.shape)
+    return grad_x, grad_weight
 
 
 @_sddmm_op.derivative

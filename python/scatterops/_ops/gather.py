@@ -8,7 +8,12 @@ from torch import Tensor
 from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, csr_of
-from scatterops._ops.scatter import Reduction, planned_options, scatter_op
+from scatterops._ops.scatter import other_types
+from scatterops._ops.scatter.functions import planned_options
+from scatterops._ops.scatter.operators import Reduction, scatter_op
+from scatterops._portable import gather as portable
+from scatterops._portable.groups import ids_of as plain_ids
+from scatterops._portable.onnx import write_to
 from scatterops._runtime import batching, checks, plans, structs
 from scatterops._runtime.autograd import dense, save_with_index, saved_with_index
 from scatterops._runtime.dispatch import needs_dispatcher, operator
@@ -72,7 +77,10 @@ def gather(
             "leave out unset, or call under torch.no_grad()"
         )
     if needs_dispatcher(out, src, ids_of(ids)):
-        return out.copy_(gather_op(src.to(out.dtype), dim, number, factor, name, ids).view(shape))
+        write_to(
+            out, gather_op(src.to(out.dtype), dim, number, factor, name, ids).view(shape), name
+        )
+        return out
     return gather_op.kernel(src, dim, number, factor, name, ids, out=out)
 
 
@@ -83,6 +91,7 @@ def _result_shape(src: Tensor, dim: int, index: Tensor | Groups) -> tuple[int, .
 
 @operator(
     f"gather(Tensor src, int dim, Scalar alpha, Tensor? factor, str label, {INDEX}) -> Tensor",
+    portable.gather,
     batching.gathering(1),
 )
 def gather_op(
@@ -97,6 +106,11 @@ def gather_op(
 ) -> Tensor:
     if is_fake(src):
         return src.new_empty(structs.resized(src, dim, ids_of(index).shape[0]))
+    if ids_of(index).shape[0] < src.shape[dim] and structs.is_copied(src, dim, dim + 1):
+        # Gathering ones reports the bad ids, and marks the good ones.
+        ones = src.new_ones((), dtype=torch.bool).expand(src.shape[dim])
+        is_good = gather_op.kernel(ones, 0, 1, None, label, index)
+        src, index = named_rows(src, dim, dim + 1, plain_ids(index).where(is_good, -1))
     _ids, length, entries = structs.index(index, src.shape[dim])
     scale = structs.scalar(alpha, factor)
     if out is None:
@@ -106,6 +120,18 @@ def gather_op(
     written, target = structs.array(out, outer, length, inner)
     call(lib.scatterops_gather, label, src.get_device(), target, source, entries, scale)
     return structs.finish_write(out, written)
+
+
+def named_rows(src: Tensor, first: int, end: int, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy of only the rows that checked `ids` name, and their ids in it. The rows fill the
+    dimensions from `first` to `end`. This spares a copy of all of a source that C cannot address,
+    which is huge if it was expanded."""
+    coords, rest = [], ids.clamp(min=0)
+    for size in reversed(src.shape[first:end]):
+        coords.insert(0, rest % size)
+        rest = rest // size
+    rows = src.detach()[(*[slice(None)] * first, *coords)]
+    return rows, torch.arange(len(ids), device=ids.device).where(ids >= 0, -1)
 
 
 @gather_op.derivative
@@ -122,13 +148,10 @@ class _Gather(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (index,) = saved_with_index(ctx)
-        if grad.dtype in structs.NUMBER_TYPES:
-            total = scatter_op(grad, None, ctx.sum, index)
-        elif grad.is_complex():
-            pairs = torch.view_as_real(dense(grad).resolve_conj())
-            total = torch.view_as_complex(scatter_op(pairs, None, ctx.sum, index))
-        else:  # float8
+        if grad.itemsize == 1:  # float8
             total = scatter_op(grad.float(), None, ctx.sum, index).to(grad.dtype)
+        else:
+            total = other_types.scatter(dense(grad), None, ctx.sum, index)
         return None, total, None, None, None, None, None
 
     @staticmethod

@@ -1,7 +1,6 @@
 """`Groups`, an index that is sorted once and reused, and `group_rank`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +8,25 @@ from torch.compiler import is_dynamo_compiling
 
 from scatterops._capi import lib
 from scatterops._ops import public
+from scatterops._ops.buffers import (
+    Buffers,
+    checked_once,
+    is_consistent_csr,
+    is_well_formed_csr,
+    load_buffers,
+    move_buffers,
+    new_buffers,
+    trainable,
+)
+from scatterops._portable import groups as portable
+from scatterops._portable.core import differences
 from scatterops._runtime import checks, structs, torch_private
-from scatterops._runtime.dispatch import needs_dispatcher, operator
+from scatterops._runtime.dispatch import operator
 from scatterops._runtime.ffi import call
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import new_tensor
-from scatterops._runtime.torch_private import empty_strided, is_fake
-
-Record = TypeVar("Record")
-Buffers = tuple[Any, ...]  # tensors, of which some may be None
+from scatterops._runtime.torch_private import is_fake
 
 _FORMAT = 1  # of the pickled state
 _SIGN_BIT = -(2**63)
@@ -63,6 +71,18 @@ class Groups:
 
     @classmethod
     @public
+    def from_counts(cls, counts: Tensor, length: int | None = None) -> "Groups":
+        """Group g holds the next `counts[g]` entries; any that remain are in no group.
+
+        Without `length`, the sum of the counts is read back from the device.
+        """
+        name = "Groups.from_counts"
+        given = checks.ids(name, "counts", counts)
+        end = checks.read_count(given.sum()) if length is None else length
+        return cls._of(CSR(*_group_counts_op(given, checks.count(name, "length", end, MAX_LENGTH))))
+
+    @classmethod
+    @public
     def from_keys(
         cls,
         keys: Tensor,
@@ -83,7 +103,7 @@ class Groups:
         if mask is not None:
             if checks.tensor(name, "mask", mask, rows.device).dtype != torch.bool:
                 raise TypeError(f"{name}: mask is {mask.dtype}, but needs to be torch.bool")
-            if mask.shape != rows.shape[:1]:
+            if checks.differ(mask.shape, rows.shape[:1]):
                 raise checks.wrong_shape(name, "mask", mask, f"[{rows.shape[0]}]")
         if size is not None:
             size = checks.count(name, "size", size, MAX_LENGTH)
@@ -114,11 +134,7 @@ class Groups:
     @property
     def index(self) -> Tensor:
         """The group of each entry, or -1."""
-        csr = self._csr
-        if csr.ids.dim() == 1:
-            return csr.ids.long()
-        following = torch.searchsorted(csr.offsets.long(), self._arange(), right=True)
-        return following.masked_fill(following > self.size, 0) - 1
+        return portable.ids_of(self._csr)
 
     @property
     def offsets(self) -> Tensor:
@@ -129,7 +145,7 @@ class Groups:
     @property
     def counts(self) -> Tensor:
         """The number of entries in each group."""
-        return self._csr.offsets.diff().long()
+        return differences(self._csr.offsets).long()
 
     @property
     def order(self) -> Tensor:
@@ -137,7 +153,7 @@ class Groups:
         csr = self._csr
         if csr.order is not None:
             return csr.order.long()
-        places, starts = self._arange(), csr.offsets.long()
+        places, starts = torch.arange(csr.ids.shape[0], device=self.device), csr.offsets.long()
         return torch.where(places < starts[-1], (places + starts[0]) % starts[-1].clamp(1), places)
 
     @property
@@ -152,9 +168,6 @@ class Groups:
             raise AttributeError("Groups: only Groups.from_keys gives keys")
         return self._keys.clone()
 
-    def _arange(self) -> Tensor:
-        return torch.arange(self._csr.ids.shape[0], device=self.device)
-
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Groups":
         """The same groups on `device`."""
         *parts, keys = move_buffers((*self._parts, self._keys), device, non_blocking)
@@ -168,7 +181,9 @@ class Groups:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         names = (*CSR._fields, "keys")
-        *parts, self._keys = load_buffers("Groups", state, _FORMAT, names, _is_valid_state)
+        *parts, self._keys = load_buffers(
+            "Groups", state, _FORMAT, names, _is_well_formed, _is_consistent
+        )
         self._parts, self._checked = (*parts,), None
 
 
@@ -199,7 +214,7 @@ def csr_of(
     offsets = csr.offsets
     if offsets.device != device:
         raise checks.wrong_device(operation, "index", offsets.device, device)
-    if size is not None and size != offsets.shape[0] - 1:
+    if size is not None and checks.differ(size, offsets.shape[0] - 1):
         raise ValueError(f"{operation}: {size_name} is {size}, but index has {groups.size} groups")
     return csr
 
@@ -218,7 +233,7 @@ def index_and_size(
         checked = checks.ids(operation, "index", index, src.device)
         length = checked.numel()
         size = checks.size_of(operation, checked) if size is None else size
-    if length != src.shape[dim]:
+    if checks.differ(length, src.shape[dim]):
         raise ValueError(
             f"{operation}: index has {length} entries, but needs src.size({dim}), {src.shape[dim]}"
         )
@@ -231,88 +246,31 @@ def _ids_and_size(name: str, index: Tensor, size: int | None) -> tuple[Tensor, i
     return ids, checks.count(name, "size", size, MAX_LENGTH)
 
 
-# ---- The buffers of a `Groups` or an `Edges` ----
+# ---- Checks of a pickled state ----
 
 
-def _trainable(make: Callable[[], list[Any]]) -> Buffers:
-    """Makes buffers outside inference mode, or a later training step could not save them."""
-    if is_dynamo_compiling() or not torch.is_inference_mode_enabled():
-        return tuple(make())
-    with torch.inference_mode(False):
-        return tuple(make())
-
-
-def checked_once(owner: Any, record: Record) -> Record:
-    """Checks a record of buffers that will go straight to C, and keeps it as `owner._checked`."""
-    if not needs_dispatcher(record.offsets):  # type: ignore[attr-defined]
-        record.check()  # type: ignore[attr-defined]
-        owner._checked = record
-    return record
-
-
-def new_buffers(like: Tensor, *lengths: int) -> Buffers:
-    if is_fake(like) or torch.is_inference_mode_enabled():
-        return _trainable(lambda: [like.new_empty(one, dtype=torch.int32) for one in lengths])
-    device = like.get_device()
-    return tuple([empty_strided((one,), (1,), torch.int32, device) for one in lengths])
-
-
-def move_buffers(buffers: Buffers, device: torch.device | str | int, non_blocking: bool) -> Buffers:
-    to = {"device": torch.device(device), "non_blocking": non_blocking}
-    return _trainable(lambda: [None if one is None else one.to(**to) for one in buffers])
-
-
-def load_buffers(
-    kind: str,
-    state: dict[str, Any],
-    version: int,
-    names: Sequence[str],
-    is_valid: Callable[..., bool],
-) -> Buffers:
-    """The buffers in a pickled state."""
-    if state.get("format") != version:
-        raise ValueError(
-            f"{kind}: the stored format is {state.get('format')!r}, but this version reads "
-            f"{version}; upgrade scatterops"
-        )
-    buffers = [state.get(name) for name in names]
-    if not is_valid(*buffers):
-        raise ValueError(f"{kind}: the stored state is damaged; build the {kind} again")
-    return _trainable(
-        lambda: [one.clone() if one is not None and one.is_inference() else one for one in buffers]
-    )
-
-
-def is_valid_csr(ids: Any, offsets: Any, *by_entry: Any) -> bool:
-    """Whether stored buffers have dtypes and shapes that fit. Kernels check their contents."""
-    buffers = ids, offsets, *by_entry
-    return (
-        all(isinstance(one, Tensor) and one.dtype == torch.int32 for one in buffers)
-        and (ids.dim() == 1 or ids.shape[1:] == (0,))
-        and (offsets.dim() == 1 and len(offsets) > 0)
-        and all(one.shape == ids.shape for one in by_entry)
-        and all(one.device == ids.device for one in buffers)
-    )
-
-
-def _is_valid_state(ids: Any, offsets: Any, sorted_ids: Any, order: Any, keys: Any) -> bool:
+def _is_well_formed(ids: Any, offsets: Any, sorted_ids: Any, order: Any, keys: Any) -> bool:
     sorting = () if sorted_ids is None and order is None else (sorted_ids, order)
-    return is_valid_csr(ids, offsets, *sorting) and (
+    return is_well_formed_csr(ids, offsets, *sorting) and (
         keys is None or (isinstance(keys, Tensor) and keys.shape[:1] == (len(offsets) - 1,))
     )
 
 
-# ---- Grouping and ranks. The first three give the fields of a `CSR` that are not None. ----
+def _is_consistent(*buffers: Any) -> bool:
+    return is_consistent_csr(CSR(*buffers[:4]))
 
 
-@operator("group(Tensor ids, SymInt size) -> (Tensor, Tensor, Tensor, Tensor)")
+# ---- Grouping and ranks. The first four give the fields of a `CSR` that are not None. ----
+
+
+@operator("group(Tensor ids, SymInt size) -> (Tensor, Tensor, Tensor, Tensor)", portable.group)
 def _group_op(ids: Tensor, size: int) -> Buffers:
     length = ids.shape[0]
     buffers = new_buffers(ids, length, size + 1, length, length)
     return _fill_csr(buffers, lib.scatterops_group, "Groups", ids, size)
 
 
-@operator("group_sorted(Tensor ids, SymInt size) -> (Tensor, Tensor)")
+@operator("group_sorted(Tensor ids, SymInt size) -> (Tensor, Tensor)", portable.group_sorted)
 def _group_sorted_op(ids: Tensor, size: int) -> Buffers:
     buffers = new_buffers(ids, ids.shape[0], size + 1)
     return _fill_csr(buffers, lib.scatterops_group_sorted, "Groups.from_sorted", ids, size)
@@ -328,18 +286,29 @@ def _fill_csr(buffers: Buffers, function: Any, label: str, ids: Tensor, size: in
     return buffers
 
 
-@operator("group_offsets(Tensor offsets, SymInt length) -> (Tensor, Tensor)")
+@operator(
+    "group_offsets(Tensor offsets, SymInt length) -> (Tensor, Tensor)", portable.group_offsets
+)
 def _group_offsets_op(offsets: Tensor, length: int) -> Buffers:
+    return _copy_offsets("Groups.from_offsets", offsets, length)
+
+
+@operator("group_counts(Tensor counts, SymInt length) -> (Tensor, Tensor)", portable.group_counts)
+def _group_counts_op(counts: Tensor, length: int) -> Buffers:
+    return _copy_offsets("Groups.from_counts", portable.running_total(counts), length)
+
+
+def _copy_offsets(label: str, offsets: Tensor, length: int) -> Buffers:
     shapes = (length, 0), offsets.shape
-    buffers = _trainable(lambda: [offsets.new_empty(one, dtype=torch.int32) for one in shapes])
+    buffers = trainable(lambda: [offsets.new_empty(one, dtype=torch.int32) for one in shapes])
     if not is_fake(offsets):
         _, groups = structs.grouped_index(CSR(*buffers))
         (_offsets, given), device = structs.array_along(offsets), offsets.get_device()
-        call(lib.scatterops_group_offsets, "Groups.from_offsets", device, groups, given)
+        call(lib.scatterops_group_offsets, label, device, groups, given)
     return buffers
 
 
-@operator(f"group_rank(SymInt? size, str label, {INDEX}) -> Tensor")
+@operator(f"group_rank(SymInt? size, str label, {INDEX}) -> Tensor", portable.group_rank)
 def _rank_op(size: int | None, label: str, index: Index) -> Tensor:
     out = new_tensor(ids_of(index), (ids_of(index).shape[0],), torch.int64)
     if not is_fake(out):
@@ -368,7 +337,7 @@ def group_keys(
     ids, distinct, count = _number_keys_op(keys, mask, capacity, by_value, skips_negative, label)
     if size is None:
         size = checks.read_count(count)
-        distinct = distinct.narrow_copy(0, 0, size)
+        distinct = distinct.narrow(0, 0, size).clone()
     return CSR(*_group_op(ids, size)), distinct, count
 
 
@@ -393,7 +362,8 @@ def _keys_like(keys: Tensor, rows: Tensor, count: Tensor) -> Tensor:
 
 @operator(
     "number_keys(Tensor keys, Tensor? mask, SymInt size, bool sorted, bool skips_negative, "
-    "str label) -> (Tensor, Tensor, Tensor)"
+    "str label) -> (Tensor, Tensor, Tensor)",
+    portable.number_keys,
 )
 def _number_keys_op(
     keys: Tensor, mask: Tensor | None, size: int, by_value: bool, skips_negative: bool, label: str

@@ -1,6 +1,6 @@
 """`histogram` and `bincount`. Weights are summed by `scatter`, which also gives their gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch
@@ -9,14 +9,16 @@ from torch import Tensor
 from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, csr_of
-from scatterops._ops.scatter import Reduction, scatter_op
+from scatterops._ops.scatter.operators import Reduction, scatter_op
+from scatterops._portable import histogram as portable
+from scatterops._portable.core import differences
 from scatterops._runtime import checks, structs
 from scatterops._runtime.dispatch import operator
 from scatterops._runtime.ffi import call
 from scatterops._runtime.index import Index, ids_of
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import new_tensor, pointer_to
-from scatterops._runtime.torch_private import is_fake
+from scatterops._runtime.torch_private import in_jit_trace, is_fake
 
 _SAMPLE_TYPES = structs.NUMBER_TYPES | {
     torch.int8: lib.SCATTEROPS_INT8,
@@ -28,7 +30,7 @@ _SAMPLE_TYPES = structs.NUMBER_TYPES | {
 @public
 def histogram(
     x: Tensor,
-    bins: int | Tensor = 10,
+    bins: int | Tensor | Sequence[float] = 10,
     range: Sequence[float] | None = None,
     *,
     weight: Tensor | None = None,
@@ -38,12 +40,15 @@ def histogram(
 ) -> tuple[Tensor, Tensor]:
     """The counts of the finite elements of `x` in each bin, and the edges, both as NumPy's.
 
-    `bins` is a tensor of edges, or a number of even bins over `range`, or else over the samples.
+    `bins` holds the edges, or is a number of even bins over `range`, or else over the samples.
     The last bin includes its upper edge if `closed` is set.
     """
     name = "histogram"
     x, given = _check_samples("x", x), None
-    if isinstance(bins, Tensor):
+    if not isinstance(bins, (int, str, Tensor)) and isinstance(bins, Sized):
+        bins = _as_edges(bins, x.device)
+    # Under `torch.jit.trace`, a number that was taken from a shape is a 0-d tensor.
+    if isinstance(bins, Tensor) and not (bins.dim() == 0 and in_jit_trace()):
         given = _check_samples("bins", bins, x.device)
         if given.dim() != 1 or given.shape[0] < 2:
             raise checks.wrong_shape(name, "bins", given, "a vector of two edges or more")
@@ -65,7 +70,9 @@ def histogram(
         reduction = Reduction(0, bins, deterministic=deterministic, label=name)
         counts = scatter_op(weight.reshape(-1), None, reduction, counts)
     if density:
-        widths = (edges if edges.dtype in (torch.float32, torch.int64) else edges.double()).diff()
+        widths = differences(
+            edges if edges.dtype in (torch.float32, torch.int64) else edges.double()
+        )
         counts = counts.double() / widths / counts.sum(dtype=torch.float64)
     return counts, edges
 
@@ -106,6 +113,16 @@ def bincount(
     )
 
 
+def _as_edges(values: Any, device: torch.device) -> Tensor:
+    """A list or an array as a tensor, in the dtype that NumPy would give it."""
+    if hasattr(values, "dtype"):
+        return torch.tensor(values.copy(), device=device)  # PyTorch refuses negative strides
+    if all(isinstance(value, int) for value in values):
+        return torch.tensor(values, dtype=torch.int64, device=device)
+    edges = checks.reals("histogram", "bins", values, len(values))
+    return torch.tensor(edges, dtype=torch.float64, device=device)
+
+
 def _check_samples(name: str, value: object, device: torch.device | None = None) -> Tensor:
     given = checks.tensor("histogram", name, value, device)
     if given.dtype not in _SAMPLE_TYPES:
@@ -115,7 +132,7 @@ def _check_samples(name: str, value: object, device: torch.device | None = None)
 
 
 def _check_weight(name: str, weight: Tensor, shape: Sequence[int], device: torch.device) -> None:
-    if checks.tensor(name, "weight", weight, device).shape != shape:
+    if checks.differ(checks.tensor(name, "weight", weight, device).shape, shape):
         raise checks.wrong_shape(name, "weight", weight, f"one for each sample, {list(shape)}")
     checks.number_type(name, weight, "a sum", "weight")
     checks.length(name, "weight", weight.numel())
@@ -124,15 +141,6 @@ def _check_weight(name: str, weight: Tensor, shape: Sequence[int], device: torch
 # ---- Operators ----
 
 _pack_bins = structs.packer("scatterops_bins")
-
-
-def _edge_type(x: Tensor, edges: Tensor | None) -> torch.dtype:
-    """The dtype in which samples and edges are compared, as in NumPy."""
-    both = (x,) if edges is None else (x, edges)
-    if all(one.is_floating_point() and one.dtype != torch.float64 for one in both):
-        return torch.float32
-    whole = x.dtype == torch.int64 and edges is not None and not edges.is_floating_point()
-    return torch.int64 if whole else torch.float64
 
 
 def _samples_struct(x: Tensor, in_order: bool) -> tuple[Tensor, bytes]:
@@ -150,20 +158,21 @@ def _samples_struct(x: Tensor, in_order: bool) -> tuple[Tensor, bytes]:
 
 @operator(
     "bin_samples(Tensor x, Tensor? edges, SymInt bins, bool each, float[]? range, bool closed) "
-    "-> (Tensor, Tensor)"
+    "-> (Tensor, Tensor)",
+    portable.bin_samples,
 )
 def _bin_samples_op(
     x: Tensor, edges: Tensor | None, bins: int, each: bool, span: Any, closed: bool
 ) -> tuple[Tensor, Tensor]:
     """Gives the counts, or with `each` every sample's bin; and even edges, if none are given."""
     out = new_tensor(x, (x.numel(),), torch.int32) if each else new_tensor(x, (bins,), torch.int64)
-    even = new_tensor(x, (bins + 1 if edges is None else 0,), _edge_type(x, None))
+    even = new_tensor(x, (bins + 1 if edges is None else 0,), portable.edge_type(x, None))
     if is_fake(x):
         return out, even
     if edges is None:
         edges, spacing = even, lib.SCATTEROPS_GIVEN_RANGE if span else lib.SCATTEROPS_FOUND_RANGE
     else:
-        edges, spacing = edges.to(_edge_type(x, edges)), lib.SCATTEROPS_GIVEN_EDGES
+        edges, spacing = edges.to(portable.edge_type(x, edges)), lib.SCATTEROPS_GIVEN_EDGES
         edges = structs.addressable(edges).contiguous()
         _check_sorted(edges)
     _x, samples = _samples_struct(x, each)
@@ -188,7 +197,7 @@ def _check_sorted(edges: Tensor) -> None:
         )
 
 
-@operator("bincount(Tensor ids, SymInt size) -> Tensor")
+@operator("bincount(Tensor ids, SymInt size) -> Tensor", portable.bincount)
 def _bincount_op(ids: Tensor, size: int) -> Tensor:
     counts = new_tensor(ids, (size,), torch.int64)
     if not is_fake(ids):

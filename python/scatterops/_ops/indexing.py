@@ -14,14 +14,25 @@ from torch import Tensor
 
 from scatterops._capi import ffi, lib
 from scatterops._ops import public
-from scatterops._ops.gather import gather_op
-from scatterops._ops.scatter import FILL, REDUCTIONS, UPDATE, Reduction, pack_options, scatter_op
+from scatterops._ops.gather import gather_op, named_rows
+from scatterops._ops.scatter import other_types
+from scatterops._ops.scatter.operators import (
+    FILL,
+    REDUCTIONS,
+    UPDATE,
+    Reduction,
+    pack_options,
+)
+from scatterops._portable import indexing as portable
+from scatterops._portable import onnx
+from scatterops._portable.indexing import as_rows, indexed_dims
 from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.autograd import NO_GRADS, dense, save
 from scatterops._runtime.dispatch import operator
 from scatterops._runtime.ffi import NO_FAULTS, call
+from scatterops._runtime.portable import in_onnx_export, is_portable
 from scatterops._runtime.structs import new_tensor
-from scatterops._runtime.torch_private import Function, is_fake
+from scatterops._runtime.torch_private import Function, is_fake, is_traced
 
 _REDUCTIONS = {"none": "assign", "add": "sum", "mul": "prod", "min": "min", "max": "max"}
 
@@ -45,8 +56,7 @@ def _check_update(
             f"{name}: updates is {updates.dtype}, but needs the dtype of data, {data.dtype}"
         )
     checks.choice(name, "reduction", reduction, _REDUCTIONS)
-    if reduction != "none":
-        checks.number_type(name, updates, reduction, "updates")
+    other_types.check(name, "updates", updates, _REDUCTIONS[reduction])
     return _Update(axis, _REDUCTIONS[reduction], checks.deterministic(name, deterministic), name)
 
 
@@ -69,7 +79,7 @@ def _nd_tuples(name: str, data: Tensor, indices: Tensor, batch_dims: int) -> Ten
 
 def _nd_updates(name: str, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     grid, row = indices.shape[:-1], data.shape[indices.shape[-1] :]
-    if updates.shape != (*grid, *row):
+    if checks.differ(updates.shape, (*grid, *row)):
         raise checks.wrong_shape(name, "updates", updates, f"{[*grid, *row]}")
     return updates if len(grid) == 1 else updates.reshape(math.prod(grid), *row)
 
@@ -87,6 +97,8 @@ def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     )
     batch_dims = checks.count(name, "batch_dims", batch_dims, max(dims - 1, 0))
     tuples = _nd_tuples(name, data, indices, batch_dims)
+    if is_traced() and in_onnx_export():
+        return onnx.gather_nd(data, indices, batch_dims)
     rows = _gather_op(data, tuples, batch_dims, name)
     if tuples.dim() == indices.dim():
         return rows
@@ -110,7 +122,9 @@ def scatter_nd(
     tuples = _nd_tuples(name, data, indices, 0)
     options = _check_update(name, data, updates, 0, reduction, deterministic)
     rows = _nd_updates(name, data, indices, updates)
-    return _scatter_op(rows, data, data.shape, tuples, options)
+    if is_traced() and in_onnx_export():
+        return onnx.scatter("ScatterND", data, indices, updates, reduction)
+    return _scatter(rows, data, tuples, options)
 
 
 @public
@@ -129,8 +143,12 @@ def scatter_nd_(
     rows = _nd_updates(name, data, indices, updates)
     checks.no_overlap(name, "data", data, updates=updates, indices=indices)
     checks.writable(name, "data", data)
-    update = _update_by_copy if torch_private.in_transform() else _update_op
-    update(rows, data, tuples, options)
+    if is_traced() and in_onnx_export():
+        onnx.write_to(data, onnx.scatter("ScatterND", data, indices, updates, reduction), name)
+    elif _has_kernel(updates, options) and not torch_private.in_transform():
+        _update_op(rows, data, tuples, options)
+    else:
+        _update_by_copy(rows, data, tuples, options)
     return data
 
 
@@ -143,7 +161,8 @@ def _element_tuples(name: str, data: Tensor, indices: Tensor, axis: int) -> tupl
     if indices.dim() != data.dim() or any(indices.shape[dim] > data.shape[dim] for dim in others):
         need = f"the dimensions of data, {list(data.shape)}, with no larger size except at the axis"
         raise checks.wrong_shape(name, "indices", indices, need)
-    for dim in range(data.dim() - 1, axis, -1):
+    # A portable program must go on to serve indices with other strides.
+    for dim in () if is_traced() and is_portable() else range(data.dim() - 1, axis, -1):
         if (
             indices.stride(dim) != 0
             or indices.shape[dim] != data.shape[dim]
@@ -158,7 +177,10 @@ def _element_tuples(name: str, data: Tensor, indices: Tensor, axis: int) -> tupl
 def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """As `torch.gather`: along axis 0, `out[i, j] = data[indices[i, j], j]`."""
     name = "gather_elements"
-    return _gather_op(data, *_element_tuples(name, data, indices, axis), name)
+    tuples, axis = _element_tuples(name, data, indices, axis)
+    if is_traced() and in_onnx_export():
+        return onnx.gather_elements(data, indices, axis)
+    return _gather_op(data, tuples, axis, name)
 
 
 @public
@@ -178,10 +200,31 @@ def scatter_elements(
     name = "scatter_elements"
     tuples, axis = _element_tuples(name, data, indices, axis)
     options = _check_update(name, data, updates, axis, reduction, deterministic)
-    if updates.shape != indices.shape:
+    if checks.differ(updates.shape, indices.shape):
         need = f"that of indices, {list(indices.shape)}"
         raise checks.wrong_shape(name, "updates", updates, need)
-    return _scatter_op(updates, data, data.shape, tuples, options)
+    if is_traced() and in_onnx_export():
+        return onnx.scatter("ScatterElements", data, indices, updates, reduction, axis=axis)
+    return _scatter(updates, data, tuples, options)
+
+
+def _has_kernel(updates: Tensor, update: _Update) -> bool:
+    return updates.dtype in structs.NUMBER_TYPES or update.reduce == "assign"
+
+
+def _scatter(updates: Tensor, data: Tensor, tuples: Tensor, update: _Update) -> Tensor:
+    if _has_kernel(updates, update):
+        return _scatter_op(updates, data, data.shape, tuples, update)
+    return _scatter_by_ids(updates, data, tuples, update)
+
+
+def _scatter_by_ids(updates: Tensor, data: Tensor, tuples: Tensor, update: _Update) -> Tensor:
+    """By the operators of `scatter`, which have more dtypes and derivatives."""
+    axis, reduce, deterministic, label = update
+    rows, old = as_rows(updates, tuples.dim() - 1), as_rows(data, indexed_dims(tuples))
+    reduction = Reduction(0, old.shape[0], reduce, reduce != "assign", deterministic)
+    ids = tuple_ids_op(tuples, data.shape, axis, label)
+    return other_types.scatter(rows, old, reduction, ids).view(data.shape)
 
 
 # ---- Operators ----
@@ -190,16 +233,11 @@ _UPDATE = "Tensor tuples, int axis, str reduce, bool? deterministic, str label"
 _pack_tuples = structs.packer("scatterops_tuples")
 
 
-def _indexed_dims(tuples: Tensor) -> int:
-    """How many of the data's dimensions the tuples address. The rest make a row."""
-    return tuples.dim() - 2 + tuples.shape[-1]
-
-
 class _Tuples:
     """The struct of tuples into data of `shape`, and that data's shape as `rows` x `inner`."""
 
     def __init__(self, tuples: Tensor, shape: Sequence[int], axis: int) -> None:
-        (*grid, columns), dims, sizes = tuples.shape, _indexed_dims(tuples), list(shape)
+        (*grid, columns), dims, sizes = tuples.shape, indexed_dims(tuples), list(shape)
         self.length = math.prod(grid)
         self.rows, self.inner = math.prod(sizes[:dims]), math.prod(sizes[dims:])
         self._tuples, values = structs.array(tuples, 1, self.length, columns)
@@ -208,7 +246,9 @@ class _Tuples:
         self.struct = _pack_tuples(values, len(grid), axis, address, address + 8 * dims)
 
 
-@operator("tuple_ids(Tensor tuples, SymInt[] shape, int axis, str label) -> Tensor")
+@operator(
+    "tuple_ids(Tensor tuples, SymInt[] shape, int axis, str label) -> Tensor", portable.tuple_ids
+)
 def tuple_ids_op(tuples: Tensor, shape: Sequence[int], axis: int, label: str) -> Tensor:
     """The number of the row that each tuple addresses."""
     ids = new_tensor(tuples, (math.prod(tuples.shape[:-1]),), torch.int64)
@@ -219,21 +259,29 @@ def tuple_ids_op(tuples: Tensor, shape: Sequence[int], axis: int, label: str) ->
 
 
 def _gathered_shape(data: Tensor, tuples: Tensor) -> tuple[int, ...]:
-    return *tuples.shape[:-1], *data.shape[_indexed_dims(tuples) :]
+    return *tuples.shape[:-1], *data.shape[indexed_dims(tuples) :]
 
 
-@operator("gather_nd(Tensor data, Tensor tuples, int axis, str label) -> Tensor")
+@operator("gather_nd(Tensor data, Tensor tuples, int axis, str label) -> Tensor", portable.gather)
 def _gather_op(data: Tensor, tuples: Tensor, axis: int, label: str) -> Tensor:
     out = new_tensor(data, _gathered_shape(data, tuples), data.dtype)
-    if not is_fake(data):
-        given = _Tuples(tuples, data.shape, axis)
-        _, target = structs.array(out, 1, given.length, given.inner)
-        _data, source = structs.array(data, 1, given.rows, given.inner)
-        call(lib.scatterops_gather_nd, label, out.get_device(), target, source, given.struct)
+    if is_fake(data):
+        return out
+    given = _Tuples(tuples, data.shape, axis)
+    if given.length < given.rows and structs.is_copied(data, indexed_dims(tuples)):
+        ids = tuple_ids_op.kernel(tuples, data.shape, axis, label)
+        rows, ids = named_rows(data, 0, indexed_dims(tuples), ids)
+        return gather_op.kernel(rows, 0, 1, None, label, ids, out=out)
+    _, target = structs.array(out, 1, given.length, given.inner)
+    _data, source = structs.array(data, 1, given.rows, given.inner)
+    call(lib.scatterops_gather_nd, label, out.get_device(), target, source, given.struct)
     return out
 
 
-@operator(f"scatter_nd(Tensor updates, Tensor? data, SymInt[] shape, {_UPDATE}) -> Tensor")
+@operator(
+    f"scatter_nd(Tensor updates, Tensor? data, SymInt[] shape, {_UPDATE}) -> Tensor",
+    portable.scatter_into_copy,
+)
 def _scatter_op(
     updates: Tensor, data: Tensor | None, shape: Sequence[int], tuples: Tensor, update: _Update
 ) -> Tensor:
@@ -244,7 +292,7 @@ def _scatter_op(
     return out
 
 
-@operator(f"scatter_nd_(Tensor updates, Tensor(a!) data, {_UPDATE}) -> ()")
+@operator(f"scatter_nd_(Tensor updates, Tensor(a!) data, {_UPDATE}) -> ()", portable.update)
 def _update_op(updates: Tensor, data: Tensor, tuples: Tensor, update: _Update) -> None:
     if not is_fake(updates):
         structs.finish_write(data, _scatter_into(data, updates, data, tuples, update))
@@ -281,10 +329,6 @@ def _scatter_into(
 # ids, and use the derivatives of `gather` and `scatter`. ----
 
 
-def _as_rows(tensor: Tensor, dims: int) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:dims]), *tensor.shape[dims:])
-
-
 class _Gather(Function):
     @staticmethod
     def forward(ctx: Any, run: Any, data: Tensor, tuples: Tensor, axis: int, label: str) -> Any:
@@ -309,7 +353,7 @@ def _differentiate_gather(run: Any, data: Tensor, tuples: Tensor, axis: int, lab
     if data.dtype in structs.NUMBER_TYPES:
         return _Gather.apply(run, data, tuples, axis, label)
     ids = tuple_ids_op(tuples, data.shape, axis, label)
-    rows = gather_op(_as_rows(data, _indexed_dims(tuples)), 0, 1, None, NO_FAULTS, ids)
+    rows = gather_op(as_rows(data, indexed_dims(tuples)), 0, 1, None, NO_FAULTS, ids)
     return rows.view(_gathered_shape(data, tuples))
 
 
@@ -344,18 +388,16 @@ class _Add(Function):
 
 @_scatter_op.derivative
 def _differentiate_scatter(run: Any, updates: Tensor, data: Tensor | None, *rest: Any) -> Any:
-    shape, tuples, (axis, reduce, deterministic, label) = rest
-    if data is None or (reduce == "sum" and data.dtype == updates.dtype):
+    _, tuples, update = rest
+    if data is None or (update.reduce == "sum" and data.dtype == updates.dtype):
         return _Add.apply(run, updates, data, *rest)
-    rows, old = _as_rows(updates, tuples.dim() - 1), _as_rows(data, _indexed_dims(tuples))
-    reduction = Reduction(0, old.shape[0], reduce, reduce != "assign", deterministic)
-    return scatter_op(rows, old, reduction, tuple_ids_op(tuples, shape, axis, label)).view(shape)
+    return _scatter_by_ids(updates, data, tuples, update)
 
 
 def _update_by_copy(updates: Tensor, data: Tensor, tuples: Tensor, update: _Update) -> None:
     """`scatter_nd_` in a form that autograd and `torch.func` can follow."""
     old = data.clone() if update.reduce == "prod" else data  # its gradient needs the old values
-    data.copy_(_scatter_op(updates, old, data.shape, tuples, update))
+    data.copy_(_scatter(updates, old, tuples, update))
 
 
 _update_op.derivative(lambda _, *arguments: _update_by_copy(*arguments))

@@ -1,7 +1,5 @@
 """Groups as blocks of rows of one capacity, and back: `to_padded` and `from_padded`."""
 
-import math
-import numbers
 from typing import Any
 
 import torch
@@ -10,7 +8,9 @@ from torch import Tensor
 from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, csr_of, index_and_size
-from scatterops._ops.scatter import count_entries
+from scatterops._ops.scatter.operators import count_entries
+from scatterops._portable import padding as portable
+from scatterops._portable.core import with_first
 from scatterops._runtime import checks, structs
 from scatterops._runtime.autograd import NO_GRADS, save_with_index, saved_with_index
 from scatterops._runtime.dispatch import operator
@@ -38,7 +38,7 @@ def to_padded(
     name = "to_padded"
     if checks.tensor(name, "src", src).dim() == 0:
         raise checks.wrong_shape(name, "src", src, "a row for each entry")
-    fill = _check_fill(name, fill, src)
+    fill = checks.fill(name, fill, src)
     if capacity is not None:
         capacity = checks.count(name, "capacity", capacity, MAX_LENGTH)
     ids, size = index_and_size(name, src, index, 0, size, "size")
@@ -64,34 +64,13 @@ def from_padded(padded: Tensor, index: Tensor | Groups) -> Tensor:
 def largest_count(name: str, index: Index, size: int) -> int:
     """The most entries in a group. On CUDA, this waits for the device."""
     counts = count_entries(index, size, name)
-    return checks.read_count(torch.nn.functional.pad(counts, (0, 1)).max())
-
-
-def _check_fill(operation: str, value: object, src: Tensor) -> complex:
-    """A number that the dtype of `src` holds, if only by rounding."""
-    if not isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat, numbers.Real)):
-        raise TypeError(f"{operation}: fill is {value!r}, but needs to be a number")
-    number: Any = value
-    if src.is_complex() or (type(value) is int and value == 0):
-        return number if isinstance(value, (int, complex)) else float(number)
-    if isinstance(value, complex):
-        fits = False
-    elif src.is_floating_point():
-        number = float(number)
-        fits = not torch.finfo(src.dtype).max < abs(number) < math.inf
-    else:
-        info = None if src.dtype == torch.bool else torch.iinfo(src.dtype)
-        low, high = (0, 1) if info is None else (info.min, info.max)
-        fits = low <= number <= min(high, checks.MAX_SIZE) and number % 1 == 0
-        number = int(number) if fits else number
-    if not fits:
-        raise ValueError(f"{operation}: fill is {value}, but needs to fit in {src.dtype}")
-    return number  # type: ignore[no-any-return]
+    return checks.read_count(with_first(counts).max())
 
 
 @operator(
     f"to_padded(Tensor src, SymInt size, SymInt capacity, Scalar fill, str label, {INDEX}) "
-    "-> (Tensor, Tensor)"
+    "-> (Tensor, Tensor)",
+    portable.to_padded,
 )
 def to_padded_op(
     src: Tensor, size: int, capacity: int, fill: complex, label: str, index: Index
@@ -108,7 +87,7 @@ def to_padded_op(
     return padded, counts
 
 
-@operator(f"from_padded(Tensor padded, str label, {INDEX}) -> Tensor")
+@operator(f"from_padded(Tensor padded, str label, {INDEX}) -> Tensor", portable.from_padded)
 def _from_padded_op(padded: Tensor, label: str, index: Index) -> Tensor:
     out = new_tensor(padded, (ids_of(index).shape[0], *padded.shape[2:]), padded.dtype)
     if not is_fake(padded):

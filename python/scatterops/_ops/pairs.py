@@ -1,5 +1,6 @@
 """Copies and sums of many pairs of tensors: `copy_many_`, `add_many_` and `TensorPairs`."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -10,9 +11,11 @@ from torch import Tensor
 from scatterops import reference
 from scatterops._capi import ffi, lib
 from scatterops._debug import check
+from scatterops._ops import without_tracer_warnings
+from scatterops._portable import pairs as portable
 from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.dispatch import needs_dispatcher, operator
-from scatterops._runtime.ffi import call
+from scatterops._runtime.ffi import call, torch_function
 from scatterops._runtime.structs import C_TYPES
 from scatterops._runtime.torch_private import is_fake
 
@@ -33,26 +36,37 @@ def add_many_(dsts: Iterable[Tensor], srcs: Iterable[Tensor], *, alpha: float | 
 
 
 class TensorPairs:
-    """Targets and their sources, checked once. It refers to their memory, and keeps that alive."""
+    """Targets and their sources, checked once. It keeps their storages alive."""
 
     __module__ = "scatterops"  # the name that pickles store
 
     def __init__(self, dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
-        self._pairs = pairs = _Pairs("TensorPairs", dsts, srcs)
+        self._bind(dsts, srcs)
+
+    def _bind(self, dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
         self._plan = None
+        self._pairs = pairs = _Pairs("TensorPairs", dsts, srcs)
         if not needs_dispatcher(*pairs.dsts, *pairs.srcs):
-            # A detached alias keeps the memory, even if the tensor's `.data` is replaced.
-            bound = [[one.detach() for one in tensors] for tensors in (pairs.dsts, pairs.srcs)]
-            self._plan = _Plan("TensorPairs", *bound)
+            # A detached alias keeps the storage, even if the tensor's `.data` is replaced.
+            dsts, srcs = ([one.detach() for one in side] for side in (pairs.dsts, pairs.srcs))
+            self._addresses = _Addresses([*dsts, *srcs])
+            self._plan = _Plan("TensorPairs", dsts, srcs)
+
+    def _current(self) -> "_Pairs":
+        """Checks and plans anew if a storage has moved, as in `resize_` or `share_memory_`."""
+        if not torch_private.is_traced() and (self._plan is None or self._addresses.have_changed()):
+            self._bind(self._pairs.dsts, self._pairs.srcs)
+        return self._pairs
 
     def copy_(self) -> None:
         """As `copy_many_`."""
-        self._pairs.run("TensorPairs.copy_", None, self._plan)
+        pairs = self._current()
+        pairs.run("TensorPairs.copy_", None, self._plan)
 
     def add_(self, alpha: float | Tensor = 1) -> None:
         """As `add_many_`."""
-        name = "TensorPairs.add_"
-        self._pairs.run(name, self._pairs.alpha(name, alpha), self._plan)
+        name, pairs = "TensorPairs.add_", self._current()
+        pairs.run(name, pairs.alpha(name, alpha), self._plan)
 
     def __len__(self) -> int:
         return len(self._pairs.dsts)
@@ -62,6 +76,20 @@ class TensorPairs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorPairs, (self._pairs.dsts, self._pairs.srcs)
+
+
+class _Addresses:
+    """Where some tensors' data was when they were last looked at."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors  # which the handles point to
+        handles = ffi.new("uintptr_t[]", list(map(torch_private.implementation_of, tensors)))
+        self._arguments = handles, ffi.new("uintptr_t[]", len(tensors)), len(tensors)
+        self.have_changed()
+
+    def have_changed(self) -> bool:
+        get_data_ptr = torch_function(b"aoti_torch_get_data_ptr")
+        return bool(lib.update_addresses(get_data_ptr, *self._arguments))
 
 
 # ---- Checks ----
@@ -98,6 +126,14 @@ def _check_pair(name: str, dst: Tensor, src: Tensor, device: torch.device | None
         )
 
 
+def _check_pairs(name: str, dsts: _Tensors, srcs: _Tensors) -> None:
+    device = None
+    for at, (dst, src) in enumerate(zip(dsts, srcs, strict=True)):
+        if not _obviously_match(dst, src, device):
+            _check_pair(f"{name}: pair {at}", dst, src, device)
+            device = dst.device
+
+
 class _Pairs:
     """Pairs that match, all on one device."""
 
@@ -107,11 +143,10 @@ class _Pairs:
             raise ValueError(
                 f"{name}: srcs has {len(self.srcs)} tensors, but needs {len(self.dsts)}"
             )
-        device = None
-        for at, (dst, src) in enumerate(zip(self.dsts, self.srcs, strict=True)):
-            if not _obviously_match(dst, src, device):
-                _check_pair(f"{name}: pair {at}", dst, src, device)
-                device = dst.device
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            without_tracer_warnings(_check_pairs, name, self.dsts, self.srcs)
+        else:
+            _check_pairs(name, self.dsts, self.srcs)
         self.with_gradient = [at for at, dst in enumerate(self.dsts) if dst.requires_grad]
         floats = [dst.is_floating_point() for dst in self.dsts]
         # alpha is checked against the first pair of integers if there is one, as that is stricter.
@@ -148,9 +183,9 @@ class _Pairs:
         elif torch_private.in_transform() or torch_private.in_forward_mode():
             _by_reference(alpha, self.dsts, self.srcs)
         elif alpha is None:
-            torch.ops.scatterops.copy_many_(self.dsts, self.srcs, name)
+            _copy_op(self.dsts, self.srcs, name)
         else:
-            torch.ops.scatterops.add_many_(self.dsts, self.srcs, name, *alpha)
+            _add_op(self.dsts, self.srcs, name, *alpha)
 
 
 def _by_reference(alpha: checks.Alpha | None, dsts: _Tensors, srcs: _Tensors) -> None:
@@ -182,8 +217,11 @@ class _Plan:
         staged = [
             at for at, tensor in enumerate(self._tensors) if not structs.is_addressable(tensor)
         ]
+        by_storage = defaultdict(list)
+        for at, tensor in enumerate(self._tensors if staged else ()):
+            by_storage[tensor.untyped_storage().data_ptr()].append(at)
         for at in staged:
-            self._check_apart(label, at)
+            self._check_apart(label, at, by_storage[self._tensors[at].untyped_storage().data_ptr()])
         self._copies = [
             (self._tensors[at], self._tensors[at].detach().clone(), at) for at in staged
         ]
@@ -194,11 +232,12 @@ class _Plan:
         self._workspace = call(lib.scatterops_plan_pairs, label, -1, plan, table, len(pairs))
         self._plan = plan[0]
 
-    def _check_apart(self, label: str, at: int) -> None:
+    def _check_apart(self, label: str, at: int, in_same_storage: list[int]) -> None:
         """C sees only the copy of such a tensor, and so cannot find the original's overlaps."""
         count, tensor = len(self.dsts), self._tensors[at]
-        for other_at, other in enumerate(self._tensors if at < count else self.dsts):
-            if structs.overlaps(tensor, None if other_at == at else other):
+        for other_at in in_same_storage:
+            other = None if other_at == at else self._tensors[other_at]
+            if min(at, other_at) < count and structs.overlaps(tensor, other):
                 raise ValueError(
                     f"{label}: pair {at % count} has a conjugate, negated or misaligned view that "
                     f"shares memory with pair {other_at % count}, but needs its own"
@@ -227,13 +266,13 @@ class _Plan:
 _PAIRS = "Tensor(a!)[] dsts, Tensor[] srcs, str label"
 
 
-@operator(f"copy_many_({_PAIRS}) -> ()")
+@operator(f"copy_many_({_PAIRS}) -> ()", portable.copy_many)
 def _copy_op(dsts: _Tensors, srcs: _Tensors, label: str) -> None:
     if not is_fake(dsts[0]):
         _Plan(label, dsts, srcs).run(label, None)
 
 
-@operator(f"add_many_({_PAIRS}, Scalar alpha, Tensor? factor) -> ()")
+@operator(f"add_many_({_PAIRS}, Scalar alpha, Tensor? factor) -> ()", portable.add_many)
 def _add_op(
     dsts: _Tensors, srcs: _Tensors, label: str, alpha: float, factor: Tensor | None
 ) -> None:

@@ -10,16 +10,17 @@ from torch import Tensor
 from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, index_and_size
-from scatterops._ops.scatter import gather_rows, reduce_rows
+from scatterops._ops.scatter.operators import gather_rows, reduce_rows
+from scatterops._portable import statistics as portable
+from scatterops._portable.core import widened
 from scatterops._runtime import batching, checks, structs
 from scatterops._runtime.autograd import (
     NO_GRADS,
     primal,
     save_with_index,
     saved_with_index,
-    widened,
 )
-from scatterops._runtime.dispatch import operator
+from scatterops._runtime.dispatch import GRADIENT_ONLY, operator
 from scatterops._runtime.ffi import NO_FAULTS, call_with_result
 from scatterops._runtime.index import INDEX, Index
 from scatterops._runtime.library import MAX_LENGTH
@@ -100,7 +101,9 @@ _OPTIONS = f"int dim, SymInt size, str kind, float correction, str label, {INDEX
 _pack_options = structs.packer("scatterops_statistic_options")
 
 
-@operator(f"statistic(Tensor src, {_OPTIONS}) -> Tensor", batching.shared_index(1))
+@operator(
+    f"statistic(Tensor src, {_OPTIONS}) -> Tensor", portable.statistic, batching.shared_index(1)
+)
 def _forward_op(src: Tensor, statistic: _Statistic, label: str, index: Index) -> Tensor:
     dim, size, kind, correction = statistic
     if is_fake(src):
@@ -111,7 +114,9 @@ def _forward_op(src: Tensor, statistic: _Statistic, label: str, index: Index) ->
 
 
 @operator(
-    f"statistic_backward(Tensor grad, Tensor saved, {_OPTIONS}) -> Tensor", batching.shared_index(2)
+    f"statistic_backward(Tensor grad, Tensor saved, {_OPTIONS}) -> Tensor",
+    GRADIENT_ONLY,
+    batching.shared_index(2),
 )
 def _backward_op(
     grad: Tensor, saved: Tensor, statistic: _Statistic, label: str, index: Index
@@ -154,11 +159,14 @@ class _GroupStatistic(Function):
         saved, rest = primal(saved), (ctx.statistic, NO_FAULTS, index)
         if kind == "softmax":  # its Jacobian is symmetric
             return _backward_op(tangent, saved, *rest)
+        saved = widened(saved)  # or a half type's slopes would round, or underflow
         if kind == "log_softmax":
             shift = _group_sums(saved.exp() * tangent, ctx.statistic, index)
-            return (tangent - shift).where(_has_mass(saved, ctx.statistic, index), 0)
+            return (
+                (tangent - shift).where(_has_mass(saved, ctx.statistic, index), 0).to(tangent.dtype)
+            )
         slopes = _backward_op(saved.new_ones(structs.resized(saved, dim, size)), saved, *rest)
-        return reduce_rows(slopes * tangent, dim, size, index)
+        return reduce_rows(slopes * tangent, dim, size, index).to(tangent.dtype)
 
 
 def _group_sums(rows: Tensor, statistic: _Statistic, index: Index, reduce: str = "sum") -> Tensor:

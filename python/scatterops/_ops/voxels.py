@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from scatterops._capi import ffi, lib
+from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import group_keys
 from scatterops._ops.padding import largest_count, to_padded_op
-from scatterops._ops.scatter import gather_rows, reduce_rows
+from scatterops._ops.scatter.operators import gather_rows, reduce_rows
+from scatterops._portable import voxels as portable
+from scatterops._portable.core import widened
 from scatterops._runtime import checks, structs, torch_private
-from scatterops._runtime.autograd import NO_GRADS, dense, save, widened
+from scatterops._runtime.autograd import NO_GRADS, dense, save
 from scatterops._runtime.dispatch import operator
 from scatterops._runtime.ffi import NO_FAULTS, call
-from scatterops._runtime.library import MAX_LENGTH, raise_for
+from scatterops._runtime.grids import grid_shape, pack_grid
+from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
 
@@ -31,7 +34,7 @@ class VoxelGrid:
     def __init__(self, voxel_size: Iterable[float], point_range: Iterable[float]) -> None:
         sizes = checks.reals("VoxelGrid", "voxel_size", voxel_size, 3)
         self._values = sizes + checks.reals("VoxelGrid", "point_range", point_range, 6)
-        self._shape = _grid_shape(*self._values)
+        self._shape = grid_shape(self._values)
 
     @property
     def voxel_size(self) -> tuple[float, ...]:
@@ -139,9 +142,11 @@ def points_to_voxels(points: Tensor, coords: Tensor) -> tuple[Tensor, Tensor, Te
     order of first appearance. Both sizes are read back from the device.
     """
     name = "points_to_voxels"
-    length = checks.points(name, points).shape[0]
+    if checks.tensor(name, "points", points).dim() == 0:
+        raise checks.wrong_shape(name, "points", points, "a row for each point")
+    length = points.shape[0]
     keys = checks.integer_rows(name, "coords", coords, points.device)
-    if keys.shape[0] != length:
+    if checks.differ(keys.shape[0], length):
         raise checks.wrong_shape(name, "coords", keys, f"a row for each of {length} points")
     csr, distinct, _ = group_keys(name, keys, None, skips_negative=True)
     size = distinct.shape[0]
@@ -178,7 +183,7 @@ def _concatenate_frames(name: str, frames: Sequence[Tensor]) -> tuple[Tensor, Te
     checks.length(name, "points", ends[-1])
     if torch_private.is_traced() or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         # A CUDA graph cannot hold a copy from the host.
-        offsets = torch.stack([first.new_full((), end, dtype=torch.int64) for end in ends])
+        offsets = torch.stack([first.new_zeros((), dtype=torch.int64) + end for end in ends])
     else:
         offsets = torch.tensor(ends, device="cpu").to(first.device, non_blocking=True)
     return torch.cat(list(frames)), offsets
@@ -192,27 +197,22 @@ _pack_voxels = structs.packer("scatterops_voxels")
 
 
 @functools.lru_cache(maxsize=256)
-def _grid_struct(*values: float) -> bytes:
-    """Made by CFFI, which rounds a value that is too large for float32 to infinity."""
-    return bytes(ffi.buffer(ffi.new("scatterops_grid *", (values[:3], values[3:6], values[6:]))))
-
-
-@torch_private.constant_in_graphs
-def _grid_shape(*values: float) -> tuple[int, int, int]:
-    shape = ffi.new("int32_t[3]")
-    raise_for(lib.scatterops_grid_shape(_grid_struct(*values), shape))
-    return shape[0], shape[1], shape[2]
+def _grid_struct(*values: float) -> tuple[bytes, int]:
+    """The struct, and its address."""
+    packed = pack_grid(*values)
+    return packed, structs.address_of(packed)
 
 
 def _cloud_struct(
     points: Tensor, grid: Sequence[float], offsets: Tensor | None
 ) -> tuple[Any, bytes]:
     (_points, array), (_offsets, frames) = structs.array_along(points), structs.array_along(offsets)
-    cloud = _pack_cloud(array, _grid_struct(*grid), structs.address_of(frames))
-    return (_points, _offsets, frames), cloud
+    _grid, grid_at = _grid_struct(*grid)
+    cloud = _pack_cloud(array, b"", structs.address_of(frames), grid_at)
+    return (_points, _offsets, _grid, frames), cloud
 
 
-@operator(f"voxel_coords({_CLOUD}) -> Tensor")
+@operator(f"voxel_coords({_CLOUD}) -> Tensor", portable.voxel_coords)
 def _voxel_coords_op(points: Tensor, grid: Sequence[float], offsets: Tensor | None) -> Tensor:
     coords = new_tensor(points, (points.shape[0], 3 if offsets is None else 4), torch.int32)
     if not is_fake(points):
@@ -221,7 +221,7 @@ def _voxel_coords_op(points: Tensor, grid: Sequence[float], offsets: Tensor | No
     return coords
 
 
-@operator("ravel_index(Tensor coords, SymInt[] shape) -> Tensor")
+@operator("ravel_index(Tensor coords, SymInt[] shape) -> Tensor", portable.ravel_index)
 def _ravel_index_op(coords: Tensor, shape: list[int]) -> Tensor:
     out = new_tensor(coords, (coords.shape[0],), torch.int64)
     if not is_fake(coords):
@@ -230,7 +230,7 @@ def _ravel_index_op(coords: Tensor, shape: list[int]) -> Tensor:
     return out
 
 
-@operator(f"number_voxels(SymInt max_voxels, {_CLOUD}) -> (Tensor, Tensor)")
+@operator(f"number_voxels(SymInt max_voxels, {_CLOUD}) -> (Tensor, Tensor)", portable.number_voxels)
 def _number_voxels_op(
     max_voxels: int, points: Tensor, grid: Sequence[float], offsets: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -246,7 +246,8 @@ def _number_voxels_op(
 
 @operator(
     "fill_voxels(SymInt size, bool mean, Tensor inverse, Tensor bounds, SymInt max_points, "
-    f"{_CLOUD}) -> (Tensor, Tensor, Tensor, Tensor)"
+    f"{_CLOUD}) -> (Tensor, Tensor, Tensor, Tensor)",
+    portable.fill_voxels,
 )
 def _fill_voxels_op(
     size: int,

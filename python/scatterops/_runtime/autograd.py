@@ -40,8 +40,3 @@ def dense(grad: Tensor) -> Tensor:
 def primal(tensor: Any) -> Any:
     """A saved tensor, or None, without its tangent: the result of `jvp` must not have one."""
     return None if tensor is None else forward_ad.unpack_dual(tensor).primal
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """In float32 if it has a half type."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -24,6 +24,8 @@ def _batched_at(result: Any, dim: int) -> tuple[Any, Any]:
 def one_by_one(operator: Any, batch: Any, dims: Dims, *arguments: Any) -> tuple[Any, Any]:
     """The rule that suits any operator: one call for each sample."""
     pairs = list(zip(arguments, dims, strict=True))
+    if batch.batch_size == 0:
+        return _no_samples(operator, pairs)
     results = [
         operator(
             *(value.select(dim, at) if isinstance(dim, int) else value for value, dim in pairs)
@@ -36,6 +38,28 @@ def one_by_one(operator: Any, batch: Any, dims: Dims, *arguments: Any) -> tuple[
         return torch.stack(results), 0
     outputs = zip(*results, strict=True)
     return _batched_at(tuple(None if one[0] is None else torch.stack(one) for one in outputs), 0)
+
+
+def _no_samples(operator: Any, pairs: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """An empty batch of results, whose shapes a call on meta tensors finds."""
+
+    def on_meta(value: Any, dim: int | None) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        shape = [size for at, size in enumerate(value.shape) if at != dim]
+        return torch.empty(shape, dtype=value.dtype, device="meta")
+
+    batched = next(value for value, dim in pairs if isinstance(dim, int))
+
+    def empty(like: Tensor | None) -> Tensor | None:
+        return None if like is None else batched.new_empty((0, *like.shape), dtype=like.dtype)
+
+    sample = operator(*[on_meta(value, dim) for value, dim in pairs])
+    if sample is None:
+        return None, None
+    return _batched_at(
+        empty(sample) if isinstance(sample, Tensor) else tuple(map(empty, sample)), 0
+    )
 
 
 def _with_batch(tensor: Tensor | None, source: int | None, target: int, size: int) -> Any:

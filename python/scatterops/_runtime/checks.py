@@ -3,9 +3,10 @@
 These check what C cannot see, and what must be right before a result is allocated or traced.
 """
 
+import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from torch.compiler import is_dynamo_compiling
 
 from scatterops._runtime.dispatch import has_derivative, is_plain, needs_dispatcher
 from scatterops._runtime.library import MAX_LENGTH
+from scatterops._runtime.portable import is_portable
 from scatterops._runtime.structs import NUMBER_TYPES, overlaps
+from scatterops._runtime.torch_private import check_at_run_time, in_jit_trace, is_traced
 
 MAX_SIZE = 2**63 - 1
 
@@ -22,6 +25,13 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (torch.float32, torch.float64, *_HALF_TYPES)
 ID_TYPES = (torch.int64, torch.int32)
 _SHORT_ID_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32)
+
+# What to write instead, for what is commonly passed in place of a tensor.
+_HINTS = {
+    "Edges": "; for values by edge, pass edges.dst or edges.src",
+    "list": "; convert it with torch.tensor",
+    "ndarray": "; convert it with torch.from_numpy",
+}
 
 # A scale factor as operators take it: a number `alpha`, and a tensor `factor` that replaces it if
 # it is not None. That has the dtype in which the data is accumulated.
@@ -31,7 +41,10 @@ Alpha = tuple[float, Tensor | None]
 def tensor(operation: str, name: str, value: object, device: torch.device | None = None) -> Tensor:
     """Checks for a dense tensor, on the `device` of the other arguments if there is one."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{operation}: {name} is {type(value).__name__}, but needs to be a tensor")
+        kind = type(value).__name__
+        raise TypeError(
+            f"{operation}: {name} is {kind}, but needs to be a tensor{_HINTS.get(kind, '')}"
+        )
     if value.layout is not torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(
             f"{operation}: {name} is sparse, nested or quantized, but needs to be dense"
@@ -39,8 +52,11 @@ def tensor(operation: str, name: str, value: object, device: torch.device | None
     if device is not None:
         if value.device != device:
             raise wrong_device(operation, name, value.device, device)
-    elif not (value.is_cuda or value.is_cpu or value.is_meta):
-        raise ValueError(f"{operation}: {name} is on {value.device}, but needs the CPU or CUDA")
+    elif not (value.is_cuda or value.is_cpu or value.is_meta or is_portable()):
+        raise ValueError(
+            f"{operation}: {name} is on {value.device}, but needs the CPU or CUDA; on other devices, "
+            "call it under scatterops.portable()"
+        )
     return value
 
 
@@ -65,13 +81,22 @@ def _integer(operation: str, name: str, value: Any) -> int:
         raise TypeError(f"{operation}: {name} is {value!r}, but needs to be an integer") from None
 
 
+def _size(operation: str, name: str, value: Any) -> int:
+    """As `_integer`, but a traced program goes on reading a size that is given as a tensor."""
+    if not (isinstance(value, Tensor) and is_traced()):
+        return _integer(operation, name, value)
+    if value.numel() != 1 or value.is_floating_point() or value.is_complex():
+        raise TypeError(f"{operation}: {name} is a tensor, but needs to be one integer")
+    return value.long().reshape(()) if in_jit_trace() else value.item()  # type: ignore[return-value]
+
+
 def _is_concrete(number: int) -> bool:
     """Testing a symbolic size would narrow the range of a traced program. C tests it later."""
     return type(number) is int and not is_dynamo_compiling()
 
 
 def count(operation: str, name: str, value: object, limit: int = MAX_SIZE, least: int = 0) -> int:
-    number = value if type(value) is int else _integer(operation, name, value)
+    number = value if type(value) is int else _size(operation, name, value)
     if _is_concrete(number) and not least <= number <= limit:
         raise ValueError(
             f"{operation}: {name} is {number}, but needs to be from {least} to {limit}"
@@ -81,9 +106,23 @@ def count(operation: str, name: str, value: object, limit: int = MAX_SIZE, least
 
 def read_count(value: Tensor, plus: int = 0) -> int:
     """Reads a size from a tensor, as 0 if it is negative. On CUDA, this waits for the device."""
+    if in_jit_trace():  # where a size is a tensor, which the trace follows
+        return (value.long().reshape(()) + plus).clamp(min=0)  # type: ignore[return-value]
     number: Any = value.item() + plus
     bounded: Any = max(number, 0) if _is_concrete(number) else torch.sym_max(number, 0)
     return bounded  # type: ignore[no-any-return]
+
+
+def differ(got: Any, wanted: Any) -> bool:
+    """Compares two sizes, or two shapes. An export cannot compare sizes that depend on the data, so
+    those are left for the exported program to check."""
+    try:
+        return bool(got != wanted)
+    except RuntimeError:
+        if isinstance(got, tuple):
+            return len(got) != len(wanted) or any(map(differ, got, wanted))
+        check_at_run_time(got == wanted)
+        return False
 
 
 def dim(operation: str, value: object, src: Tensor, name: str = "dim", of: str = "src") -> int:
@@ -112,6 +151,8 @@ def choice(operation: str, name: str, value: object, choices: Collection[str]) -
 
 def reals(operation: str, name: str, value: Any, size: int) -> tuple[float, ...]:
     need = f"{operation}: {name} is {{!r}}, but needs to be {size} numbers"
+    if in_jit_trace() and isinstance(value, Iterable) and any(map(torch.is_tensor, value)):
+        raise TypeError(f"{operation}: {name} holds tensors, whose values a trace would freeze")
     try:
         given = None if isinstance(value, str) else tuple([float(one) for one in value])
     except (TypeError, ValueError):
@@ -136,7 +177,8 @@ def ids(
     length(operation, name, given.numel())
     if given.ndim != 1:
         if not any_shape:
-            raise wrong_shape(operation, name, given, "one dimension")
+            hint = "; pass the vector itself, as an index is not broadcast here"
+            raise wrong_shape(operation, name, given, "one dimension" + hint * (name == "index"))
         given = given.reshape(-1)
     return given if given.dtype in ID_TYPES else _as_int64(operation, name, given)
 
@@ -195,6 +237,8 @@ def _as_int64(operation: str, name: str, given: Tensor) -> Tensor:
 
 def size_of(operation: str, ids: Tensor) -> int:
     """The largest id plus 1. On CUDA, this waits for the device."""
+    if is_portable():  # which must go on to serve an index of any length
+        ids = torch.cat([ids, ids.new_full((1,), -1)])
     size = read_count(ids.max(), 1) if ids.numel() else 0
     return count(operation, "the size that index needs", size)
 
@@ -234,6 +278,28 @@ def _factor(operation: str, value: Tensor, src: Tensor) -> Tensor:
     real = torch.float64 if src.dtype == torch.float64 else torch.float32
     wide = real if src.is_floating_point() else torch.int64
     return value.detach().to(wide).resolve_neg()
+
+
+def fill(operation: str, value: object, src: Tensor) -> complex:
+    """A number that the dtype of `src` holds, if only by rounding."""
+    if not isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{operation}: fill is {value!r}, but needs to be a number")
+    number: Any = value
+    if src.is_complex() or (type(value) is int and value == 0):
+        return number if isinstance(value, (int, complex)) else float(number)
+    if isinstance(value, complex):
+        fits = False
+    elif src.is_floating_point():
+        number = float(number)
+        fits = not torch.finfo(src.dtype).max < abs(number) < math.inf
+    else:
+        info = None if src.dtype == torch.bool else torch.iinfo(src.dtype)
+        low, high = (0, 1) if info is None else (info.min, info.max)
+        fits = low <= number <= min(high, MAX_SIZE) and number % 1 == 0
+        number = int(number) if fits else number
+    if not fits:
+        raise ValueError(f"{operation}: fill is {value}, but needs to fit in {src.dtype}")
+    return number  # type: ignore[no-any-return]
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -2,7 +2,8 @@
 
 In eager mode a call goes straight to the kernel, through one autograd node if it needs a gradient.
 Only when PyTorch must see it, as a compiler or a tensor subclass must, does it go through the
-dispatcher, as the operator `torch.ops.scatterops.<name>`.
+dispatcher, as the operator `torch.ops.scatterops.<name>`. Where the result must not depend on
+scatterops, the operator's portable form takes its place.
 """
 
 import functools
@@ -17,7 +18,8 @@ from torch.autograd import forward_ad
 from scatterops._runtime import batching, torch_private
 from scatterops._runtime.autograd import dense
 from scatterops._runtime.index import Index, index_of, tensors_of
-from scatterops._runtime.torch_private import is_fake, is_traced
+from scatterops._runtime.portable import is_portable
+from scatterops._runtime.torch_private import is_traced
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -25,13 +27,26 @@ R = TypeVar("R", covariant=True)
 PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _LIBRARY = torch.library.Library("scatterops", "DEF")
 
+# A view of a storage that has been resized to 0, as FSDP does, has its offset as its address. No
+# offset is this large, so one comparison clears most tensors.
+LARGEST_OFFSET = 2**40
+
+# In place of the portable form of an operator that only derivatives call. Autograd differentiates
+# portable forms by itself.
+GRADIENT_ONLY = None
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    address = tensor.data_ptr()
+    if address > LARGEST_OFFSET or address > tensor.storage_offset() * tensor.itemsize:
+        return True
+    return tensor.numel() == 0 and not tensor.is_meta
+
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether C can read its values: it is no subclass, wrapper, lazy zero or meta tensor."""
     try:
-        return type(tensor) in PLAIN_CLASSES and (
-            tensor.data_ptr() != 0 or (tensor.numel() == 0 and not tensor.is_meta)
-        )
+        return type(tensor) in PLAIN_CLASSES and _has_memory(tensor)
     except RuntimeError:
         return False
 
@@ -59,20 +74,21 @@ class Operator(Protocol[P, R]):
 
 
 def operator(
-    schema: str, batch: batching.Rule = batching.one_by_one
+    schema: str, portable: Callable[..., Any] | None, batch: batching.Rule = batching.one_by_one
 ) -> Callable[[Callable[P, R]], Operator[P, R]]:
     """Decorates a kernel: registers it as an operator, and replaces it by the route to it.
 
     The kernel returns new, contiguous tensors. It is also the fake kernel: for tensors that are
-    `is_fake`, it returns its results without calling C. `batch` is its rule for `torch.vmap`.
+    `is_fake`, it returns its results without calling C. `portable` takes the same arguments, and
+    computes the same results by ATen operators. `batch` is the rule for `torch.vmap`.
 
     A schema cannot hold a record. So a parameter that is annotated as an `Index` or a named tuple
     stands for one argument of the schema for each of its fields. Only `batch` sees that flat form.
     """
-    return lambda kernel: _define(schema, kernel, batch)
+    return lambda kernel: _define(schema, kernel, portable, batch)
 
 
-def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> Any:
+def _define(schema: str, kernel: Callable[..., Any], portable: Any, batch: batching.Rule) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     registered = getattr(torch.ops.scatterops, name).default
     parameters = inspect.signature(kernel, eval_str=True).parameters.values()
@@ -81,7 +97,7 @@ def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> An
     tensor_positions = [
         at
         for at, kind in enumerate(kinds)
-        if kind in (Tensor, Tensor | None, Index) or hasattr(kind, "offsets")
+        if kind in (Tensor, Tensor | None, Index, Sequence[Tensor]) or hasattr(kind, "offsets")
     ]
     index_position = kinds.index(Index) if Index in kinds else None
     differentiate: Callable[..., Any] | None = None
@@ -99,6 +115,8 @@ def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> An
     def route(*arguments: Any) -> Any:
         # This is `needs_dispatcher`, in the same pass over the tensors as the test for gradients.
         if is_traced():
+            if portable is not GRADIENT_ONLY and is_portable():
+                return portable(*arguments)
             return registered(*flatten(arguments))
         requires_grad, grad_enabled = False, is_grad_enabled()
         for at in tensor_positions:
@@ -106,7 +124,7 @@ def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> An
             if tensor is None:
                 continue
             try:
-                has_memory = type(tensor) is Tensor and tensor.data_ptr()
+                has_memory = type(tensor) is Tensor and tensor.data_ptr() > LARGEST_OFFSET
             except RuntimeError:
                 has_memory = False
             if not has_memory:
@@ -128,11 +146,16 @@ def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> An
             return differentiate(lambda *arguments: run(*flatten(arguments)), *unflatten(flat))
 
     def at_backend(*flat: Any) -> Any:
-        arguments = unflatten(flat)
-        for record in [one for one in arguments if isinstance(one, tuple)]:
-            if hasattr(record, "check") and not is_fake(record.offsets):  # type: ignore[attr-defined]
-                record.check()
-        return kernel(*arguments)
+        for value in flat:
+            for tensor in value if type(value) is list else (value,):
+                if isinstance(tensor, Tensor) and not _has_memory(tensor):
+                    raise ValueError(
+                        f"{name}: a tensor of shape {list(tensor.shape)} has no memory, as its "
+                        "storage has been resized to 0"
+                    )
+        return kernel(
+            *[one.checked() if hasattr(one, "checked") else one for one in unflatten(flat)]
+        )
 
     def derivative(rule: Any) -> Any:
         nonlocal differentiate
@@ -142,7 +165,7 @@ def _define(schema: str, kernel: Callable[..., Any], batch: batching.Rule) -> An
     _LIBRARY.impl(name, at_backend, "CPU")
     _LIBRARY.impl(name, at_backend, "CUDA")
     _LIBRARY.impl(name, at_autograd, "Autograd", with_keyset=True)
-    torch.library.register_fake(registered, at_backend, lib=_LIBRARY)
+    torch.library.register_fake(registered, lambda *flat: kernel(*unflatten(flat)), lib=_LIBRARY)
     torch.library.register_vmap(registered, functools.partial(batch, registered), lib=_LIBRARY)
     vars(route).update(kernel=kernel, derivative=derivative)
     return route

@@ -14,8 +14,8 @@ class CSR(NamedTuple):
     sorted_ids: Tensor | None = None  # [length]; None if the entries came sorted
     order: Tensor | None = None  # [length] the entries in sorted order; likewise
 
-    def check(self) -> None:
-        check_buffers(*self)
+    def checked(self) -> "CSR":
+        return CSR(*checked_buffers(*self))
 
 
 Index = Tensor | CSR
@@ -40,14 +40,17 @@ def ids_of(index: Index) -> Tensor:
     return index.ids if isinstance(index, tuple) else index
 
 
-def check_buffers(ids: Tensor, offsets: Tensor, *by_entry: Any) -> None:
+def checked_buffers(ids: Tensor, offsets: Tensor, *by_entry: Tensor | None) -> list[Any]:
     """Checks the buffers of a `Groups`, or of one end of an `Edges`, before C gets their addresses.
-    A `tree_map` or an operator's caller may have replaced them with anything."""
-    by_entry = tuple(one for one in by_entry if one is not None)
-    buffers = ids, offsets, *by_entry
+    A `tree_map` or an operator's caller may have replaced them with anything, and a hook for saved
+    tensors with strided copies. Returns them contiguous."""
+    present = [one for one in by_entry if one is not None]
     if not (
-        all(one.dtype is torch.int32 and one.is_contiguous() for one in buffers)
-        and all(one.device == ids.device for one in buffers)
-        and all(one.shape == ids.shape[:1] for one in by_entry)
+        all(
+            one.dtype is torch.int32 and one.device == ids.device
+            for one in (ids, offsets, *present)
+        )
+        and all(one.shape == ids.shape[:1] for one in present)
     ):
         raise ValueError("Groups: a buffer is damaged; build the Groups again")
+    return [one if one is None else one.contiguous() for one in (ids, offsets, *by_entry)]

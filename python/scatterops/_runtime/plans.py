@@ -14,7 +14,7 @@ from torch import Tensor, is_grad_enabled
 
 from scatterops._runtime import structs
 from scatterops._runtime.checks import ID_TYPES
-from scatterops._runtime.dispatch import PLAIN_CLASSES, is_plain
+from scatterops._runtime.dispatch import LARGEST_OFFSET, PLAIN_CLASSES, is_plain
 from scatterops._runtime.ffi import call
 from scatterops._runtime.index import CSR, Index, ids_of
 from scatterops._runtime.library import MAX_LENGTH
@@ -39,6 +39,8 @@ class _Plan(NamedTuple):
     size: int
     ids: tuple[tuple[int, ...], torch.dtype]  # their shape and dtype
     result: tuple[tuple[int, ...], torch.dtype, torch.device]
+    # Whether it gathers only some rows of a source whose strides C may be unable to follow.
+    may_copy_too_much: bool
 
 
 class CCall(NamedTuple):
@@ -61,6 +63,8 @@ def run(linear: LinearMap, src: Any, index: Any, dim: Any, size: Any) -> Tensor 
     see the call, or if they need the full checks to convert or to refuse them."""
     if is_traced() or (plan := _find(src, index, dim, size)) is None:
         return None
+    if plan.may_copy_too_much and not src.is_contiguous():
+        return None
     if src.requires_grad and is_grad_enabled():
         node = _Gather if size is GATHER else _Scatter
         return node.apply(linear, plan, src, index)  # type: ignore[no-any-return]
@@ -78,7 +82,9 @@ def run_in_place(c_call: CCall, out: Any, src: Any, index: Any, dim: Any) -> Ten
         return None
     if plan is None or (shape, out.dtype, out.device) != plan.result:
         return None
-    if not address or address % out.itemsize or out.is_neg() or not out.is_contiguous():
+    if not (address > LARGEST_OFFSET or is_plain(out)):
+        return None
+    if address % out.itemsize or out.is_neg() or not out.is_contiguous():
         return None
     if (src.requires_grad or out.requires_grad) and is_grad_enabled():
         return None
@@ -102,7 +108,8 @@ def _find(src: Any, index: Any, dim: Any, size: Any) -> _Plan | None:
             index_shape, groups = (index.ids.shape[0],), ids.numel() - 1
         else:
             return None
-        if not (src.data_ptr() and ids.data_ptr()):
+        is_surely_plain = src.data_ptr() > LARGEST_OFFSET and ids.data_ptr() > LARGEST_OFFSET
+        if not (is_surely_plain or (is_plain(src) and is_plain(ids))):
             return None
         return _plan(
             src.shape, src.dtype, src.device, index_shape, ids.dtype, ids.device, groups, dim, size
@@ -144,7 +151,7 @@ def _plan(
     forward = *shared, src_layout, out_shape, out_strides, out_layout
     backward = *shared, out_layout, src_shape, src_strides, src_layout
     index, result = (index_shape, index_dtype), (out_shape, dtype, device)
-    return _Plan(forward, backward, dim, size, index, result)
+    return _Plan(forward, backward, dim, size, index, result, len(shape) > 2 and length < rows)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ struct. Callers keep that in a local whose name starts with an underscore until 
 """
 
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Callable
@@ -125,6 +126,24 @@ def array(tensor: Tensor, outer: int, rows: int, inner: int) -> tuple[Tensor, by
         return tensor, pack_array(address, code, outer, rows, inner, 0, *tensor.stride())
     tensor = tensor.reshape(outer, rows, inner)
     return tensor, pack_array(tensor.data_ptr(), code, outer, rows, inner, *tensor.stride())
+
+
+def is_copied(tensor: Tensor, *starts: int) -> bool:
+    """Whether `array` would copy the tensor, if its rows and its inner part start at these
+    dimensions."""
+    if not is_addressable(tensor):
+        return True
+    if tensor.is_contiguous():
+        return False
+    for first, end in itertools.pairwise((0, *starts, tensor.dim())):
+        steps = [
+            (tensor.shape[dim], tensor.stride(dim))
+            for dim in range(first, end)
+            if tensor.shape[dim] > 1
+        ]
+        if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(steps)):
+            return True
+    return False
 
 
 def array_along(tensor: Tensor | None, dim: int = 0) -> tuple[Tensor | None, Any]:

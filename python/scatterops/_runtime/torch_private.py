@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,9 +15,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
+from scatterops._runtime.portable import this_thread
+
 Constant = TypeVar("Constant", bound=Callable[..., Any])
 
-# The library that `torch_parallel_for` can be reached through.
+# The library through which the functions of PyTorch's C API can be reached.
 EXTENSION_PATH: str = _C.__file__
 
 # ---- Faster forms of public functions. A PyTorch without CUDA lacks the first two. ----
@@ -26,6 +29,14 @@ _current_device: Any = getattr(_C, "_cuda_getDevice", None)
 deterministic_algorithms_enabled = _C._get_deterministic_algorithms
 share_storage: Any = _C._is_alias_of  # type: ignore[attr-defined]
 increment_versions: Any = _C._increment_version  # type: ignore[attr-defined]
+
+is_view = Tensor._is_view
+
+
+def implementation_of(tensor: Tensor) -> int:
+    """The address of its TensorImpl, by which PyTorch's C API knows it."""
+    return tensor._cdata
+
 
 # Inductor's generated code allocates with these, which skip the dispatcher.
 _empty_cpu: Any = _C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -48,18 +59,20 @@ def empty_strided(
 in_transform = _C._are_functorch_transforms_active
 in_function_mode = _C._is_torch_function_mode_enabled
 _dispatch_modes = _C._len_torch_dispatch_stack
-_in_jit_trace = _C._is_tracing
+in_jit_trace = _C._is_tracing
 
 
 def is_traced() -> Any:
-    """Whether a compiler, tracer, mode or transform is active, and must see each operation."""
+    """Whether a compiler, tracer, mode or transform is active, and must see each operation. So must
+    whatever is run in a `portable` block."""
     return (
         is_dynamo_compiling()
         or forward_ad._current_level >= 0
         or _dispatch_modes()
         or in_function_mode()
         or in_transform()
-        or _in_jit_trace()
+        or in_jit_trace()
+        or this_thread.open_blocks
     )
 
 
@@ -133,6 +146,7 @@ class Function(torch.autograd.function._SingleLevelFunction, metaclass=_Function
     backward: Any
     jvp: Any
     apply: Any
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
@@ -152,6 +166,9 @@ def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
 
 
 # ---- Compilation and export ----
+
+
+check_at_run_time = torch._check
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -177,6 +194,20 @@ def constant_in_graphs(function: Constant) -> Constant:
     """As `torch.compiler.assume_constant_result`, which would import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def specialized(number: float) -> float:
+    """Makes a graph that is being compiled hold for this value alone, which is then a constant."""
+    if is_dynamo_compiling() or type(number) is torch.SymFloat:
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+    return number
+
+
+def in_legacy_load() -> bool:
+    """Whether `torch.load` is reading a file that is no zip archive. It fills the tensors of such a
+    file only after it has built all objects."""
+    loader = torch.serialization._legacy_load.__code__
+    return any(frame.f_code is loader for frame, _ in traceback.walk_stack(None))
 
 
 def _stored_name(cls: type) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import scatterops
 from scatterops._runtime.dispatch import PLAIN_CLASSES
+from scatterops._runtime.portable import has_kernels
 from scatterops._runtime.structs import NUMBER_TYPES
 from scatterops.compat.torch_scatter import segment_csr
 
@@ -34,7 +35,7 @@ def _index_if_supported(src: Any, index: Any) -> Tensor | None:
         return None
     if src.dtype not in NUMBER_TYPES or src.layout is not torch.strided:
         return None
-    if not (src.is_cuda or src.is_cpu):
+    if src.is_meta or not has_kernels(src):
         return None
     return index.as_tensor() if hasattr(index, "as_tensor") else index  # of an Index
 

@@ -6,9 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from scatterops import Groups, VoxelGrid, scatter, voxel_coords, voxelize
-from scatterops._runtime import checks
+from scatterops._runtime import checks, grids
+from scatterops.compat._devices import on_any_device
 
 __all__ = ["DynamicScatter", "Voxelization", "dynamic_scatter", "voxelization"]
+
+
+def _float32_grid(voxel_size: Sequence[float], point_range: Sequence[float]) -> VoxelGrid:
+    """mmcv rounds the grid to float32, even for float64 points."""
+    sizes = checks.reals("VoxelGrid", "voxel_size", voxel_size, 3)
+    bounds = checks.reals("VoxelGrid", "point_range", point_range, 6)
+    return VoxelGrid(grids.rounded(sizes), grids.rounded(bounds))
 
 
 def voxelization(
@@ -23,10 +31,11 @@ def voxelization(
 
     The result is the deterministic one either way.
     """
-    grid = VoxelGrid(voxel_size, coors_range)
-    if max_points == -1 or max_voxels == -1:
-        return voxel_coords(points, grid)
-    voxels = voxelize(points, grid, max_points, max_voxels)
+    grid = _float32_grid(voxel_size, coors_range)
+    with on_any_device(points):
+        if max_points == -1 or max_voxels == -1:
+            return voxel_coords(points, grid)
+        voxels = voxelize(points, grid, max_points, max_voxels)
     return voxels.features, voxels.coords, voxels.counts
 
 
@@ -51,7 +60,7 @@ class Voxelization(nn.Module):
             raise ValueError(
                 f"Voxelization: max_voxels is {max_voxels}, but needs one number or two"
             )
-        self.grid_size = torch.tensor(VoxelGrid(voxel_size, point_cloud_range).shape)
+        self.grid_size = torch.tensor(_float32_grid(voxel_size, point_cloud_range).shape)
         self.pcd_shape = [1, self.grid_size[1], self.grid_size[0]]
 
     def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor, Tensor]:
@@ -71,9 +80,10 @@ def dynamic_scatter(
     """
     name = "dynamic_scatter"
     checks.choice(name, "reduce_type", reduce_type, ("max", "mean", "sum"))
-    inside = (checks.integer_rows(name, "coors", coors) >= 0).all(1)
-    voxels = Groups.from_keys(coors, mask=inside)
-    return scatter(feats, voxels, reduce=reduce_type), voxels.keys
+    with on_any_device(feats):
+        inside = (checks.integer_rows(name, "coors", coors) >= 0).all(1)
+        voxels = Groups.from_keys(coors, mask=inside)
+        return scatter(feats, voxels, reduce=reduce_type), voxels.keys
 
 
 class DynamicScatter(nn.Module):

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from scatterops import VoxelGrid, gather, voxelize
-from scatterops._runtime import checks
+from scatterops._runtime import checks, grids
+from scatterops.compat._devices import on_any_device
 
 __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
 
@@ -30,8 +31,8 @@ class PointToVoxel:
         self.max_num_points_per_voxel = max_num_points_per_voxel
         self.vsize = list(grid.voxel_size[::-1])
         self.coors_range = [*grid.point_range[2::-1], *grid.point_range[:2:-1]]
-        self.grid_size = list(grid.shape[::-1])
-        self.grid_stride = [grid.shape[1] * grid.shape[0], grid.shape[0], 1]
+        nx, ny, nz = grids.grid_shape(grid.voxel_size + grid.point_range, in_float64=False)
+        self.grid_size, self.grid_stride = [nz, ny, nx], [ny * nx, nx, 1]
 
     def __call__(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
@@ -46,6 +47,10 @@ class PointToVoxel:
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The same three results, and then each point's voxel, or -1."""
+        with on_any_device(pc):
+            return self._voxelize(pc, empty_mean)
+
+    def _voxelize(self, pc: Tensor, empty_mean: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         name, columns = "PointToVoxel", self.num_point_features
         if checks.points(name, pc, "pc").shape[1] != columns:
             raise checks.wrong_shape(name, "pc", pc, f"num_point_features columns, {columns}")
@@ -65,7 +70,8 @@ def gather_features_by_pc_voxel_id(
 ) -> Tensor:
     """For each point, the row of its voxel, or `invalid_value` where it has none."""
     ids = pc_voxel_id.to(seg_res_features.device)
-    rows = gather(seg_res_features, ids)
+    with on_any_device(ids):
+        rows = gather(seg_res_features, ids)
     if invalid_value == 0:
         return rows
     return rows.masked_fill((ids < 0).view(-1, *[1] * (rows.dim() - 1)), invalid_value)

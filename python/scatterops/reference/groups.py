@@ -61,6 +61,10 @@ class Groups:
         return cls(index, len(offsets) - 1)
 
     @classmethod
+    def from_counts(cls, counts: Tensor, length: int | None = None) -> "Groups":
+        return cls.from_offsets(torch.cat([counts.new_zeros(1), counts]).cumsum(0), length)
+
+    @classmethod
     def from_keys(
         cls,
         keys: Tensor,
@@ -95,7 +99,10 @@ class Groups:
 
 
 def group_rank(index: Tensor | Grouped, size: int | None = None) -> Tensor:
-    unbounded = size is None and isinstance(index, Tensor)
-    ids, _ = ids_and_size(index, 2**63 - 1 if unbounded else size)
+    if size in (None, 2**63 - 1) and isinstance(index, Tensor):
+        ids = index.long()
+        ids_and_size(ids.clamp(max=0), 1)  # raises for ids under -1; none is too large
+    else:
+        ids, _ = ids_and_size(index, size)
     distinct, compact = ids.unique(return_inverse=True)
     return Groups(compact.where(ids >= 0, -1), len(distinct)).rank

@@ -1,6 +1,7 @@
 """Histograms, by a search among the edges."""
 
 import math
+import numbers
 from collections.abc import Sequence
 
 import torch
@@ -37,7 +38,7 @@ def bins_of(x: Tensor, edges: Tensor, closed: bool) -> Tensor:
 
 def histogram(
     x: Tensor,
-    bins: int | Tensor = 10,
+    bins: int | Tensor | Sequence[float] = 10,
     range: Sequence[float] | None = None,
     *,
     weight: Tensor | None = None,
@@ -45,6 +46,9 @@ def histogram(
     closed: bool = True,
     deterministic: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if not isinstance(bins, (numbers.Integral, int, Tensor)):
+        is_real = any(isinstance(edge, float) for edge in bins)
+        bins = torch.tensor(bins, dtype=torch.float64 if is_real else None, device=x.device)
     edges = bins.detach() if isinstance(bins, Tensor) else _even_edges(x.detach(), bins, range)
     if weight is not None:
         weight = weight.flatten().double() if density else weight.flatten()

@@ -31,7 +31,14 @@ def _reduce(rows: Tensor, ids: Tensor, size: int, reduce: str) -> Tensor:
     if reduce == "assign":
         last = _scatter_reduce(torch.arange(len(rows), device=rows.device), ids, size, "amax", -1)
         return with_zero_row(rows)[last]
-    rows = rows.double() if rows.is_floating_point() else rows.long()
+    if rows.is_complex():  # PyTorch has no such product on CUDA
+        return _reduce_exactly(rows.cdouble().cpu(), ids.cpu(), size, reduce).to(rows.device)
+    return _reduce_exactly(
+        rows.double() if rows.is_floating_point() else rows.long(), ids, size, reduce
+    )
+
+
+def _reduce_exactly(rows: Tensor, ids: Tensor, size: int, reduce: str) -> Tensor:
     if reduce in ("min", "max"):
         return with_zero_row(rows).gather(0, _winners(rows, ids, size, reduce) % (len(rows) + 1))
     if reduce == "prod":
@@ -42,7 +49,7 @@ def _reduce(rows: Tensor, ids: Tensor, size: int, reduce: str) -> Tensor:
     if reduce != "mean":
         raise ValueError(f"reduce is {reduce!r}, which is no reduction")
     counts = _per_row(ids.bincount(minlength=size).clamp(min=1), rows)
-    return total.div(counts, rounding_mode=None if rows.is_floating_point() else "floor")
+    return total.div(counts, rounding_mode="floor" if rows.dtype == torch.int64 else None)
 
 
 def scatter(
@@ -52,10 +59,14 @@ def scatter(
     dim_size: int | None = None,
     reduce: str = "sum",
     *,
+    fill: complex | None = None,
     deterministic: bool | None = None,
 ) -> Tensor:
     ids, size = ids_and_size(index, dim_size)
     result = _reduce(scaled(src, 1).movedim(dim, 0)[ids >= 0], ids[ids >= 0], size, reduce)
+    if fill is not None:
+        is_empty = (ids + 1).bincount(minlength=size + 1)[1:] == 0
+        result = result.masked_fill(_per_row(is_empty, result), fill)
     return result.movedim(0, dim).to(src.dtype).contiguous()
 
 
@@ -82,20 +93,35 @@ def scatter_(
 
 
 def _min_or_max(
-    reduce: str, src: Tensor, index: Tensor | Grouped, dim: int, dim_size: int | None
+    reduce: str,
+    src: Tensor,
+    index: Tensor | Grouped,
+    dim: int,
+    dim_size: int | None,
+    fill: float | None,
 ) -> tuple[Tensor, Tensor]:
     ids, size = ids_and_size(index, dim_size)
     arg = _winners(src.movedim(dim, 0), ids.where(ids >= 0, size), size + 1, reduce)[:size]
-    return scatter(src, ids, dim, size, reduce), arg.movedim(0, dim).contiguous()
+    return scatter(src, ids, dim, size, reduce, fill=fill), arg.movedim(0, dim).contiguous()
 
 
 def scatter_min(
-    src: Tensor, index: Tensor | Grouped, dim: int = 0, dim_size: int | None = None
+    src: Tensor,
+    index: Tensor | Grouped,
+    dim: int = 0,
+    dim_size: int | None = None,
+    *,
+    fill: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _min_or_max("min", src, index, dim, dim_size)
+    return _min_or_max("min", src, index, dim, dim_size, fill)
 
 
 def scatter_max(
-    src: Tensor, index: Tensor | Grouped, dim: int = 0, dim_size: int | None = None
+    src: Tensor,
+    index: Tensor | Grouped,
+    dim: int = 0,
+    dim_size: int | None = None,
+    *,
+    fill: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _min_or_max("max", src, index, dim, dim_size)
+    return _min_or_max("max", src, index, dim, dim_size, fill)

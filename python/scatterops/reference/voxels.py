@@ -24,9 +24,18 @@ class Grid(Protocol):
 class VoxelGrid:
     def __init__(self, voxel_size: Iterable[float], point_range: Iterable[float]) -> None:
         self.voxel_size, self.point_range = tuple(voxel_size), tuple(point_range)
-        values = torch.tensor(self.voxel_size + self.point_range, dtype=torch.float32)
-        self.size, self.low, high = values.view(3, 3)
-        self.shape = tuple(int(cells + 0.5) for cells in ((high - self.low) / self.size).tolist())
+        self.values = torch.tensor(self.voxel_size + self.point_range, dtype=torch.float64).view(
+            3, 3
+        )
+        self.shape = _shape(self.values)
+
+
+def _shape(values: Tensor) -> tuple[int, ...]:
+    """As float32 counts the cells, unless it misplaces the bounds by over a hundredth of one."""
+    (size, low, high), (size32, low32, high32) = values.double(), values.float()
+    is_near = (high32.double() - low32.double() - (high - low)).abs() <= size / 100
+    cells = torch.where(is_near, ((high32 - low32) / size32).double(), (high - low) / size)
+    return tuple(int(count + 0.5) for count in cells.tolist())
 
 
 class Voxels(NamedTuple):
@@ -51,10 +60,10 @@ def voxel_coords(
     points: Tensor | Sequence[Tensor], grid: Grid, *, offsets: Tensor | None = None
 ) -> Tensor:
     points, offsets = _concatenated(points, offsets)
-    cells = VoxelGrid(grid.voxel_size, grid.point_range)
     xyz = points[:, :3].detach().to(torch.promote_types(points.dtype, torch.float32))
-    coords: Tensor = ((xyz - cells.low.to(xyz)) / cells.size.to(xyz)).floor().double()
-    inside = ((coords >= 0) & (coords < coords.new_tensor(cells.shape))).all(1)
+    values = VoxelGrid(grid.voxel_size, grid.point_range).values.to(xyz)
+    coords: Tensor = ((xyz - values[1]) / values[0]).floor().double()
+    inside = ((coords >= 0) & (coords < coords.new_tensor(_shape(values)))).all(1)
     coords = coords.flip(1)
     if offsets is not None:
         frames = Groups.from_offsets(offsets, len(points)).index

@@ -11,6 +11,7 @@ from torch import Tensor
 import scatterops
 from scatterops._runtime import checks
 from scatterops._runtime.structs import resized
+from scatterops.compat.torch_scatter import _old_values
 from scatterops.compat.torch_scatter._layout import Layout, by_ids, by_offsets
 
 _REDUCTIONS = {
@@ -75,10 +76,9 @@ def _result(layout: Layout, rows: Tensor, src: Tensor, out: Tensor | None) -> Te
     return result if result.dtype == src.dtype else result.to(src.dtype)
 
 
-def _mean(layout: Layout, rows: Tensor, old: Tensor | None, rounding: str) -> Tensor:
-    """As in torch_scatter, an old value is added to the sum, but is not counted."""
+def _mean(layout: Layout, rows: Tensor, old: Tensor | None, form: str) -> Tensor:
     is_float = rows.is_floating_point()
-    if old is None and (is_float or rounding == "floor"):
+    if old is None and (is_float or form == "scatter"):
         return scatterops.scatter(rows, layout.index, layout.at, layout.groups, "mean")
     rows = rows if is_float else rows.long()
     if old is None:
@@ -86,7 +86,7 @@ def _mean(layout: Layout, rows: Tensor, old: Tensor | None, rounding: str) -> Te
     else:
         total = old.to(checks.accumulator(rows.dtype), copy=True)
         scatterops.scatter_(total, rows, layout.index, layout.at)
-    return total.div(layout.counts().clamp(1), rounding_mode=None if is_float else rounding)
+    return _old_values.mean(total, layout.counts(), form)
 
 
 def reduce(
@@ -103,7 +103,7 @@ def reduce(
     rows = _rows(layout, src)
     old = None if out is None or form == "csr" else _rows(layout, out)
     if how == "mean":
-        result = _mean(layout, rows, old, "floor" if form == "scatter" else "trunc")
+        result = _mean(layout, rows, old, form)
     elif old is None:
         result = scatterops.scatter(rows, layout.index, layout.at, layout.groups, how)
     else:
@@ -119,9 +119,7 @@ def min_or_max(
     function = scatterops.scatter_min if how == "min" else scatterops.scatter_max
     values, arg = function(_rows(layout, src), layout.index, layout.at, layout.groups)
     if out is not None and form != "csr":
-        old = _rows(layout, out)
-        stays = (arg < 0) | (old <= values if how == "min" else old >= values) | (old != old)
-        values, arg = old.where(stays, values), arg.masked_fill(stays, -1)
+        values, arg = _old_values.min_or_max(values, arg, _rows(layout, out), how)
     return _result(layout, values, src, out), layout.split_groups(layout.positions(arg))
 
 
@@ -154,20 +152,14 @@ def gather(src: Tensor, index: Tensor, form: str, out: Tensor | None) -> Tensor:
 
 
 def _std(layout: Layout, rows: Tensor, out: Tensor | None, correction: int) -> Tensor:
-    """`out` gets the squared deviations added, and the result is made from that."""
     rows = rows if rows.is_floating_point() else rows.to(torch.get_default_dtype())
     std = scatterops.scatter_std(
         rows, layout.index, layout.at, layout.groups, correction=correction
     )
-    if out is None:
-        return layout.split_groups(std)
-    degrees_of_freedom = (layout.counts() - correction).clamp(1)
-    squares = layout.merged(out) + std.square() * degrees_of_freedom
-    out.copy_(layout.split_groups(squares))
-    flat = squares == 0  # where the root has no slope
-    return layout.split_groups(
-        (squares.masked_fill(flat, 1) / degrees_of_freedom).sqrt().masked_fill(flat, 0)
-    )
+    if out is not None:
+        squares, std = _old_values.std(std, layout.counts(), layout.merged(out), correction)
+        out.copy_(layout.split_groups(squares))
+    return layout.split_groups(std)
 
 
 def statistic(
@@ -182,9 +174,5 @@ def statistic(
     rows: Tensor = function(layout.merged(src), layout.index, layout.at, layout.groups)
     if kind != "logsumexp":  # torch_scatter's result may be changed in place
         return layout.split(rows.clone() if rows.requires_grad else rows)
-    empty = layout.counts() == 0
-    rows = rows.masked_fill(empty, 0)
-    if out is not None:
-        old = layout.merged(out).clone()
-        rows = old.where(empty, torch.logaddexp(old, rows))
-    return _result(layout, rows, src, out)
+    old = None if out is None else layout.merged(out)
+    return _result(layout, _old_values.logsumexp(rows, layout.counts(), old), src, out)

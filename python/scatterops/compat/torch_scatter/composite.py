@@ -2,19 +2,19 @@
 
 from torch import Tensor
 
-from scatterops.compat.torch_scatter import _scripting
+from scatterops.compat.torch_scatter import _routes
 
 
 def scatter_softmax(
     src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None
 ) -> Tensor:
-    return _scripting.statistic(src, index, dim, None, dim_size, "softmax")
+    return _routes.statistic(src, index, dim, None, dim_size, "softmax")
 
 
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
-    return _scripting.statistic(src, index, dim, None, dim_size, "log_softmax")
+    return _routes.statistic(src, index, dim, None, dim_size, "log_softmax")
 
 
 def scatter_logsumexp(
@@ -25,7 +25,7 @@ def scatter_logsumexp(
     dim_size: int | None = None,
     eps: float = 1e-12,
 ) -> Tensor:
-    return _scripting.statistic(src, index, dim, out, dim_size, "logsumexp")
+    return _routes.statistic(src, index, dim, out, dim_size, "logsumexp")
 
 
 def scatter_std(
@@ -37,4 +37,4 @@ def scatter_std(
     unbiased: bool = True,
 ) -> Tensor:
     kind = "unbiased_std" if unbiased else "std"
-    return _scripting.statistic(src, index, dim, out, dim_size, kind)
+    return _routes.statistic(src, index, dim, out, dim_size, kind)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from scatterops.compat.torch_scatter import _scripting
+from scatterops.compat.torch_scatter import _routes
 
 
 def scatter(
@@ -14,7 +14,7 @@ def scatter(
     reduce: str = "sum",
 ) -> Tensor:
     """Reduces along `dim` by an index that broadcasts to `src`, and into `out` if given."""
-    return _scripting.reduce(src, index, "scatter", dim, out, dim_size, reduce)
+    return _routes.reduce(src, index, "scatter", dim, out, dim_size, reduce)
 
 
 def scatter_sum(
@@ -24,7 +24,7 @@ def scatter_sum(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    return _scripting.reduce(src, index, "scatter", dim, out, dim_size, "sum")
+    return _routes.reduce(src, index, "scatter", dim, out, dim_size, "sum")
 
 
 def scatter_mean(
@@ -34,7 +34,7 @@ def scatter_mean(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    return _scripting.reduce(src, index, "scatter", dim, out, dim_size, "mean")
+    return _routes.reduce(src, index, "scatter", dim, out, dim_size, "mean")
 
 
 def scatter_min(
@@ -44,7 +44,7 @@ def scatter_min(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.min_or_max(src, index, "scatter", dim, out, dim_size, "min")
+    return _routes.min_or_max(src, index, "scatter", dim, out, dim_size, "min")
 
 
 def scatter_max(
@@ -54,7 +54,7 @@ def scatter_max(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.min_or_max(src, index, "scatter", dim, out, dim_size, "max")
+    return _routes.min_or_max(src, index, "scatter", dim, out, dim_size, "max")
 
 
 def scatter_mul(
@@ -64,7 +64,7 @@ def scatter_mul(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    return _scripting.reduce(src, index, "scatter", dim, out, dim_size, "mul")
+    return _routes.reduce(src, index, "scatter", dim, out, dim_size, "mul")
 
 
 scatter_add = scatter_sum

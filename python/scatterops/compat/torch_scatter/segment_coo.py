@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from scatterops.compat.torch_scatter import _scripting
+from scatterops.compat.torch_scatter import _routes
 
 
 def segment_coo(
@@ -13,36 +13,36 @@ def segment_coo(
     reduce: str = "sum",
 ) -> Tensor:
     """As `scatter` along the last dimension of `index`, along which its ids rise."""
-    return _scripting.reduce(src, index, "coo", 0, out, dim_size, reduce)
+    return _routes.reduce(src, index, "coo", 0, out, dim_size, reduce)
 
 
 def segment_sum_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    return _scripting.reduce(src, index, "coo", 0, out, dim_size, "sum")
+    return _routes.reduce(src, index, "coo", 0, out, dim_size, "sum")
 
 
 def segment_mean_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    return _scripting.reduce(src, index, "coo", 0, out, dim_size, "mean")
+    return _routes.reduce(src, index, "coo", 0, out, dim_size, "mean")
 
 
 def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.min_or_max(src, index, "coo", 0, out, dim_size, "min")
+    return _routes.min_or_max(src, index, "coo", 0, out, dim_size, "min")
 
 
 def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _scripting.min_or_max(src, index, "coo", 0, out, dim_size, "max")
+    return _routes.min_or_max(src, index, "coo", 0, out, dim_size, "max")
 
 
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The row of each entry's group."""
-    return _scripting.gather(src, index, "coo", out)
+    return _routes.gather(src, index, "coo", out)
 
 
 segment_add_coo = segment_sum_coo

@@ -1,4 +1,4 @@
-"""Reductions by group: `scatter`, `scatter_`, `scatter_min` and `scatter_max`."""
+"""The operators of reductions by group, and their derivatives."""
 
 from typing import Any, NamedTuple
 
@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from scatterops._capi import lib
-from scatterops._ops import public
-from scatterops._ops.groups import Groups, index_and_size
-from scatterops._runtime import batching, checks, plans, structs, torch_private
+from scatterops._portable import scatter as portable
+from scatterops._portable.core import differences, widened
+from scatterops._portable.onnx import write_to
+from scatterops._runtime import batching, checks, structs, torch_private
 from scatterops._runtime.autograd import (
     NO_GRADS,
     dense,
     primal,
     save_with_index,
     saved_with_index,
-    widened,
 )
-from scatterops._runtime.dispatch import composite_operator, operator
+from scatterops._runtime.dispatch import GRADIENT_ONLY, composite_operator, has_derivative, operator
 from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of, index_of
 from scatterops._runtime.structs import address_of, new_tensor, resized
@@ -29,6 +29,7 @@ REDUCTIONS = {
 }
 MIN_MAX = ("min", "max")
 FILL, REPLACE, UPDATE = lib.SCATTEROPS_FILL, lib.SCATTEROPS_REPLACE, lib.SCATTEROPS_UPDATE
+pack_options = structs.packer("scatterops_scatter_options")
 
 
 class Reduction(NamedTuple):
@@ -42,114 +43,6 @@ class Reduction(NamedTuple):
     label: str = NO_FAULTS
 
 
-# ---- Public functions ----
-
-
-@public
-def scatter(
-    src: Tensor,
-    index: Tensor | Groups,
-    dim: int = 0,
-    dim_size: int | None = None,
-    reduce: str = "sum",
-    *,
-    deterministic: bool | None = None,
-) -> Tensor:
-    """Reduces the slices of `src` along `dim` into `dim_size` groups; an id of -1 is skipped.
-
-    `reduce` is "sum", "mean", "prod", "min", "max" or "assign". An empty group gives 0, or 1 under
-    "prod". Without `dim_size` or a `Groups`, the largest id is read back from the device.
-    """
-    name = "scatter"
-    given: Any = index._csr if type(index) is Groups else index
-    if type(reduce) is str and (deterministic is None or type(deterministic) is bool):
-        linear = _LINEAR_MAPS.get((reduce, deterministic, type(given)))
-        if linear and (out := plans.run(linear, src, given, dim, dim_size)) is not None:
-            return out
-
-    dim = checks.dim(name, dim, checks.tensor(name, "src", src))
-    deterministic = _check_reduction(name, src, reduce, deterministic)
-    ids, size = index_and_size(name, src, index, dim, dim_size, "dim_size")
-    reduction = Reduction(dim, size, reduce, False, deterministic, 1, None, name)
-    return scatter_op(src, None, reduction, ids)
-
-
-@public
-def scatter_(
-    out: Tensor,
-    src: Tensor,
-    index: Tensor | Groups,
-    dim: int = 0,
-    reduce: str = "sum",
-    *,
-    alpha: float | Tensor = 1,
-    include_self: bool = True,
-    deterministic: bool | None = None,
-) -> Tensor:
-    """Reduces `alpha * src` into the rows of `out` that `index` names, and returns `out`.
-
-    A row's old value takes part as its first entry, except under "assign" or without
-    `include_self`. Other rows are not touched.
-    """
-    name = "scatter_"
-    is_plain_sum = type(reduce) is str and reduce == "sum" and include_self is True
-    if is_plain_sum and type(alpha) is int and alpha == 1 and deterministic is None:
-        given: Any = index._csr if type(index) is Groups else index
-        c_call = _ADD_BY_GROUPS if type(given) is CSR else _ADD_BY_IDS
-        if plans.run_in_place(c_call, out, src, given, dim) is not None:
-            return out
-
-    dim = checks.dim(name, dim, checks.tensor(name, "src", src))
-    with_old = checks.flag(name, "include_self", include_self) and reduce != "assign"
-    deterministic = _check_reduction(name, src, reduce, deterministic)
-    number, factor = checks.alpha(name, alpha, src)
-    shape = checks.output(name, out, src).shape
-    if len(shape) != src.ndim or shape != resized(src, dim, shape[dim]):
-        need = f"that of src, {list(src.shape)}, in every dimension except {dim}"
-        raise checks.wrong_shape(name, "out", out, need)
-    ids, size = index_and_size(name, src, index, dim, shape[dim], "out.size(dim)")
-    # C sees only a copy of a tensor alpha or a converted index, so it cannot find their overlap.
-    if factor is not None or not (ids is index or isinstance(ids, CSR)):
-        checks.no_overlap(name, "out", out, index=index, alpha=alpha)
-    checks.writable(name, "out", out)
-    reduction = Reduction(dim, size, reduce, with_old, deterministic, number, factor, name)
-    (_update_by_copy if torch_private.in_transform() else _update_op)(src, out, reduction, ids)
-    return out
-
-
-@public
-def scatter_min(
-    src: Tensor, index: Tensor | Groups, dim: int = 0, dim_size: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Each group's minimum, and its first position along `dim`; (0, -1) for an empty group."""
-    return _min_or_max("min", src, index, dim, dim_size)
-
-
-@public
-def scatter_max(
-    src: Tensor, index: Tensor | Groups, dim: int = 0, dim_size: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Each group's maximum, and its first position along `dim`; (0, -1) for an empty group."""
-    return _min_or_max("max", src, index, dim, dim_size)
-
-
-def _min_or_max(
-    reduce: str, src: Tensor, index: Tensor | Groups, dim: int, dim_size: int | None
-) -> tuple[Tensor, Tensor]:
-    name = f"scatter_{reduce}"
-    dim = checks.dim(name, dim, checks.tensor(name, "src", src))
-    checks.number_type(name, src, reduce)
-    ids, size = index_and_size(name, src, index, dim, dim_size, "dim_size")
-    return _with_arg_op(src, None, Reduction(dim, size, reduce, False, True, label=name), ids)
-
-
-def _check_reduction(name: str, src: Tensor, reduce: str, deterministic: object) -> bool | None:
-    checks.choice(name, "reduce", reduce, REDUCTIONS)
-    if reduce != "assign":
-        checks.number_type(name, src, reduce)
-    return checks.deterministic(name, deterministic)
-
-
 # ---- For other families, whose derivatives are made of these ----
 
 
@@ -160,50 +53,21 @@ def reduce_rows(src: Tensor, dim: int, size: int, index: Index, reduce: str = "s
 
 def gather_rows(src: Tensor, dim: int, index: Index) -> Tensor:
     """`gather` without checks or faults, as the gradient of a sum."""
-    return _backward_op(src, None, dim, None, "sum", index)
+    return backward_op(src, None, dim, None, "sum", index)
+
+
+def filled(src: Tensor, reduction: Reduction, fill: complex) -> Tensor:
+    """The `old` of a scatter whose empty groups get `fill`."""
+    return src.new_full((), fill).expand(resized(src, reduction.dim, reduction.size))
 
 
 def count_entries(index: Index, size: int, label: str) -> Tensor:
     """The int32 number of entries in each group."""
     if isinstance(index, CSR):
-        return torch.diff(index.offsets)
+        return differences(index.offsets)
     ones = torch.ones((), dtype=torch.int32, device=index.device).expand(index.shape)
     return scatter_op(ones, None, Reduction(0, size, deterministic=True, label=label), index)
 
-
-# ---- Plans ----
-
-pack_options = structs.packer("scatterops_scatter_options")
-
-
-def planned_options(
-    reduce: str, deterministic: bool | None, kind: type, mode: int = FILL
-) -> tuple[bytes, bytes]:
-    """The `options` of a `plans.CCall`, for an index of type `kind`."""
-    off, on = (kind is CSR, True) if deterministic is None else (deterministic, deterministic)
-    code = REDUCTIONS[reduce]
-    return pack_options(code, mode, off, 0, 0, 0), pack_options(code, mode, on, 0, 0, 0)
-
-
-def _linear_map(reduce: str, deterministic: bool | None, kind: type) -> plans.LinearMap:
-    options = planned_options(reduce, deterministic, kind)
-    return plans.LinearMap(
-        plans.CCall(lib.scatterops_scatter, "scatter", options),
-        plans.CCall(lib.scatterops_scatter_backward, NO_FAULTS, options),
-        lambda grad, dim, _, index: _backward_op(grad, None, dim, None, reduce, index),
-    )
-
-
-# The reductions whose gradient needs nothing from the forward pass but the index.
-_LINEAR_MAPS = {
-    (reduce, deterministic, kind): _linear_map(reduce, deterministic, kind)
-    for reduce, kind in (("sum", Tensor), ("sum", CSR), ("mean", CSR))
-    for deterministic in (None, False, True)
-}
-_ADD_BY_IDS, _ADD_BY_GROUPS = (
-    plans.CCall(lib.scatterops_scatter, "scatter_", planned_options("sum", None, kind, UPDATE))
-    for kind in (Tensor, CSR)
-)
 
 # ---- Operators ----
 
@@ -213,7 +77,11 @@ _REDUCTION = (
 )
 
 
-@operator(f"scatter(Tensor src, Tensor? old, {_REDUCTION}, {INDEX}) -> Tensor", batching.scattering)
+@operator(
+    f"scatter(Tensor src, Tensor? old, {_REDUCTION}, {INDEX}) -> Tensor",
+    portable.scatter,
+    batching.scattering,
+)
 def scatter_op(
     src: Tensor,
     old: Tensor | None,
@@ -256,9 +124,10 @@ def scatter_op(
 
 @operator(
     f"scatter_with_arg(Tensor src, Tensor? old, {_REDUCTION}, {INDEX}) -> (Tensor, Tensor)",
+    portable.scatter_with_arg,
     batching.shared_index(2),
 )
-def _with_arg_op(
+def with_arg_op(
     src: Tensor, old: Tensor | None, reduction: Reduction, index: Index
 ) -> tuple[Tensor, Tensor]:
     arg = new_tensor(src, resized(src, reduction.dim, reduction.size), torch.int64)
@@ -267,17 +136,18 @@ def _with_arg_op(
     return scatter_op.kernel(src, old, reduction, index, arg=arg), arg
 
 
-@operator(f"scatter_(Tensor src, Tensor(a!) out, {_REDUCTION}, {INDEX}) -> ()")
-def _update_op(src: Tensor, out: Tensor, reduction: Reduction, index: Index) -> None:
+@operator(f"scatter_(Tensor src, Tensor(a!) out, {_REDUCTION}, {INDEX}) -> ()", portable.update)
+def update_op(src: Tensor, out: Tensor, reduction: Reduction, index: Index) -> None:
     scatter_op.kernel(src, out, reduction, index, in_place=True)
 
 
 @operator(
     f"scatter_backward(Tensor grad, Tensor? arg, int dim, Tensor? counts, str reduce, {INDEX}) "
     "-> Tensor",
+    GRADIENT_ONLY,
     batching.gathering(2),
 )
-def _backward_op(
+def backward_op(
     grad: Tensor, arg: Tensor | None, dim: int, counts: Tensor | None, reduce: str, index: Index
 ) -> Tensor:
     """The gradient of `src`, for any reduction but a product. A min or max needs its `arg`. A mean
@@ -301,54 +171,55 @@ def _backward_op(
 # Programs that were exported with release 0.1 name this form of `scatter_backward`.
 composite_operator(
     f"gather_winners(Tensor src, Tensor arg, int dim, {INDEX}) -> Tensor",
-    lambda src, arg, dim, *index: _backward_op(src, arg, dim, None, "max", index_of(*index)),
+    lambda src, arg, dim, *index: backward_op(src, arg, dim, None, "max", index_of(*index)),
 )
 
 # ---- Derivatives ----
 
 
-@_with_arg_op.derivative
-def _differentiate_with_arg(
-    run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index
-) -> Any:
-    is_simple = old is None and reduction.factor is None and reduction.alpha == 1
+@with_arg_op.derivative
+def _apply_node(run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index) -> Any:
+    _, _, reduce, with_old, _, alpha, factor, _ = reduction
+    only_fills = old is None or not (with_old or has_derivative(old) or old.dtype != src.dtype)
+    is_simple = only_fills and factor is None and alpha == 1 and reduce != "prod"
     return (_Scatter if is_simple else _ComposedScatter).apply(run, src, old, reduction, index)
 
 
 @scatter_op.derivative
 def _differentiate(run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index) -> Any:
-    _, _, reduce, _, _, alpha, factor, _ = reduction
-    if reduce in MIN_MAX:  # the gradient needs the arg
-        return _with_arg_op(src, old, reduction, index)[0]
-    is_simple = old is None and factor is None and alpha == 1 and reduce != "prod"
-    return (_Scatter if is_simple else _ComposedScatter).apply(run, src, old, reduction, index)
+    if reduction.reduce in MIN_MAX:  # the gradient needs the arg
+        return with_arg_op(src, old, reduction, index)[0]
+    return _apply_node(run, src, old, reduction, index)
 
 
-def _update_by_copy(src: Tensor, out: Tensor, reduction: Reduction, index: Index) -> None:
-    """`scatter_` in a form that autograd and `torch.func` can follow."""
+def update_by_copy(
+    scatter: Any, src: Tensor, out: Tensor, reduction: Reduction, index: Index
+) -> None:
+    """`scatter_` by a `scatter` into a copy, which autograd and `torch.func` can follow."""
     checks.no_overlap(reduction.label, "out", out, src=src, index=index)
     old = out.clone() if reduction.reduce == "prod" else out  # its gradient needs the old values
-    out.copy_(scatter_op(src, old, reduction, index))
+    write_to(out, scatter(src, old, reduction, index), reduction.label)
 
 
-_update_op.derivative(lambda _, *arguments: _update_by_copy(*arguments))
+update_op.derivative(lambda _, *arguments: update_by_copy(scatter_op, *arguments))
 
 
 class _Scatter(Function):
-    """Its gradient is one C call. Under min and max, the result comes with its arg."""
+    """Its gradient is one C call. Under min and max, the result comes with its arg. `old`, if any,
+    is a constant that only fills the empty groups."""
 
     @staticmethod
     def forward(
-        ctx: Any, run: Any, src: Tensor, _: None, reduction: Reduction, index: Index
+        ctx: Any, run: Any, src: Tensor, old: Any, reduction: Reduction, index: Index
     ) -> Any:
         ctx.reduction, ctx.counts, reduce, arg = reduction, None, reduction.reduce, None
         if reduce == "mean" and run is scatter_op.kernel and type(index) is not CSR:
             # In eager mode, keep the counts. An operator has no output for them, and counts again.
             # They are not a saved tensor, as checkpointing needs the same ones on either route.
             ctx.counts = new_tensor(src, (reduction.size,), torch.int32)
-            result = run(src, None, reduction, index, counts=ctx.counts)
+            result = run(src, old, reduction, index, counts=ctx.counts)
         else:
-            result = run(src, None, reduction, index)
+            result = run(src, old, reduction, index)
         if reduce in MIN_MAX:
             arg = result[1]
             ctx.set_materialize_grads(False)  # or each backward pass would make zeros for arg
@@ -360,7 +231,7 @@ class _Scatter(Function):
         if grad is None:
             return NO_GRADS
         (index, arg), reduction, counts = saved_with_index(ctx), ctx.reduction, ctx.counts
-        grad_src = _backward_op(grad, arg, reduction.dim, counts, reduction.reduce, index)
+        grad_src = backward_op(grad, arg, reduction.dim, counts, reduction.reduce, index)
         return None, grad_src, None, None, None
 
     @staticmethod
@@ -413,7 +284,7 @@ class _ComposedScatter(Function):
         return total if composed.arg is None else (total, None)
 
 
-@_backward_op.derivative
+@backward_op.derivative
 class _ScatterGradient(Function):
     """`scatter_backward` is linear, and its own gradient is the scatter again."""
 
@@ -432,7 +303,7 @@ class _ScatterGradient(Function):
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
         index, arg, counts = saved_with_index(ctx)
-        return _backward_op(tangent, arg, ctx.reduction.dim, counts, ctx.reduction.reduce, index)
+        return backward_op(tangent, arg, ctx.reduction.dim, counts, ctx.reduction.reduce, index)
 
 
 def _reduce_linearly(
@@ -477,7 +348,7 @@ class _Composed:
             (self.averaged(grad), "sum") if self.reduce == "mean" else (grad, self.reduce)
         )
         grad = self.scaled(grad).to(self.src_dtype)
-        return _backward_op(grad, self.arg, self.dim, None, reduce, self.index)
+        return backward_op(grad, self.arg, self.dim, None, reduce, self.index)
 
     def tangent_from_src(self, tangent: Tensor) -> Tensor:
         tangent = self.scaled(widened(tangent))

@@ -1,11 +1,15 @@
-"""`_conventions` in a form that TorchScript compiles: there, each function is one operator."""
+"""Sends each call to the kernels or to the portable form. A scripted call always takes the latter."""
+
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from scatterops._runtime.dispatch import composite_operator
-from scatterops.compat.torch_scatter import _conventions
+from scatterops.compat._devices import needs_portable_form
+from scatterops.compat.torch_scatter import _conventions, _portable
 
+# Scripts that were saved with release 0.1 name these operators.
 _BY_GROUP = "Tensor src, Tensor index, str form, int dim, Tensor(a!)? out, int? size, str how"
 composite_operator(f"compat_reduce({_BY_GROUP}) -> Tensor(a!)", _conventions.reduce)
 composite_operator(f"compat_choose({_BY_GROUP}) -> (Tensor(a!), Tensor)", _conventions.min_or_max)
@@ -19,6 +23,11 @@ composite_operator(
     _conventions.statistic,
 )
 
+
+def _form_for(src: Tensor) -> ModuleType:
+    return _portable if needs_portable_form(src) else _conventions
+
+
 # TorchScript reads only the first branch of each function, and needs the `else` to see that.
 # mypy: disable-error-code="attr-defined, no-any-return"
 
@@ -27,31 +36,31 @@ def reduce(
     src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
 ) -> Tensor:
     if torch.jit.is_scripting():
-        return torch.ops.scatterops.compat_reduce(src, index, form, dim, out, size, how)
+        return _portable.reduce(src, index, form, dim, out, size, how)
     else:
-        return _conventions.reduce(src, index, form, dim, out, size, how)
+        return _form_for(src).reduce(src, index, form, dim, out, size, how)
 
 
 def min_or_max(
     src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
 ) -> tuple[Tensor, Tensor]:
     if torch.jit.is_scripting():
-        return torch.ops.scatterops.compat_choose(src, index, form, dim, out, size, how)
+        return _portable.min_or_max(src, index, form, dim, out, size, how)
     else:
-        return _conventions.min_or_max(src, index, form, dim, out, size, how)
+        return _form_for(src).min_or_max(src, index, form, dim, out, size, how)
 
 
 def gather(src: Tensor, index: Tensor, form: str, out: Tensor | None) -> Tensor:
     if torch.jit.is_scripting():
-        return torch.ops.scatterops.compat_gather(src, index, form, out)
+        return _portable.gather(src, index, form, out)
     else:
-        return _conventions.gather(src, index, form, out)
+        return _form_for(src).gather(src, index, form, out)
 
 
 def statistic(
     src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None, kind: str
 ) -> Tensor:
     if torch.jit.is_scripting():
-        return torch.ops.scatterops.compat_statistic(src, index, dim, out, size, kind)
+        return _portable.statistic(src, index, dim, out, size, kind)
     else:
-        return _conventions.statistic(src, index, dim, out, size, kind)
+        return _form_for(src).statistic(src, index, dim, out, size, kind)

@@ -1,0 +1,44 @@
+"""Runs an unchanged script on the drop-ins: install() and, where PyG is installed, patch_pyg()."""
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from scatterops import compat
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m scatterops.compat", description=__doc__)
+    parser.add_argument("-m", action="store_true", help="SCRIPT names a module, as for python -m")
+    parser.add_argument("command", metavar="SCRIPT [ARGS ...]", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    if not options.command:
+        parser.error("give the script to run")
+    script = options.command[0]
+    if not options.m:
+        if not Path(script).exists():
+            parser.error(f"there is no file {script}")
+        sys.path[0] = str(Path(script).resolve().parent)  # as Python does for a script
+
+    # Spawned workers inherit sys.path, and other child processes the environment.
+    for_children = str(Path(__file__).with_name("_path"))
+    sys.path.insert(1, for_children)
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [for_children, os.getenv("PYTHONPATH")])
+    )
+
+    compat.install()
+    if importlib.util.find_spec("torch_geometric"):
+        compat.patch_pyg()
+    sys.argv = options.command
+    if options.m:
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
