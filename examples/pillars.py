@@ -33,6 +33,15 @@ SENSORS = {
 }
 
 
+OTHER_FORMATS = {
+    b"ply": "PLY",
+    b"# .PCD": "PCD",
+    b"VERSION": "PCD",
+    b"LASF": "LAS",
+    b"\x93NUMPY": "NumPy",
+}
+
+
 def to_canvas(rows: Tensor, coords: Tensor, grid: VoxelGrid) -> Tensor:
     """[pillars, C] to [y, x, C], with zeros where there is no pillar."""
     nx, ny, _ = grid.shape
@@ -57,7 +66,7 @@ class PillarEncoder(nn.Module):
         rows = torch.cat([pillars.features, offsets], 2)
         present = torch.arange(sensor.max_points, device=points.device) < counts
         encoded = self.norm(self.linear(rows[present])).relu()
-        features = scatterops.scatter_max(encoded, present.nonzero()[:, 0], 0, len(counts))[0]
+        features = scatterops.scatter_max(encoded, present.nonzero()[:, 0], 0, counts.shape[0])[0]
         return to_canvas(features, pillars.coords, sensor.grid), pillars
 
 
@@ -73,14 +82,34 @@ def synthetic_frame(length: int, columns: int) -> Tensor:
     return torch.cat([xyz + 0.04 * noise[:, :3], noise[:, 3:]], 1)
 
 
-def read_frame(path: Path, columns: int, half: bool = False) -> Tensor:
+def as_points(content: bytes, columns: int, half: bool) -> np.ndarray | None:
+    """None unless the bytes read as such points. A .bin file has no header that says so. But
+    reflectance and what follows it lie within 0 to 255, and a wrong reading puts x and y there."""
     dtype = np.dtype("<f2" if half else "<f4")
-    content, point_bytes = path.read_bytes(), columns * dtype.itemsize
-    if not content or len(content) % point_bytes:
-        raise ValueError(
-            f"{path} has {len(content)} bytes, but needs points of {columns} {dtype} values each"
-        )
-    return torch.from_numpy(np.frombuffer(content, dtype).astype(np.float32)).view(-1, columns)
+    if not content or len(content) % (columns * dtype.itemsize):
+        return None
+    points = np.frombuffer(content, dtype).reshape(-1, columns).astype(np.float32)
+    features = points[:, 3:]
+    return points if ((features >= 0) & (features <= 255)).mean() > 0.99 else None
+
+
+def read_frame(path: Path, columns: int, half: bool = False) -> Tensor:
+    content = path.read_bytes()
+    for start, kind in OTHER_FORMATS.items():
+        if content.startswith(start):
+            raise ValueError(f"{path} is a {kind} file, but needs to be bare rows of floats")
+    if (points := as_points(content, columns, half)) is not None:
+        return torch.from_numpy(points)
+    fitting = [
+        f"; try --sensor {name}" + " --half" * in_half
+        for in_half in (False, True)
+        for name, sensor in SENSORS.items()
+        if as_points(content, sensor.columns, in_half) is not None
+    ]
+    raise ValueError(
+        f"the {len(content):,} bytes of {path} do not read as points of {columns} "
+        f"float{16 if half else 32} values, with a reflectance from 0 to 255{''.join(fitting[:1])}"
+    )
 
 
 def draw(panels: dict[str, Tensor], grid: VoxelGrid, path: Path) -> None:

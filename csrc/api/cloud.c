@@ -26,12 +26,12 @@ static scatterops_status check_axis(so_call *call, const scatterops_grid64 *grid
     const double low = in_float64 ? grid->low[axis] : low32;
     const double high = in_float64 ? grid->high[axis] : high32;
     SO_REQUIRE(call, size32 > 0 && isfinite(size32), VALUE,
-               "voxel_size is %g in %c, but needs to be positive and finite in float32", size,
+               "voxel_size is %g in %c, but needs to be positive and finite in float32", size32,
                name);
     SO_REQUIRE(call, grid->low[axis] < grid->high[axis] && isfinite(low32) && isfinite(high32),
                VALUE,
                "point_range goes from %g to %g in %c, but needs to rise, and be finite in float32",
-               low, high, name);
+               low32, high32, name);
     SO_REQUIRE(call, low < high, VALUE,
                "point_range is empty in %c once it is rounded to float32, so the points need to be "
                "float64",

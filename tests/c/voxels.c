@@ -7,10 +7,9 @@ enum { COLUMNS = 5, SIDE = 4, FRAMES = 3, MAX_POINTS = 3, MAX_VOXELS = 20 };
 
 /* Points in the middle of cells, a few of them past the grid. */
 static scatterops_cloud make_cloud(int64_t length, const scatterops_array *offsets) {
-    const scatterops_cloud cloud = {sizeof cloud,
-                                    guarded_array(SCATTEROPS_FLOAT32, 1, length, COLUMNS),
-                                    {{1, 1, 1}, {0, 0, 0}, {SIDE, SIDE, SIDE}},
-                                    offsets};
+    const scatterops_cloud cloud = {
+        sizeof cloud, .points = guarded_array(SCATTEROPS_FLOAT32, 1, length, COLUMNS),
+        .grid = {{1, 1, 1}, {0, 0, 0}, {SIDE, SIDE, SIDE}}, .offsets = offsets};
     for (int64_t at = 0; at < length * COLUMNS; ++at)
         ((float *)cloud.points.data)[at] = (float)draw(SIDE + 1) + 0.5F;
     for (int frame = 0; frame <= FRAMES; ++frame)
@@ -108,6 +107,25 @@ static void test_cloud(int64_t length) {
     release_buffers();
 }
 
+#ifndef RELEASE_0_1
+/* float32 has steps of 0.5 at this y. */
+static void test_map_coordinates(void) {
+    const scatterops_grid64 grid = {{0.1, 0.1, 0.1}, {0, 4649776.3, 0}, {10, 4649786.4, 10}};
+    const double point[] = {1.05, 4649776.35, 2.05};
+    const scatterops_array coords = guarded_array(SCATTEROPS_INT32, 1, 1, 3);
+    scatterops_cloud cloud = {sizeof cloud, .points = guarded_array(SCATTEROPS_INT64, 1, 1, 3),
+                              .grid64 = &grid};
+    cloud.points.dtype = SCATTEROPS_FLOAT64;
+    memcpy(cloud.points.data, point, sizeof point);
+    int32_t shape[3];
+    EXPECT(scatterops_grid64_shape(&grid, shape) == SCATTEROPS_OK);
+    EXPECT(same(shape, 0, (const int32_t[]){100, 101, 100}, 0, 3));
+    EXPECT(RUN(voxel_coords, &coords, &cloud) == SCATTEROPS_OK);
+    EXPECT(same(coords.data, 0, (const int32_t[]){20, 0, 10}, 0, 3));
+    release_buffers();
+}
+#endif
+
 #define REFUSED(spoil, status, text)                                                               \
     {                                                                                              \
         scatterops_array offsets = guarded_array(SCATTEROPS_INT32, 1, FRAMES + 1, 1);              \
@@ -123,6 +141,9 @@ void test_voxels(void) {
     const int64_t lengths[] = {0, 1, 33, 9000};
     for (int at = 0; at < COUNT(lengths); ++at)
         test_cloud(lengths[at]);
+#ifndef RELEASE_0_1
+    test_map_coordinates();
+#endif
     REFUSED(cloud.points.inner = 2, VALUE, "columns of points is 2")
     REFUSED(cloud.points.dtype = SCATTEROPS_INT32, TYPE, "points is int32")
     REFUSED(cloud.grid.voxel_size[1] = 0, VALUE, "voxel_size is 0 in y")

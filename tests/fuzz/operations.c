@@ -319,6 +319,16 @@ static void voxels(shape of) {
         cloud->grid.low[axis] = pick(4) == 3 ? (float)pick_real() : -3;
         cloud->grid.high[axis] = pick(4) == 3 ? (float)pick_real() : 11;
     }
+    if (pick(2)) {
+        scatterops_grid64 *grid = scratch(sizeof *grid);
+        for (int axis = 0; axis < 3; ++axis) {
+            grid->voxel_size[axis] = pick(4) == 3 ? pick_real() : 2.1;
+            grid->low[axis] = pick(4) == 3 ? pick_real() : -3.1;
+            grid->high[axis] = pick(4) == 3 ? pick_real() : 11.1;
+        }
+        cloud->grid64 = grid;
+        (void)scatterops_grid64_shape(grid, scratch(3 * sizeof(int32_t)));
+    }
     cloud->offsets = pick(2) ? offsets_for(pick_count(), of.length) : NULL;
     const int64_t length = cloud->points.rows;
     const int columns = cloud->offsets ? 4 : 3;

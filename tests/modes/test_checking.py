@@ -51,18 +51,18 @@ def test_copies_of_any_type_pass(dtype, device):
     [
         ("gather.gather_op", "gather: the result differs", partial(gather, alpha=2)),
         (
-            "scatter.scatter_op",
+            "scatter.other_types.scatter_op",
             r"scatter: the result differs .* at \[0\] it is 3.0, not 2.0",
             scatter,
         ),
-        ("scatter._with_arg_op", "scatter_max: values differs", scatter_max),
+        ("scatter.other_types.with_arg_op", "scatter_max: values differs", scatter_max),
         (
-            "scatter._update_op",
+            "scatter.functions.update_op",
             "scatter_: the result",
             lambda x, ids: scatter_(x.clone(), x, ids, alpha=2),
         ),
         (
-            "scatter.plans.run_in_place",
+            "scatter.functions.plans.run_in_place",
             "scatter_: the result",
             lambda x, ids: scatter_(x.clone(), x, ids),
         ),

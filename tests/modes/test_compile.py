@@ -13,6 +13,7 @@ import scatterops
 from clouds import GRID, LINE
 from models import MODELS, each_model, inputs, with_gradient
 from scatterops import Groups, gather, reference, scatter, scatter_
+from scatterops.compat import mmcv
 
 
 @pytest.fixture(autouse=True)
@@ -244,3 +245,42 @@ def test_meta_tensors_give_shapes(model):
         model(reference, src, ids, size),
     )
     assert (got.device.type, got.shape, got.dtype) == ("meta", want.shape, want.dtype)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_layers_with_different_grids(dynamic, device):
+    """The compiler makes a float symbolic once it has seen two values of it."""
+    points = torch.rand(50, 3, device=device)
+    layers = [mmcv.Voxelization([size] * 3, [0, 0, 0, 1, 1, 1], 4) for size in (0.5, 0.25, 0.2)]
+
+    def model(points):
+        return [layer(points) for layer in layers]
+
+    assert_close(torch.compile(model, backend="aot_eager", dynamic=dynamic)(points), model(points))
+
+
+def test_floats_that_change_between_calls(device):
+    def model(ops, src, ids, number):
+        grid = ops.VoxelGrid((number,) * 3, (-number, 0, 0, 2, 2, 2))
+        return (
+            ops.voxel_coords(src, grid),
+            ops.histogram(src, 3, (0, number)),
+            ops.scatter_std(src, ids, 0, 5, correction=number),
+            ops.scatter(src, ids, 0, 5, fill=number),
+            ops.to_padded(src, ids, 5, 2, fill=number),
+            ops.gather(src, ids, alpha=number),
+        )
+
+    compiled = torch.compile(partial(model, scatterops), backend="aot_eager", fullgraph=True)
+    src, ids, _ = inputs(device)
+    for number in (0.5, 0.25, 1.5):
+        assert_close(compiled(src, ids, number), model(reference, src, ids, number))
+
+
+@each_model
+def test_compiled_autograd(model, device):
+    src, *rest = inputs(device)
+    loss = model(scatterops, src.requires_grad_(), *rest).sin().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_close(src.grad, with_gradient(partial(model, reference), src, *rest)[1])

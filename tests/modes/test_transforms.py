@@ -122,3 +122,28 @@ def test_autocast_and_inference_mode(model, device):
         assert_close(with_gradient(ours, src), want)
     with torch.inference_mode():
         assert_close(ours(src.clone()), want[0])
+
+
+@each_model
+def test_vmap_of_no_samples(model, device):
+    src, ids, size = inputs(device)
+    batch = src.expand(0, -1, -1)
+    got = torch.vmap(lambda src: model(scatterops, src, ids, size))(batch)
+    assert got.shape == (0, *model(reference, src, ids, size).shape)
+
+
+@each_model
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_hook_may_hand_back_strided_copies(model, compiles, device):
+    """A compiled graph saves a `Groups`' buffers too."""
+
+    def strided(tensor):
+        return torch.stack([tensor, tensor], -1)[..., 0]
+
+    function, arguments = partial(model, scatterops), inputs(device)
+    if compiles:
+        torch.compiler.reset()
+        function = torch.compile(function, backend="aot_eager", fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), strided):
+        got = with_gradient(function, *arguments)
+    assert_close(got, with_gradient(partial(model, reference), *arguments))

@@ -130,8 +130,8 @@ def test_a_hub_keeps_its_bits_and_its_half_sum(device):
 @pytest.mark.parametrize("end", [0, 1])
 def test_a_bad_end(end, device):
     ends = torch.tensor([[0, 1, 1], [1, 0, 1]], device=device)
-    ends[end, 1] = 2
-    with pytest.raises(IndexError, match="Edges: index holds 2 at position 1"):  # noqa: PT012
+    ends[end, 1], name = 2, ("src_index", "dst_index")[end]
+    with pytest.raises(IndexError, match=f"Edges: {name} holds 2 at position 1"):  # noqa: PT012
         edges = Edges(*ends, 2)
         scatterops.check()
     if device.type == "cuda":
@@ -156,12 +156,13 @@ def test_a_damaged_state(device):
         ({"format": 2}, "format is 2"),
         ({"dst_neighbours": None}, "damaged"),
         ({"dst_ids": state["dst_ids"][1:]}, "damaged"),
+        *(({name: state[name].roll(1)}, "damaged") for name in state if name != "format"),
     ]:
         with pytest.raises(ValueError, match=message):
             edges.__setstate__(state | change)
-    edges.__setstate__(
-        state | {name: state[name] * 2**20 + 2**30 for name in ("src_neighbours", "dst_neighbours")}
-    )
+    edges.__setstate__(state)
+    for name in ("src_neighbours", "dst_neighbours"):  # damage after loading reads no stray memory
+        state[name].mul_(2**20).add_(2**30)
     x, weight = torch.ones(6, 4, device=device), torch.ones(400, device=device)
     assert_same(
         with_gradients(scatterops, x, edges, "sum", weight)[0][:, 0], edges.dst.counts.float()
@@ -189,6 +190,7 @@ REFUSALS = [
     (lambda x, e: Edges(e.src.index, e.dst.index, 2**31), ValueError, "size is 2147483648"),
     (lambda x, e: gather_scatter(x, e.dst), TypeError, "edges is Groups"),
     (lambda x, e: gather_scatter(x[1:], e), ValueError, "a row for each of 6 sources"),
+    (lambda x, e: gather_scatter(x, x.long()), TypeError, r"pass Edges\(\*edge_index, n\)"),
     (lambda x, e: gather_scatter(x > 0, e), TypeError, "x is torch.bool"),
     (lambda x, e: gather_scatter(x.to("meta"), e), ValueError, "edges is on"),
     (lambda x, e: gather_scatter(x, e, "prod"), ValueError, "reduce is 'prod'"),
@@ -221,3 +223,14 @@ def test_layers_agree_with_pyg(kind, length, device):
     got = networks.step(ours, x, networks.KINDS[kind][2](ends, x), labels)
     want = networks.step(theirs, x, ends, labels)
     assert_close(networks.named(ours, got), networks.named(theirs, want))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_long_dot_product_does_not_drift(stride, device):
+    x = torch.full((1, stride * 10**7), 0.1, device=device)[:, ::stride]
+    weight, ends = (
+        torch.ones(1, device=device, requires_grad=True),
+        torch.zeros(1).long().to(device),
+    )
+    gather_scatter(x, Edges(ends, ends, 1), weight=weight).backward(torch.ones_like(x))
+    assert weight.grad.item() == pytest.approx(x.double().sum().item(), rel=1e-5)

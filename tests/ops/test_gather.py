@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 
+import scatterops
 from cases import NUMBERS, OPAQUE, Case, assert_same, each_case, index_forms, layouts
 from scatterops import Groups, gather, reference
 
@@ -84,3 +87,29 @@ def test_groups_of_a_source_larger_than_the_cache(device):
     case = Case("large", 50_000, 200_000, (64,), spread="masked")
     src, ids = case.table(torch.float32, device), case.ids(device)
     assert_same(gather(src, Groups(ids, case.size)), reference.gather(src, ids))
+
+
+def test_an_expanded_source_is_not_copied(device):
+    """A copy of any of these would take 64 GiB or more."""
+    column = torch.arange(2.0**14, device=device)[:, None]
+    wide, ids = column.expand(-1, 2**20), torch.tensor([7, -1], device=device)
+    assert scatterops.gather_elements(wide, ids[:, None]).tolist() == [[7], [2**14 - 1]]
+    assert scatterops.gather_nd(wide, ids[None]).tolist() == [7]
+    deep = column.repeat(1, 2)[:, None].expand(-1, 2**19, 2)
+    assert gather(deep, ids, alpha=2)[:, -1].tolist() == [[14, 14], [0, 0]]
+    assert gather(deep, ids)[:, -1].tolist() == [[7, 7], [0, 0]]
+    assert scatterops.gather_nd(deep, ids[:, None])[:, -1, 0].tolist() == [7, 2**14 - 1]
+    for bad in (
+        partial(gather, deep, ids + 2**14),
+        partial(scatterops.gather_nd, wide, ids[None] + 2**14),
+    ):
+        with pytest.raises(IndexError, match="holds 16391"):  # noqa: PT012
+            bad()
+            scatterops.check()
+
+
+@pytest.mark.parametrize("dtype", [*OPAQUE, torch.uint16, torch.uint64])
+def test_few_rows_of_a_permuted_source(dtype, device):
+    values, ids = torch.randint(2, (3, 4, 9), device=device), torch.tensor([8, -1], device=device)
+    want = reference.gather(values.permute(2, 1, 0), ids)
+    assert gather(values.to(dtype).permute(2, 1, 0), ids).tolist() == want.tolist()

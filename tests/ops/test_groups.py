@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 
+import scatterops
 from cases import assert_same, each_case, index_forms
 from scatterops import Groups, from_padded, reference, scatter, scatter_, to_padded
 
@@ -114,3 +115,45 @@ def test_damaged_contents_stay_within_the_target(part, device):
         padded, _ = to_padded(src, groups, capacity=5, fill=1)
         assert padded.all()
         assert from_padded(padded, groups).le(1).all()
+
+
+def test_from_counts(device):
+    counts = torch.tensor([2, 9, 0, 9, 1], dtype=torch.int32, device=device)[::2]
+    assert Groups.from_counts(counts).index.tolist() == [0, 0, 2]
+    assert Groups.from_counts(counts.byte(), 5).index.tolist() == [0, 0, 2, -1, -1]
+    assert Groups.from_counts(counts[:0]).size == 0
+
+
+@pytest.mark.parametrize("counts", [[2, -1, 1], [2, 2], [2**62] * 4])
+def test_counts_that_are_negative_or_pass_the_length(counts, device):
+    with pytest.raises(IndexError, match=r"Groups\.from_counts"):  # noqa: PT012
+        Groups.from_counts(torch.tensor(counts, device=device), 3)
+        scatterops.check()
+
+
+@pytest.mark.parametrize("part", ["ids", "sorted_ids", "order", "offsets"])
+def test_damaged_contents_are_refused_on_loading(part, device):
+    for groups in index_forms(torch.randint(-1, 9, (300,), device=device), 9)[2:]:
+        stored = groups.__getstate__()[part]
+        assert_same(pickle.loads(pickle.dumps(groups)).rank, groups.rank)
+        for value in () if stored is None or stored.dim() > 1 else (-2, 301, int(stored[0]) - 1):
+            stored[2] = value
+            with pytest.raises(ValueError, match="damaged"):
+                pickle.loads(pickle.dumps(groups))
+
+
+@pytest.mark.parametrize("order", [[0, 0, 2], [1, 0, 2]])
+def test_an_order_that_repeats_an_entry_or_is_unstable_is_refused(order, device):
+    groups = Groups(torch.tensor([0, 0, 1], device=device))
+    groups.__getstate__()["order"].copy_(torch.tensor(order))
+    with pytest.raises(ValueError, match="damaged"):
+        pickle.loads(pickle.dumps(groups))
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_groups_load_where_their_values_are_not_yet_there(weights_only, device):
+    """In PyTorch's older file format, tensors are filled last. On the meta device, never."""
+    ids, file = torch.randint(9, (300,), device=device), io.BytesIO()
+    torch.save(Groups(ids, 9), file, _use_new_zipfile_serialization=False)
+    assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only).index, ids)
+    assert copy.deepcopy(Groups(ids, 9).to("meta")).size == 9

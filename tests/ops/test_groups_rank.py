@@ -57,3 +57,10 @@ def test_layouts(size, device):
     for view in layouts(ids):
         assert_same(group_rank(view, size), reference.group_rank(ids))
     assert group_rank(ids.new_ones(()).expand(3), size).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("repeats", [1, 20_000])
+def test_the_largest_id(repeats, device):
+    ids = torch.tensor([2**63 - 1, -1, 2**63 - 2], device=device).repeat(repeats)
+    want = (torch.arange(len(ids), device=device) // 3).where(ids >= 0, -1)
+    assert_same((group_rank(ids), reference.group_rank(ids)), (want, want))

@@ -266,3 +266,10 @@ REFUSALS = [
 def test_refusals(call, error, message, device):
     with pytest.raises(error, match=message):
         call(torch.arange(4.0, device=device))
+
+
+@pytest.mark.parametrize("edges", [[0, 0.1, 1], (0, 1, 2), range(3), np.array([1, 0.1, 0])[::-1]])
+def test_edges_as_numpy_takes_them(edges, device):
+    x = np.array([0, 0.1, 0.5, 1, 2], np.float32)
+    counts, given = histogram(torch.from_numpy(x).to(device), edges)
+    assert [counts.tolist(), given.tolist()] == [one.tolist() for one in np.histogram(x, edges)]

@@ -264,7 +264,11 @@ REFUSALS = [
     (lambda d, i: scatter_nd(d, i, d[0]), ValueError, r"updates has shape \[6\], but needs \[4\]"),
     (lambda d, i: scatter_nd(d, i, i[:, 0]), TypeError, "updates is torch.int64"),
     (lambda d, i: scatter_nd(d, i, d[:, 0], "sum"), ValueError, "reduction is 'sum'"),
-    (lambda d, i: scatter_nd(d > 0, i, d[:, 0] > 0, "max"), TypeError, "updates is torch.bool"),
+    (
+        lambda d, i: scatter_nd(d * 1j, i, d[:, 0] * 1j, "max"),
+        TypeError,
+        "updates is torch.complex",
+    ),
     (lambda d, i: scatter_nd_(d, i, d[:, 0]), ValueError, "data shares memory with updates"),
     (lambda d, i: scatter_nd_(d[:1].expand(4, 6), i, d[1, :4]), ValueError, "with each other"),
     (lambda d, i: scatter_nd_(d.requires_grad_(), i, d[:, 0] + 1), RuntimeError, "data is a leaf"),

@@ -297,3 +297,52 @@ def test_other_refusals(device):
     with pytest.raises(TypeError, match="pair 1 can only be copied"):
         add_many_([dsts[0], dsts[1].bool()], [srcs[0], srcs[1].bool()])
     assert not dsts[0].any()
+
+
+@pytest.mark.parametrize("name", ["copy_many_", "add_many_"])
+def test_thousands_of_columns(name, device):
+    """Targets and sources interleave in one buffer, so all their address ranges overlap."""
+
+    def views(buffer):
+        return buffer[:, ::2].unbind(1), buffer[:, 1::2].unbind(1)
+
+    assert_follows(name, [numbers((4, 4000), torch.float32, device)], views)
+
+
+def test_an_overlap_among_many_columns_is_found(device):
+    buffer, ones = torch.zeros(4, 500, device=device), torch.ones(4, device=device)
+    for other in (buffer[:, 77], buffer[1:, 77], buffer[2, 75:79], buffer.view(-1)[498:502]):
+        dsts, srcs = [*buffer.unbind(1), other], [*[ones] * 500, ones[: len(other)]]
+        with pytest.raises(ValueError, match="memory"):
+            copy_many_(dsts, srcs)
+        buffer.zero_()
+        add_many_(dsts, srcs)
+        assert (other.unique().tolist(), buffer.sum().item()) == ([2], 2000 + len(other))
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_pairs_follow_a_storage_that_moves(side, device):
+    tensors = torch.zeros(50_000, device=device), torch.ones(50_000, device=device)
+    pairs, moved = TensorPairs(tensors[:1], tensors[1:]), tensors[side]
+    for step, move in enumerate(
+        [moved.share_memory_, lambda: moved.resize_(99_000).resize_(50_000)][::-1]
+    ):
+        move()
+        pairs.add_()
+        assert tensors[0].unique().tolist() == [step + 1]
+
+
+def test_pairs_refuse_a_tensor_that_was_resized_or_freed(device):
+    buffer, src = torch.zeros(9, device=device), torch.ones(4, device=device)
+    pairs = TensorPairs([buffer[5:]], [src])
+    src.resize_(1000)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="pair 0: the source has shape"):
+            pairs.copy_()
+    src.resize_(4)
+    buffer.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage has been resized to 0"):
+        pairs.copy_()
+    buffer.untyped_storage().resize_(36)  # as FSDP gathers a parameter again
+    pairs.copy_()
+    assert buffer[5:].tolist() == [1] * 4

@@ -259,3 +259,24 @@ def test_assign_and_fill_at_every_byte_width(width, device):
     src = torch.randint(256, (3, width), dtype=torch.uint8, device=device)
     ids = torch.tensor([4, 1, 4], device=device)
     assert_same(scatter(src, ids, reduce="assign"), reference.scatter(src, ids, reduce="assign"))
+
+
+@each_reduction
+@pytest.mark.parametrize("width", [1, 40])
+def test_fill(reduce, width, device):
+    src = torch.full((2, 3, width), 2.0, device=device, requires_grad=True)
+    ids = torch.tensor([2, -1, 0], device=device)
+    for index in (ids, Groups(ids, 4)):
+        result = scatter(src, index, 1, 4, reduce, fill=-INF)
+        assert result[1, :, -1].tolist() == [2, -INF, 2, -INF]
+        assert_same(result, reference.scatter(src, ids, 1, 4, reduce, fill=-INF))
+        (grad,) = torch.autograd.grad(result, src, torch.ones_like(result))
+        assert grad[1, :, -1].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", [*NUMBERS, torch.uint8])
+def test_fill_with_arg(dtype, device):
+    src, ids = torch.tensor([[3, 5], [2, 2]], device=device)
+    for function, value, arg in ((scatter_min, 3, 0), (scatter_max, 5, 1)):
+        got = function(src.to(dtype), ids, fill=99)
+        assert [one.tolist() for one in got] == [[99, 99, value], [-1, -1, arg]]

@@ -180,3 +180,14 @@ def test_real_frames_match_mmcv_by_hash(at, data, device):
             assert_digests((voxels.features.float(), *voxels[1:3]), setting)
     totals = len(voxels.counts), voxels.counts.sum()
     assert totals == (setting["voxels"], setting["points_kept"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+@pytest.mark.parametrize("row", [(), (1,), (2,), (2, 3)])
+def test_points_to_voxels_takes_any_rows(row, dtype, device):
+    points = torch.randint(1, 9, (3, *row), device=device).to(dtype)
+    voxels, coords, counts = scatterops.points_to_voxels(
+        points, points.new_tensor([[1], [0], [1]]).long()
+    )
+    assert (coords.tolist(), counts.tolist()) == ([[1], [0]], [2, 1])
+    assert_same(voxels.flatten(0, 1), torch.stack([*points[[0, 2, 1]], points.new_zeros(row)]))

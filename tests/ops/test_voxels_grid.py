@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch
 
+import scatterops
 from cases import assert_same, layouts
 from clouds import GRID, along_x
 from scatterops import VoxelGrid, ravel_index, reference, scatter, voxel_coords
+from scatterops.compat import mmcv
 
 
 @pytest.mark.parametrize(
@@ -44,11 +46,44 @@ def test_cells_come_from_a_true_division(device):
     assert voxel_coords(along_x(xs.tolist(), device), grid)[:, 2].tolist() == want.tolist()
 
 
-def test_float64_points_divide_in_float64_by_the_float32_size(device):
-    border = 3 * float(np.float32(0.1))
-    points = torch.tensor([[border - 1e-12, 0, 0], [border, 0, 0]], dtype=torch.float64)
-    grid = VoxelGrid((0.1, 1, 1), (0, 0, 0, 1, 1, 1))
-    assert voxel_coords(points.to(device), grid)[:, 2].tolist() == [2, 3]
+# float32 has steps of 0.5 at this y, and would make the grid 1,000 cells long.
+MAP = VoxelGrid((0.1, 0.1, 0.1), (500_000, 4_649_776.3, 0, 500_100, 4_649_876.4, 10))
+
+
+@pytest.mark.parametrize("ops", [scatterops, reference])
+def test_map_coordinates_in_float64(ops, device):
+    rows = [[500_001.05, y, 1.05] for y in (4_649_776.25, 4_649_776.35, 4_649_876.35, 4_649_876.45)]
+    points = torch.tensor(rows, dtype=torch.float64, device=device)
+    inside, outside = [[10, 0, 10], [10, 1000, 10]], [-1, -1, -1]
+    assert ops.VoxelGrid(MAP.voxel_size, MAP.point_range).shape == (1000, 1001, 100)
+    assert ops.voxel_coords(points, MAP).tolist() == [outside, *inside, outside]
+    assert ops.voxelize(points, MAP, 1, 9).coords.tolist() == inside
+    with scatterops.portable():
+        assert ops.voxelize(points, MAP, 1, 9).coords.tolist() == inside
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_float32_points_and_the_mmcv_layer_round_the_grid(dtype, device):
+    size, low = np.float32(MAP.voxel_size), np.float32(MAP.point_range[:3])
+    points = (np.random.default_rng(0).uniform(-1, 101, (9000, 3)) * [1, 1, 0.1] + low).astype(
+        dtype
+    )
+    cells = np.floor((points - low) / size)
+    inside = ((cells >= 0) & (cells < [1000, 1000, 100])).all(1, keepdims=True)
+    want, points = (
+        np.where(inside, cells[:, ::-1], -1).tolist(),
+        torch.from_numpy(points).to(device),
+    )
+    assert mmcv.voxelization(points, MAP.voxel_size, MAP.point_range, -1).tolist() == want
+    assert (voxel_coords(points, MAP).tolist() == want) == (dtype is np.float32)
+
+
+def test_a_range_that_only_float64_can_hold(device):
+    grid = VoxelGrid((0.01, 1, 1), (4_649_776.3, 0, 0, 4_649_776.4, 1, 1))
+    points = torch.tensor([[4_649_776.355, 0, 0]], dtype=torch.float64, device=device)
+    assert (grid.shape, voxel_coords(points, grid).tolist()) == ((10, 1, 1), [[0, 0, 5]])
+    with pytest.raises(ValueError, match="points need to be float64"):
+        voxel_coords(points.float(), grid)
 
 
 @pytest.mark.parametrize("shape", [(7,), (3, 4, 5), (2, 2**20, 2**20, 2**20)])

@@ -182,3 +182,33 @@ def test_pillars_refuses_a_file_that_is_no_frame(content, tmp_path, capsys):
     with pytest.raises(SystemExit):
         pillars.main([str(tmp_path / "frame.bin")])
     assert "frame.bin" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("header", "columns", "dtype", "options", "cause"),
+    [
+        (b"", 5, torch.float32, [], "try --sensor nuscenes\n"),
+        (b"", 5, torch.float16, [], "try --sensor nuscenes --half"),
+        (b"", 4, torch.float32, ["--sensor=nuscenes"], "try --sensor kitti\n"),
+        (b"", 4, torch.float32, ["--half"], "try --sensor kitti\n"),
+        (b"", 3, torch.float32, [], "do not read as points of 4 float32"),
+        (b"ply\nend_header \n", 4, torch.float32, [], "is a PLY file"),
+    ],
+)
+def test_pillars_names_the_cause_of_a_misreading(
+    header, columns, dtype, options, cause, tmp_path, capsys
+):
+    """The size of each file would also fit the points that were asked for."""
+    frame = pillars.synthetic_frame(2000, columns).to(dtype)
+    (tmp_path / "frame.bin").write_bytes(header + frame.numpy().tobytes())
+    with pytest.raises(SystemExit):
+        pillars.main([str(tmp_path / "frame.bin"), *options])
+    assert cause in capsys.readouterr().err
+
+
+def test_pillars_notices_a_real_frame_of_another_sensor(data, tmp_path, capsys):
+    frame = pillars.read_frame(data / "lidar" / "nuscenes_10sweep_f16.bin", 5, half=True)
+    (tmp_path / "frame.bin").write_bytes(frame.numpy().tobytes())
+    with pytest.raises(SystemExit):
+        pillars.main([str(tmp_path / "frame.bin")])
+    assert "try --sensor nuscenes\n" in capsys.readouterr().err

@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from cases import assert_same
-from scatterops import Groups, gather, group_rank, scatter, scatter_, scatter_max, scatter_min
+from scatterops import (
+    Edges,
+    Groups,
+    gather,
+    group_rank,
+    scatter,
+    scatter_,
+    scatter_max,
+    scatter_min,
+)
 
 
 class Given:
@@ -43,7 +52,20 @@ REFUSED = [
     (ValueError, "gather: index has 2147483648 entries", lambda a: gather(a.src, a.huge)),
     (RuntimeError, "gather: out is given",
      lambda a: gather(a.src.requires_grad_(), a.ids[:3], out=a.out)),
-    (TypeError, "scatter: src is torch.int16", lambda a: scatter(a.src.short(), a.ids)),
+    (TypeError, "scatter: src is torch.float8",
+        lambda a: scatter(a.src.to(torch.float8_e5m2), a.ids)),
+    (TypeError, "scatter: index is Edges, .* edges.dst",
+        lambda a: scatter(a.src, Edges(a.ids, a.ids, 3))),
+    (TypeError, "gather: index is Edges, .* edges.src",
+        lambda a: gather(a.out, Edges(a.ids, a.ids, 3))),
+    (TypeError, "scatter: index is list, .* torch.tensor", lambda a: scatter(a.src, [0] * 5)),
+    (ValueError, "scatter: index has shape .* pass the vector",
+        lambda a: scatter(a.src, a.ids[:, None].expand(5, 4))),
+    (TypeError, "scatter: fill is '0'", lambda a: scatter(a.src, a.ids, fill="0")),
+    (ValueError, "scatter_max: fill is -inf, but needs to fit in torch.int64",
+        lambda a: scatter_max(a.ids, a.ids, fill=-torch.inf)),
+    (TypeError, "Groups.from_counts: counts is torch.float32",
+        lambda a: Groups.from_counts(a.src[0])),
     (TypeError, "scatter: dim is 0.0", lambda a: scatter(a.src, a.ids, 0.0)),
     (TypeError, "scatter: dim_size is 3.0", lambda a: scatter(a.src, a.ids, 0, 3.0)),
     (TypeError, "scatter: deterministic", lambda a: scatter(a.src, a.ids, deterministic="yes")),
@@ -55,7 +77,7 @@ REFUSED = [
     (ValueError, "scatter: index has 4 entries", lambda a: scatter(a.src, a.ids[:4])),
     (ValueError, "scatter: dim_size is 4, but index has 3",
      lambda a: scatter(a.src, Groups(a.ids), 0, 4)),
-    (TypeError, "scatter_min: src is torch.bool", lambda a: scatter_min(a.src > 0, a.ids)),
+    (TypeError, "scatter_min: src is torch.complex64", lambda a: scatter_min(a.src * 1j, a.ids)),
     (ValueError, "scatter_max: index has 5 entries", lambda a: scatter_max(a.src, a.ids, 1)),
     (TypeError, "scatter_: out is NoneType", lambda a: scatter_(None, a.src, a.ids)),
     (TypeError, "scatter_: out is torch.float32", lambda a: scatter_(a.out, a.src.double(), a.ids)),
@@ -126,3 +148,19 @@ def test_out_of_memory_is_the_usual_error(device):
     with pytest.raises(torch.OutOfMemoryError if device.type == "cuda" else RuntimeError):
         scatter(given.src, given.ids, 0, 2**50)
     assert scatter(given.src, given.ids)[:, 0].tolist() == [2, 1, 2]
+
+
+@pytest.mark.parametrize("freed", ["src", "ids", "out"])
+def test_a_view_of_a_storage_that_was_resized_to_zero(freed, device):
+    """Its address is its offset, and so is not null."""
+    given = Given(device)
+    view = torch.stack([getattr(given, freed)] * 2)[1]
+    setattr(given, freed, view)
+    view.untyped_storage().resize_(0)
+    calls = [lambda: scatter_(given.out, given.src, given.ids)]
+    if freed != "out":
+        calls.append(lambda: gather(given.src, given.ids))
+        calls.append(lambda: scatter_max(given.src, given.ids, 0, 3))
+    for call in calls:
+        with pytest.raises(ValueError, match="storage has been resized to 0"):
+            call()

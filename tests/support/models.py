@@ -42,6 +42,11 @@ def _extremes(ops, src, ids, size):
     return low * first + high * second
 
 
+def _filled(ops, src, ids, size):
+    means = ops.scatter(src, ids, 0, size, "mean", fill=2)
+    return means * ops.scatter_max(src, ids, 0, size, fill=-3)[0]
+
+
 def _planned(ops, src, ids, size):
     groups = ops.Groups(ids, size)
     return ops.gather(ops.scatter(src, groups, reduce="mean"), groups) * groups.rank[:, None]
@@ -51,7 +56,9 @@ def _in_order(ops, src, ids, size):
     groups = ops.Groups(ids, size)
     by_ids = ops.Groups.from_sorted(ids[groups.order], size)
     by_offsets = ops.Groups.from_offsets(groups.offsets, ids.shape[0])
-    return ops.scatter(src, by_ids) * ops.scatter(src, by_offsets, reduce="max")
+    by_counts = ops.Groups.from_counts(groups.counts, ids.shape[0])
+    means = ops.scatter(src, by_counts, reduce="mean")
+    return ops.scatter(src, by_ids) * ops.scatter(src, by_offsets, reduce="max") + means
 
 
 def _ranked(ops, src, ids, size):
@@ -135,6 +142,7 @@ MODELS = {
     "into_a_view": _into_a_view,
     "gather": _gather,
     "extremes": _extremes,
+    "filled": _filled,
     "planned": _planned,
     "in_order": _in_order,
     "ranked": _ranked,

@@ -18,7 +18,7 @@ from scatterops._runtime.ffi import call
 from scatterops._runtime.index import Index, ids_of
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import new_tensor, pointer_to
-from scatterops._runtime.torch_private import in_jit_trace, is_fake
+from scatterops._runtime.torch_private import is_fake
 
 _SAMPLE_TYPES = structs.NUMBER_TYPES | {
     torch.int8: lib.SCATTEROPS_INT8,
@@ -48,7 +48,7 @@ def histogram(
     if not isinstance(bins, (int, str, Tensor)) and isinstance(bins, Sized):
         bins = _as_edges(bins, x.device)
     # Under `torch.jit.trace`, a number that was taken from a shape is a 0-d tensor.
-    if isinstance(bins, Tensor) and not (bins.dim() == 0 and in_jit_trace()):
+    if isinstance(bins, Tensor) and not (bins.dim() == 0 and torch.jit.is_tracing()):  # type: ignore[attr-defined]
         given = _check_samples("bins", bins, x.device)
         if given.dim() != 1 or given.shape[0] < 2:
             raise checks.wrong_shape(name, "bins", given, "a vector of two edges or more")

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from scatterops._runtime.dispatch import has_derivative, is_plain, needs_dispatcher
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.portable import is_portable
 from scatterops._runtime.structs import NUMBER_TYPES, overlaps
-from scatterops._runtime.torch_private import check_at_run_time, in_jit_trace, is_traced
+from scatterops._runtime.torch_private import check_at_run_time, is_traced
 
 MAX_SIZE = 2**63 - 1
 
@@ -54,8 +55,8 @@ def tensor(operation: str, name: str, value: object, device: torch.device | None
             raise wrong_device(operation, name, value.device, device)
     elif not (value.is_cuda or value.is_cpu or value.is_meta or is_portable()):
         raise ValueError(
-            f"{operation}: {name} is on {value.device}, but needs the CPU or CUDA; on other devices, "
-            "call it under scatterops.portable()"
+            f"{operation}: {name} is on {value.device}, but needs the CPU or CUDA; on other "
+            "devices, call it under scatterops.portable()"
         )
     return value
 
@@ -87,7 +88,7 @@ def _size(operation: str, name: str, value: Any) -> int:
         return _integer(operation, name, value)
     if value.numel() != 1 or value.is_floating_point() or value.is_complex():
         raise TypeError(f"{operation}: {name} is a tensor, but needs to be one integer")
-    return value.long().reshape(()) if in_jit_trace() else value.item()  # type: ignore[return-value]
+    return value.long().reshape(()) if is_tracing() else value.item()  # type: ignore[return-value]
 
 
 def _is_concrete(number: int) -> bool:
@@ -106,7 +107,7 @@ def count(operation: str, name: str, value: object, limit: int = MAX_SIZE, least
 
 def read_count(value: Tensor, plus: int = 0) -> int:
     """Reads a size from a tensor, as 0 if it is negative. On CUDA, this waits for the device."""
-    if in_jit_trace():  # where a size is a tensor, which the trace follows
+    if is_tracing():  # where a size is a tensor, which the trace follows
         return (value.long().reshape(()) + plus).clamp(min=0)  # type: ignore[return-value]
     number: Any = value.item() + plus
     bounded: Any = max(number, 0) if _is_concrete(number) else torch.sym_max(number, 0)
@@ -151,7 +152,7 @@ def choice(operation: str, name: str, value: object, choices: Collection[str]) -
 
 def reals(operation: str, name: str, value: Any, size: int) -> tuple[float, ...]:
     need = f"{operation}: {name} is {{!r}}, but needs to be {size} numbers"
-    if in_jit_trace() and isinstance(value, Iterable) and any(map(torch.is_tensor, value)):
+    if is_tracing() and isinstance(value, Iterable) and any(map(torch.is_tensor, value)):
         raise TypeError(f"{operation}: {name} holds tensors, whose values a trace would freeze")
     try:
         given = None if isinstance(value, str) else tuple([float(one) for one in value])

@@ -32,7 +32,10 @@ def main() -> None:
 
     compat.install()
     if importlib.util.find_spec("torch_geometric"):
-        compat.patch_pyg()
+        try:
+            compat.patch_pyg()
+        except Exception as error:  # a broken PyG must not stop a script that does not use it
+            print(f"scatterops: PyG is left alone, as it fails: {error!r}", file=sys.stderr)
     sys.argv = options.command
     if options.m:
         runpy.run_module(script, run_name="__main__", alter_sys=True)

@@ -1,4 +1,4 @@
-"""Reductions of dtypes that the kernels lack: bool, short and unsigned integers, and complex numbers.
+"""Reductions of the dtypes that the kernels lack: bool, short and unsigned integers, and complex.
 
 They are converted to a dtype that the kernels have, and back. Other dtypes pass straight through.
 """

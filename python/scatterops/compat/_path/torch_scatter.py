@@ -1,4 +1,4 @@
-"""The launcher puts this folder on Python's path, so that a script's child processes find the drop-in."""
+"""The launcher puts this folder on the path, so that child processes find the drop-in too."""
 
 import scatterops.compat
 

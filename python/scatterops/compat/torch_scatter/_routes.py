@@ -1,4 +1,4 @@
-"""Sends each call to the kernels or to the portable form. A scripted call always takes the latter."""
+"""Sends each call to the kernels or to the portable form. A scripted call is always portable."""
 
 from types import ModuleType
 
