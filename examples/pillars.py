@@ -56,17 +56,18 @@ class PillarEncoder(nn.Module):
         super().__init__()
         self.sensor = sensor
         self.linear = nn.Linear(sensor.columns + 3, channels, bias=False)
-        self.norm = nn.BatchNorm1d(channels)
+        self.norm = nn.LayerNorm(channels)
 
     def forward(self, points: Tensor) -> tuple[Tensor, Voxels]:
         sensor = self.sensor
-        pillars = scatterops.voxelize(points, sensor.grid, sensor.max_points, sensor.max_voxels)
-        xyz, counts = pillars.features[..., :3], pillars.counts[:, None]
-        offsets = xyz - (xyz.sum(1) / counts)[:, None]
-        rows = torch.cat([pillars.features, offsets], 2)
-        present = torch.arange(sensor.max_points, device=points.device) < counts
-        encoded = self.norm(self.linear(rows[present])).relu()
-        features = scatterops.scatter_max(encoded, present.nonzero()[:, 0], 0, counts.shape[0])[0]
+        pillars = scatterops.voxelize(
+            points, sensor.grid, sensor.max_points, sensor.max_voxels, reduce="mean"
+        )
+        ids = pillars.inverse.masked_fill(pillars.slot < 0, -1)  # -1 for a point that is not kept
+        points = points.masked_fill(ids[:, None] < 0, 0)  # which may be NaN
+        offsets = points[:, :3] - scatterops.gather(pillars.features[:, :3], ids)
+        encoded = self.norm(self.linear(torch.cat([points, offsets], 1))).relu()
+        features = scatterops.scatter(encoded, ids, 0, pillars.coords.shape[0], "max")
         return to_canvas(features, pillars.coords, sensor.grid), pillars
 
 

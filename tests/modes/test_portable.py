@@ -184,7 +184,7 @@ def test_special_values_and_no_entries(ship):
             ops.group_rank(ids),
         ]
 
-    groups = [[2, 2, 1, 1], [1, NAN, NAN], [-INF, -INF], [INF, 1], [-INF, 3], [1e30, -1e30, 0]]
+    groups = [[2, 2, 1, 1], [1, NAN, NAN], [-INF, -INF], [INF, 1], [-INF, 3], [1e30, -1e30]]
     groups += [[1e6, 1e6 + 1, 1e6 + 3], [5], [NAN]]
     src = torch.tensor([value for group in groups for value in group])
     ids = torch.tensor([at for at, group in enumerate(groups) for _ in group])

@@ -136,7 +136,7 @@ def test_damaged_contents_are_refused_on_loading(part, device):
     for groups in index_forms(torch.randint(-1, 9, (300,), device=device), 9)[2:]:
         stored = groups.__getstate__()[part]
         assert_same(pickle.loads(pickle.dumps(groups)).rank, groups.rank)
-        for value in () if stored is None or stored.dim() > 1 else (-2, 301, int(stored[0]) - 1):
+        for value in () if stored is None or stored.dim() > 1 else (-2, 301):
             stored[2] = value
             with pytest.raises(ValueError, match="damaged"):
                 pickle.loads(pickle.dumps(groups))

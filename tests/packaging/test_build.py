@@ -49,7 +49,7 @@ def dry_run(folder, release, gpus="", variable="CUDA_HOME", **environment):
 )
 def test_architectures(release, listed, gpus, wanted, note, tmp_path):
     result = dry_run(tmp_path, release, gpus, TORCH_CUDA_ARCH_LIST=listed)
-    assert set(re.findall(r"code=(\w+)", result.stdout)) == set(wanted.split())
+    assert set(re.findall(r",code=(\w+)", result.stdout)) == set(wanted.split())
     assert note in result.stderr
 
 

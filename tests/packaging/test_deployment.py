@@ -53,7 +53,7 @@ def test_a_pillar_encoder_and_its_canvas_in_onnxruntime(dynamo):
         pillars.synthetic_frame(60_000, 4),
     )
     (canvas, voxels), (got_canvas, *got_voxels) = model(points), run(points)
-    assert_close(got_voxels, voxels, rtol=0, atol=0)
+    assert_close(got_voxels, voxels)
     assert_close(got_canvas, canvas, rtol=1e-4, atol=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""A process that has only a part of a GPU, or only one of several. Each test needs a new process."""
+"""A process that has only a part of a GPU, or only one of several. Each test starts a process."""
 
 import pytest
 import torch

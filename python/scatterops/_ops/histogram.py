@@ -68,7 +68,7 @@ def histogram(
         if density and weight.itemsize == 2:
             weight = weight.float()  # or the sums would be rounded, and might overflow
         reduction = Reduction(0, bins, deterministic=deterministic, label=name)
-        counts = scatter_op(weight.reshape(-1), None, reduction, counts)
+        counts = scatter_op(weight.flatten(), None, reduction, counts)
     if density:
         widths = differences(
             edges if edges.dtype in (torch.float32, torch.int64) else edges.double()

@@ -183,7 +183,8 @@ def _concatenate_frames(name: str, frames: Sequence[Tensor]) -> tuple[Tensor, Te
     checks.length(name, "points", ends[-1])
     if torch_private.is_traced() or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         # A CUDA graph cannot hold a copy from the host.
-        offsets = torch.stack([first.new_zeros((), dtype=torch.int64) + end for end in ends])
+        zero = torch.zeros((), dtype=torch.int64, device=first.device)
+        offsets = torch.stack([zero + end for end in ends])
     else:
         offsets = torch.tensor(ends, device="cpu").to(first.device, non_blocking=True)
     return torch.cat(list(frames)), offsets

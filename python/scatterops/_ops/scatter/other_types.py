@@ -11,7 +11,6 @@ from scatterops._ops.scatter.operators import (
     MIN_MAX,
     Reduction,
     filled,
-    gather_rows,
     scatter_op,
     with_arg_op,
 )
@@ -89,12 +88,11 @@ def _complex_product(src: Tensor, old: Tensor | None, reduction: Reduction, inde
     dim, size = reduction.dim, reduction.size
     groups = Groups._of(index) if isinstance(index, CSR) else Groups(index, size)
     order = groups.order
-    ranks, places = groups.rank[order], torch.arange(order.shape[0], device=order.device)
-    products, reach = gather_rows(src, dim, order), 1
+    ranks = along(groups.rank[order], dim, src.dim())
+    products, reach = src.index_select(dim, order), 1
     while reach < order.shape[0]:
-        has_earlier = ranks >= reach
-        earlier = gather_rows(products, dim, (places - reach).where(has_earlier, -1))
-        products = (products * earlier).where(along(has_earlier, dim, src.dim()), products)
+        earlier = products.roll(reach, dim).where(ranks >= reach, 1)
+        products = (products * earlier).where(ranks >= reach, products)
         reach *= 2
     ones = filled(src, reduction, 1)
     last_of_each = reduction._replace(reduce="assign", with_old=False)
