@@ -73,7 +73,7 @@ def histogram(
         widths = differences(
             edges if edges.dtype in (torch.float32, torch.int64) else edges.double()
         )
-        counts = counts.double() / widths / counts.sum(dtype=torch.float64)
+        counts = counts.double() / widths / counts.sum(0, keepdim=True, dtype=torch.float64)
     return counts, edges
 
 
