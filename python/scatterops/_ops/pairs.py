@@ -260,7 +260,7 @@ class _Plan:
         for original, copy, at in self._copies:
             if at < len(self.dsts):
                 original.detach().copy_(copy)
-        torch.autograd.graph.increment_version(self.dsts)
+        torch_private.increment_versions(self.dsts)
 
 
 _PAIRS = "Tensor(a!)[] dsts, Tensor[] srcs, str label"

@@ -5,7 +5,7 @@ operators. Autograd gives their derivatives. They must survive tracing and expor
 
 - No branch or loop depends on a size or a value. Under `torch.jit.trace` a size is a 0-d tensor,
   and Python's `int`, `len`, `min` and `max` would freeze it.
-- They use only what both ONNX exporters and onnxruntime have. That rules out `diff`,
+- They use only what both ONNX exporters and onnxruntime have. That rules out
   `searchsorted`, `unique`, a stable sort, `include_self=False`, and `where` of booleans.
 - `core` and `statistics` also serve scripted drop-ins, so TorchScript must be able to compile them.
 """

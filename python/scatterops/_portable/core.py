@@ -44,7 +44,8 @@ def with_first(tensor: Tensor, dim: int = 0, value: int = 0) -> Tensor:
 
 
 def differences(vector: Tensor) -> Tensor:
-    return vector[1:] - vector[:-1]
+    """`vector.diff()`, which the tracing ONNX exporter lacks."""
+    return vector[1:] - vector[:-1] if torch.jit.is_tracing() else vector.diff()  # type: ignore[attr-defined]
 
 
 def take_rows(src: Tensor, ids: Tensor, dim: int = 0, missing: int = 0) -> Tensor:

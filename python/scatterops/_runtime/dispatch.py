@@ -37,8 +37,7 @@ GRADIENT_ONLY = None
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    address = tensor.data_ptr()
-    if address > LARGEST_OFFSET or address > tensor.storage_offset() * tensor.itemsize:
+    if tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize:
         return True
     return tensor.numel() == 0 and not tensor.is_meta
 
@@ -46,7 +45,9 @@ def _has_memory(tensor: Tensor) -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether C can read its values: it is no subclass, wrapper, lazy zero or meta tensor."""
     try:
-        return type(tensor) in PLAIN_CLASSES and _has_memory(tensor)
+        return type(tensor) in PLAIN_CLASSES and (
+            tensor.data_ptr() > LARGEST_OFFSET or _has_memory(tensor)
+        )
     except RuntimeError:
         return False
 
@@ -148,7 +149,9 @@ def _define(schema: str, kernel: Callable[..., Any], portable: Any, batch: batch
     def at_backend(*flat: Any) -> Any:
         for value in flat:
             for tensor in value if type(value) is list else (value,):
-                if isinstance(tensor, Tensor) and not _has_memory(tensor):
+                if isinstance(tensor, Tensor) and not (
+                    tensor.data_ptr() > LARGEST_OFFSET or _has_memory(tensor)
+                ):
                     raise ValueError(
                         f"{name}: a tensor of shape {list(tensor.shape)} has no memory, as its "
                         "storage has been resized to 0"

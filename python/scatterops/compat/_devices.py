@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from scatterops._runtime.portable import has_kernels, is_portable, portable
+from scatterops._runtime.torch_private import is_traced
 
 
 def needs_portable_form(value: object) -> bool:
     """False for what is no tensor, which the usual checks then refuse."""
-    return isinstance(value, Tensor) and (not has_kernels(value) or is_portable())
+    return isinstance(value, Tensor) and (not has_kernels(value) or (is_traced() and is_portable()))
 
 
 def on_any_device(value: object) -> Any:
