@@ -57,7 +57,7 @@ struct driver_api {
 };
 
 static const driver_api &driver() {
-    static const driver_api api;
+    static const driver_api api = {};
     return api;
 }
 

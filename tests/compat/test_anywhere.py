@@ -86,7 +86,7 @@ def test_a_build_without_kernels_for_the_device(monkeypatch, device):
     given = [one.to(device) for one in sorted_inputs(9)]
     points = torch.randn(90, 3, device=device)
     want = every_function(*given), voxel_layers(points)
-    monkeypatch.setattr("scatterops._runtime.portable._HAS_CUDA_KERNELS", False)
+    monkeypatch.setattr("scatterops._runtime.portable.HAS_CUDA_KERNELS", False)
     if device.type == "cpu":
         for module in ("_devices", "_pyg"):
             monkeypatch.setattr(f"scatterops.compat.{module}.has_kernels", lambda _: False)

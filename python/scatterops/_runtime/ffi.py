@@ -10,7 +10,7 @@ from torch import Tensor, get_num_threads
 
 from scatterops._capi import ffi, lib
 from scatterops._runtime import faults, torch_private
-from scatterops._runtime.library import raise_for
+from scatterops._runtime.library import HAS_CUDA_KERNELS, raise_for
 from scatterops._runtime.structs import array, array_at, contiguous_layout, packer, split_shape
 from scatterops._runtime.torch_private import current_stream, empty_strided
 
@@ -68,7 +68,8 @@ def _context(label: str, device: int, stream_or_threads: int, stops_at_fault: bo
         parallel_for, threads = _address(torch_function(b"torch_parallel_for")), stream_or_threads
     else:
         stream = stream_or_threads
-        fault = _address(faults.record_for(device)) if records_faults else 0
+        if records_faults and HAS_CUDA_KERNELS:  # without them, C refuses the call by its name
+            fault = _address(faults.record_for(device))
     name = _address(_c_string(label)) if records_faults else 0
     allocate = _address(lib.allocate_workspace)
     return _pack_context(

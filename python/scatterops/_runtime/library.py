@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from scatterops._capi import ffi, lib
 
 _ERRORS = {
@@ -21,6 +23,10 @@ def raise_for(status: int) -> None:
 def build_info() -> str:
     """The back ends of this build: "CPU only", or the CUDA version and architectures."""
     return str(ffi.string(lib.scatterops_build_info()).decode())
+
+
+# A PyTorch for ROCm calls its devices "cuda" too.
+HAS_CUDA_KERNELS = "CUDA" in build_info() and torch.version.hip is None
 
 
 def get_include() -> str:

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from scatterops._runtime.library import build_info
-
-# A PyTorch for ROCm calls its devices "cuda" too.
-_HAS_CUDA_KERNELS = "CUDA" in build_info() and torch.version.hip is None
+from scatterops._runtime.library import HAS_CUDA_KERNELS
 
 
 class _ThisThread(threading.local):
@@ -50,4 +47,4 @@ def is_portable() -> bool:
 
 def has_kernels(tensor: Tensor) -> bool:
     """Whether this build serves the tensor's device."""
-    return _HAS_CUDA_KERNELS if tensor.is_cuda else tensor.is_cpu or tensor.is_meta
+    return HAS_CUDA_KERNELS if tensor.is_cuda else tensor.is_cpu or tensor.is_meta
