@@ -15,12 +15,20 @@ typedef struct planner {
 
     scatterops_plan *plan;
     so_planned *pairs;
-    /* Each operand's range of addresses, until fold_ranges shortens it. Operands whose ranges are
-     * apart share no memory. An empty one starts at -1. */
-    int64_t *starts, *ends;
-    /* During a sweep by address: the targets, and the sources, that have started and not ended. */
-    int32_t *open[2];
+    int64_t *starts, *ends; /* each operand's range of addresses; an empty one starts at -1 */
+    int32_t *bands;         /* by operand. Operands in different bands share no memory. */
+    /* During a sweep by address, each band has a linked list of the targets that have started, and
+     * one of the sources. `open` holds the heads of both, and `next` the links by operand. */
+    int32_t *open, *next;
+    int32_t *clusters; /* a cluster_kind, at the number of the cluster's first pair */
 } planner;
+
+/* A cluster is some targets whose address ranges overlap. It is DENSE if all of them are. */
+typedef enum cluster_kind { DENSE, STRIDED, STRIDED_AND_SHARED } cluster_kind;
+
+typedef struct ranges {
+    int64_t *starts, *ends;
+} ranges;
 
 static scatterops_layout layout_of(const scatterops_pair *pairs, int64_t operand) {
     static const int64_t one = 1;
@@ -126,6 +134,17 @@ static void take_pairs(const planner *state, so_dim *dims) {
 
 /* ---- All pairs, in order of address ---- */
 
+/* Sorts stably, with -1 last. */
+static scatterops_status order_by(so_call *call, int64_t *keys, int64_t length, int64_t bound,
+                                  so_ids *order) {
+    const scatterops_index index = {
+        .length = length, .size = bound, .ids = keys, .dtype = SCATTEROPS_INT64, .stride = 1};
+    so_entries runs;
+    SO_TRY(so_runs_of(call, &index, &runs, NULL));
+    *order = runs.entry;
+    return SCATTEROPS_OK;
+}
+
 /* An operand as equal runs of `run_bytes`, which start at multiples of `period` bytes from its
  * first byte. The period of a dense operand is 0. */
 typedef struct repetition {
@@ -147,11 +166,10 @@ static repetition repetition_of(const planner *state, int64_t operand) {
 }
 
 /* The columns of a matrix all span nearly the same addresses, so their ranges cannot tell them
- * apart, and every two would have to be compared. But each repeats with the period of a row. This
- * folds the ranges at places `first` to `end` onto their first period, where columns lie side by
- * side. It returns false, and does nothing, if all are dense or a run crosses the end of a period.
- */
-static bool fold_cluster(const planner *state, so_ids operands, int64_t first, int64_t end) {
+ * apart. But each repeats with the period of a row. For the operands at places `first` to `end`,
+ * this moves the `folded` starts into their first period, where columns lie side by side. It
+ * returns false, and does nothing, if all are dense or a run crosses the end of a period. */
+static bool fold(const planner *state, so_ids operands, int64_t first, int64_t end, ranges folded) {
     const int64_t origin = state->starts[so_get(operands, first)];
     int64_t period = 0;
     for (int64_t place = first; place < end; ++place)
@@ -166,48 +184,77 @@ static bool fold_cluster(const planner *state, so_ids operands, int64_t first, i
     }
     for (int64_t place = first; place < end; ++place) {
         const int64_t operand = so_get(operands, place);
-        state->starts[operand] = origin + (state->starts[operand] - origin) % period;
-        state->ends[operand] = state->starts[operand] + repetition_of(state, operand).run_bytes;
-        state->pairs[operand / 2].is_folded |= operand % 2 == 0;
+        folded.starts[operand] = origin + (state->starts[operand] - origin) % period;
+        folded.ends[operand] = folded.starts[operand] + repetition_of(state, operand).run_bytes;
     }
     return true;
 }
 
-/* Folds each cluster of operands whose ranges overlap, and returns whether any has changed. */
-static bool fold_ranges(const planner *state, so_ids operands) {
-    bool changed = false;
-    const int64_t count = 2 * state->plan->count;
-    for (int64_t first = 0, end = 0; first < count; first = end) {
-        int64_t reach = state->ends[so_get(operands, first)];
-        for (end = first + 1; end < count && state->starts[so_get(operands, end)] < reach; ++end)
-            reach = so_max(reach, state->ends[so_get(operands, end)]);
-        if (end - first > 1)
-            changed |= fold_cluster(state, operands, first, end);
-    }
-    return changed;
+/* The place after the last operand whose range is linked by overlaps to that at `first`. */
+static int64_t end_of_chain(const planner *state, so_ids operands, int64_t first, ranges of) {
+    int64_t reach = of.ends[so_get(operands, first)];
+    int64_t end = first + 1;
+    for (; end < 2 * state->plan->count && of.starts[so_get(operands, end)] < reach; ++end)
+        reach = so_max(reach, of.ends[so_get(operands, end)]);
+    return end;
 }
 
-/* Refuses a source that overlaps a target. A sweep by address tests each source only against the
- * targets whose range it starts in, and each target against such sources. */
-static scatterops_status check_sources(so_call *call, const planner *state, so_ids operands) {
-    int64_t counts[2] = {0, 0};
+/* Sorts the operands into bands: those whose folded ranges overlap. */
+static scatterops_status find_bands(so_call *call, const planner *state, so_ids operands) {
+    const int64_t count = call->sizing ? 0 : 2 * state->plan->count;
+    const ranges folded = {so_take_ids(call, 2 * state->count, true).data,
+                           so_take_ids(call, 2 * state->count, true).data};
+    for (int64_t operand = 0; !call->sizing && operand < 2 * state->count; ++operand) {
+        folded.starts[operand] = state->starts[operand];
+        folded.ends[operand] = state->ends[operand];
+    }
+    bool changed = false;
+    for (int64_t first = 0, end = 0; first < count; first = end) {
+        end = end_of_chain(state, operands, first, (ranges){state->starts, state->ends});
+        changed |= end - first > 1 && fold(state, operands, first, end, folded);
+    }
+    if (changed || call->sizing)
+        SO_TRY(order_by(call, folded.starts, 2 * state->count, INT64_MAX, &operands));
+    for (int64_t first = 0, end = 0; first < count; first = end) {
+        end = end_of_chain(state, operands, first, folded);
+        for (int64_t place = first; place < end; ++place)
+            state->bands[so_get(operands, place)] = (int32_t)first;
+        state->open[2 * first] = state->open[2 * first + 1] = -1;
+    }
+    return SCATTEROPS_OK;
+}
+
+/* An operand in the list at `link` that shares memory with `operand`, or -1. Those that end before
+ * it starts are dropped from the list. */
+static int64_t find_sharer(const planner *state, int32_t *link, int64_t operand) {
+    while (*link >= 0) {
+        if (state->ends[*link] <= state->starts[operand])
+            *link = state->next[*link];
+        else if (share(state, operand, *link))
+            return *link;
+        else
+            link = &state->next[*link];
+    }
+    return -1;
+}
+
+/* Refuses a source that overlaps a target, and finds the clusters whose strided targets overlap. A
+ * sweep by address tests each operand only against those of its band whose range it starts in. */
+static scatterops_status check_overlaps(so_call *call, const planner *state, so_ids operands) {
     for (int64_t place = 0; place < 2 * state->plan->count; ++place) {
         const int64_t operand = so_get(operands, place);
-        const int64_t kind = operand % 2;
-        int32_t *others = state->open[!kind];
-        int64_t kept = 0;
-        for (int64_t at = 0; at < counts[!kind]; ++at) {
-            const int32_t other = others[at];
-            if (state->ends[other] <= state->starts[operand])
-                continue;
-            others[kept++] = other;
-            SO_REQUIRE(call, !share(state, operand, other), VALUE,
-                       "the target of " PAIR " shares memory with the source of " PAIR
-                       ", but needs its own",
-                       (kind ? other : operand) / 2, (kind ? operand : other) / 2);
-        }
-        counts[!kind] = kept;
-        state->open[kind][counts[kind]++] = (int32_t)operand;
+        const int64_t is_source = operand % 2;
+        int32_t *open = &state->open[2 * (int64_t)state->bands[operand]];
+        const int64_t other = find_sharer(state, &open[!is_source], operand);
+        SO_REQUIRE(call, other < 0, VALUE,
+                   "the target of " PAIR " shares memory with the source of " PAIR
+                   ", but needs its own",
+                   (is_source ? other : operand) / 2, (is_source ? operand : other) / 2);
+        int32_t *kind = &state->clusters[state->pairs[operand / 2].overlap_group];
+        if (!is_source && *kind == STRIDED && find_sharer(state, open, operand) >= 0)
+            *kind = STRIDED_AND_SHARED;
+        state->next[operand] = open[is_source];
+        open[is_source] = (int32_t)operand;
     }
     return SCATTEROPS_OK;
 }
@@ -219,10 +266,9 @@ static void note_sharing(scatterops_plan *plan, int64_t a, int64_t b) {
     }
 }
 
-/* Finds clusters of targets whose address ranges overlap, and stores the number of each cluster's
- * first pair in `overlap_group`. Sets `has_gaps` at that number if a target in the cluster is
- * strided, or folded. */
-static void find_clusters(const planner *state, so_ids operands, int32_t *has_gaps) {
+/* Stores the number of each cluster's first pair in `overlap_group`, and notes whether the cluster
+ * is DENSE. */
+static void find_clusters(const planner *state, so_ids operands) {
     int64_t first_pair = -1;
     int64_t end = 0;
     for (int64_t place = 0; place < 2 * state->plan->count; ++place) {
@@ -232,31 +278,34 @@ static void find_clusters(const planner *state, so_ids operands, int32_t *has_ga
         so_planned *planned = &state->pairs[operand / 2];
         if (state->starts[operand] >= end) {
             first_pair = operand / 2;
-            has_gaps[first_pair] = false;
+            state->clusters[first_pair] = DENSE;
         }
         end = so_max(end, state->ends[operand]);
         planned->overlap_group = first_pair;
-        has_gaps[first_pair] |=
-            planned->is_folded || state->ends[operand] - state->starts[operand] !=
-                                      planned->pair.length * planned->pair.dst_bytes;
+        if (state->ends[operand] - state->starts[operand] !=
+            planned->pair.length * planned->pair.dst_bytes)
+            state->clusters[first_pair] = STRIDED;
     }
 }
 
 /* A cluster of dense targets stays one overlap group. Otherwise each pair becomes its own group, in
  * a later wave than the earlier pairs that it overlaps. `members` are in the caller's order. */
-static void order_cluster(const planner *state, const int32_t *members, int64_t count,
-                          bool has_gaps) {
+static void order_cluster(const planner *state, const int32_t *members, int64_t count) {
     const int64_t first_pair = state->pairs[members[0]].overlap_group;
+    const int32_t kind = state->clusters[first_pair];
     for (int64_t at = 0; at < count; ++at) {
         so_planned *planned = &state->pairs[members[at]];
-        if (!has_gaps) {
+        if (kind == DENSE) {
             if (members[at] != first_pair &&
                 state->starts[2 * (int64_t)members[at]] < state->ends[2 * first_pair])
                 note_sharing(state->plan, first_pair, members[at]);
             continue;
         }
         planned->overlap_group = members[at];
-        for (int64_t before = at - 1; before >= 0; --before) {
+        for (int64_t before = at - 1; kind == STRIDED_AND_SHARED && before >= 0; --before) {
+            if (state->bands[2 * (int64_t)members[before]] !=
+                state->bands[2 * (int64_t)members[at]])
+                continue;
             const int64_t wave = state->pairs[members[before]].wave;
             if (wave >= planned->wave &&
                 share(state, 2 * (int64_t)members[at], 2 * (int64_t)members[before])) {
@@ -265,17 +314,6 @@ static void order_cluster(const planner *state, const int32_t *members, int64_t 
             }
         }
     }
-}
-
-/* Sorts stably, with -1 last. */
-static scatterops_status order_by(so_call *call, int64_t *keys, int64_t length, int64_t bound,
-                                  so_ids *order) {
-    const scatterops_index index = {
-        .length = length, .size = bound, .ids = keys, .dtype = SCATTEROPS_INT64, .stride = 1};
-    so_entries runs;
-    SO_TRY(so_runs_of(call, &index, &runs, NULL));
-    *order = runs.entry;
-    return SCATTEROPS_OK;
 }
 
 /* Sorts the pairs that are not empty by wave, and then by overlap group. */
@@ -289,12 +327,12 @@ static scatterops_status order_pairs(so_call *call, const planner *state, so_ids
     return order_by(call, keys, state->count, state->count * state->count, order);
 }
 
-static void order_clusters(const planner *state, const int32_t *pairs, const int32_t *has_gaps) {
+static void order_clusters(const planner *state, const int32_t *pairs) {
     for (int64_t first = 0, end = 0; first < state->plan->count; first = end) {
         const int64_t first_pair = state->pairs[pairs[first]].overlap_group;
         while (end < state->plan->count && state->pairs[pairs[end]].overlap_group == first_pair)
             ++end;
-        order_cluster(state, pairs + first, end - first, has_gaps[first_pair]);
+        order_cluster(state, pairs + first, end - first);
     }
 }
 
@@ -304,9 +342,10 @@ static scatterops_status plan_steps(so_call *call, const void *job) {
     state.pairs = so_take_workspace(call, state.count * (int64_t)sizeof *state.pairs);
     state.starts = so_take_ids(call, 2 * state.count, true).data;
     state.ends = so_take_ids(call, 2 * state.count, true).data;
-    for (int kind = 0; kind < 2; ++kind)
-        state.open[kind] = so_take_ids(call, state.count, false).data;
-    int32_t *has_gaps = so_take_ids(call, state.count, false).data;
+    state.bands = so_take_ids(call, 2 * state.count, false).data;
+    state.open = so_take_ids(call, 4 * state.count, false).data;
+    state.next = so_take_ids(call, 2 * state.count, false).data;
+    state.clusters = so_take_ids(call, state.count, false).data;
     so_dim *dims = so_take_workspace(call, state.dims * (int64_t)sizeof *dims);
     so_ids order;
     if (!call->sizing) {
@@ -314,15 +353,14 @@ static scatterops_status plan_steps(so_call *call, const void *job) {
         take_pairs(&state, dims);
     }
     SO_TRY(order_by(call, state.starts, 2 * state.count, INT64_MAX, &order));
-    if (call->sizing || fold_ranges(&state, order))
-        SO_TRY(order_by(call, state.starts, 2 * state.count, INT64_MAX, &order));
+    SO_TRY(find_bands(call, &state, order));
     if (!call->sizing) {
-        SO_TRY(check_sources(call, &state, order));
-        find_clusters(&state, order, has_gaps);
+        find_clusters(&state, order);
+        SO_TRY(check_overlaps(call, &state, order));
     }
     SO_TRY(order_pairs(call, &state, &order));
     if (!call->sizing)
-        order_clusters(&state, order.data, has_gaps);
+        order_clusters(&state, order.data);
     SO_TRY(order_pairs(call, &state, &order));
     if (!call->sizing) {
         state.plan->order = order;

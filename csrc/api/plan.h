@@ -10,7 +10,6 @@ typedef struct so_planned {
     /* Pairs run in waves. A strided target that overlaps an earlier one goes in a later wave. */
     int64_t wave;
     int64_t overlap_group; /* the number of one pair of the group, the same for all of them */
-    bool is_folded;        /* while planning: the range of its target has been shortened */
 } so_planned;
 
 struct scatterops_plan {

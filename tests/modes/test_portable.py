@@ -1,5 +1,6 @@
 """The portable form: its results, when it is used, and programs that are shipped with it."""
 
+import io
 import itertools
 import threading
 from functools import partial
@@ -190,6 +191,28 @@ def test_special_values_and_no_entries(ship):
     ids = torch.tensor([at for at, group in enumerate(groups) for _ in group])
     ids[-1] = -1
     assert_ships(ship, model, (torch.randn(5), torch.arange(5)), (src, ids), (src[:0], ids[:0]))
+
+
+@each_way
+@pytest.mark.parametrize("dtype", [torch.half, torch.int32, torch.bool])
+def test_other_dtypes(ship, dtype):
+    def model(ops, src, ids):
+        return [
+            *(ops.scatter(src, ids, 0, 4, reduce) for reduce in REDUCTIONS),
+            ops.scatter_min(src, ids, 0, 4),
+            ops.to_padded(ops.gather(src, ids), ids, 4, 2),
+            ops.scatter_nd(src, ids[:, None], src, "add"),
+        ]
+
+    given = [(torch.randint(-2, 3, (n, 2)).to(dtype), torch.randint(-1, 3, (n,))) for n in (5, 7)]
+    assert_ships(ship, model, *given)
+
+
+@needs_torchscript
+def test_an_opset_that_cannot_sum_is_refused():
+    module = shipping.Module(lambda src, ids: scatter(src, ids, 0, 5))
+    with pytest.raises(RuntimeError, match="needs an opset_version of 16"):
+        torch.onnx.export(module, inputs("cpu")[:2], io.BytesIO(), dynamo=False, opset_version=13)
 
 
 @each_way

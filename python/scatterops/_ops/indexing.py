@@ -97,12 +97,12 @@ def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     )
     batch_dims = checks.count(name, "batch_dims", batch_dims, max(dims - 1, 0))
     tuples = _nd_tuples(name, data, indices, batch_dims)
-    if is_traced() and in_onnx_export():
-        return onnx.gather_nd(data, indices, batch_dims)
     rows = _gather_op(data, tuples, batch_dims, name)
-    if tuples.dim() == indices.dim():
-        return rows
-    return rows.view((*indices.shape[:-1], *rows.shape[batch_dims + 1 :]))
+    if tuples.dim() != indices.dim():
+        rows = rows.view((*indices.shape[:-1], *rows.shape[batch_dims + 1 :]))
+    if is_traced() and in_onnx_export():
+        return onnx.as_node(rows, "GatherND", (data, indices.long()), batch_dims=batch_dims)
+    return rows
 
 
 @public
@@ -122,9 +122,10 @@ def scatter_nd(
     tuples = _nd_tuples(name, data, indices, 0)
     options = _check_update(name, data, updates, 0, reduction, deterministic)
     rows = _nd_updates(name, data, indices, updates)
+    result = _scatter(rows, data, tuples, options)
     if is_traced() and in_onnx_export():
-        return onnx.scatter("ScatterND", data, indices, updates, reduction)
-    return _scatter(rows, data, tuples, options)
+        return portable.scatter_node(result, "ScatterND", data, indices, updates, reduction)
+    return result
 
 
 @public
@@ -144,7 +145,7 @@ def scatter_nd_(
     checks.no_overlap(name, "data", data, updates=updates, indices=indices)
     checks.writable(name, "data", data)
     if is_traced() and in_onnx_export():
-        onnx.write_to(data, onnx.scatter("ScatterND", data, indices, updates, reduction), name)
+        onnx.write_to(data, scatter_nd(data, indices, updates, reduction), name)
     elif _has_kernel(updates, options) and not torch_private.in_transform():
         _update_op(rows, data, tuples, options)
     else:
@@ -178,9 +179,10 @@ def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """As `torch.gather`: along axis 0, `out[i, j] = data[indices[i, j], j]`."""
     name = "gather_elements"
     tuples, axis = _element_tuples(name, data, indices, axis)
+    result = _gather_op(data, tuples, axis, name)
     if is_traced() and in_onnx_export():
-        return onnx.gather_elements(data, indices, axis)
-    return _gather_op(data, tuples, axis, name)
+        return onnx.as_node(result, "GatherElements", (data, indices.long()), axis=axis)
+    return result
 
 
 @public
@@ -203,9 +205,12 @@ def scatter_elements(
     if checks.differ(updates.shape, indices.shape):
         need = f"that of indices, {list(indices.shape)}"
         raise checks.wrong_shape(name, "updates", updates, need)
+    result = _scatter(updates, data, tuples, options)
     if is_traced() and in_onnx_export():
-        return onnx.scatter("ScatterElements", data, indices, updates, reduction, axis=axis)
-    return _scatter(updates, data, tuples, options)
+        return portable.scatter_node(
+            result, "ScatterElements", data, indices, updates, reduction, axis=axis
+        )
+    return result
 
 
 def _has_kernel(updates: Tensor, update: _Update) -> bool:

@@ -8,10 +8,18 @@ front, which is dropped, as removing them would make a size that depends on the 
 import torch
 from torch import Tensor
 
+from scatterops._portable import onnx
+
+# mypy: disable-error-code="attr-defined"
+
 
 def widened(tensor: Tensor) -> Tensor:
     """In float32 if it has a half type."""
-    is_half = tensor.is_floating_point() and tensor.element_size() < 4
+    is_half = (
+        tensor.is_floating_point()
+        and tensor.dtype != torch.float32
+        and tensor.dtype != torch.float64
+    )
     return tensor.float() if is_half else tensor
 
 
@@ -45,7 +53,7 @@ def with_first(tensor: Tensor, dim: int = 0, value: int = 0) -> Tensor:
 
 def differences(vector: Tensor) -> Tensor:
     """`vector.diff()`, which the tracing ONNX exporter lacks."""
-    return vector[1:] - vector[:-1] if torch.jit.is_tracing() else vector.diff()  # type: ignore[attr-defined]
+    return vector[1:] - vector[:-1] if torch.jit.is_tracing() else vector.diff()
 
 
 def take_rows(src: Tensor, ids: Tensor, dim: int = 0, missing: int = 0) -> Tensor:
@@ -62,8 +70,17 @@ def _scatter(start: Tensor, src: Tensor, index: Tensor, dim: int, size: int, red
     """`start` has `size` rows after that of the spare group."""
     shifted = (index + 1).expand_as(src)
     if reduce == "sum":
-        return start.scatter_add(dim, shifted, src).narrow(dim, 1, size)
-    return start.scatter_reduce(dim, shifted, src, reduce).narrow(dim, 1, size)
+        result = start.scatter_add(dim, shifted, src)
+    else:
+        result = start.scatter_reduce(dim, shifted, src, reduce)
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        # This exporter gives its own nodes the wrong rank, on which onnxruntime can fail.
+        if onnx.in_export_by_tracing():
+            reduction = {"sum": "add", "prod": "mul", "amin": "min", "amax": "max"}[reduce]
+            result = onnx.as_node(
+                result, "ScatterElements", (start, shifted, src), axis=dim, reduction=reduction
+            )
+    return result.narrow(dim, 1, size)
 
 
 def sums(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
@@ -122,7 +139,5 @@ def reduce(src: Tensor, index: Tensor, dim: int, size: int, how: str) -> Tensor:
 
 def ids_from_offsets(offsets: Tensor, length: int, dim: int = 0) -> Tensor:
     """The group of each of `length` entries along `dim`, or -1 outside the offsets."""
-    offsets = offsets.long()
-    marks = offsets.new_zeros(resized(offsets, dim, length + 1))
-    passed = marks.scatter_add(dim, offsets, torch.ones_like(offsets)).cumsum(dim)
+    passed = counts(offsets.long(), dim, length + 1).cumsum(dim)
     return (passed.masked_fill(passed == offsets.size(dim), 0) - 1).narrow(dim, 0, length)

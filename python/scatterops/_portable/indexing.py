@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scatterops._portable import core
 from scatterops._portable.gather import rows_of
-from scatterops._portable.onnx import write_to
+from scatterops._portable.onnx import as_node, write_to
 from scatterops._portable.scatter import scatter
 
 
@@ -48,3 +48,20 @@ def scatter_into_copy(
 
 def update(updates: Tensor, data: Tensor, tuples: Tensor, options: Any) -> None:
     write_to(data, scatter_into_copy(updates, data, data.shape, tuples, options), options.label)
+
+
+def scatter_node(
+    result: Tensor,
+    op_type: str,
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    reduction: str,
+    **axis: int,
+) -> Tensor:
+    """`result` as a ScatterND or a ScatterElements node. A half type is reduced in float32."""
+    start = data if reduction == "none" else core.widened(data)
+    inputs = start, indices.long(), updates.to(start.dtype)
+    return as_node(result.to(start.dtype), op_type, inputs, reduction=reduction, **axis).to(
+        data.dtype
+    )

@@ -1,4 +1,4 @@
-"""What an ONNX export needs beyond ATen operators: the nodes of the four ONNX operations."""
+"""What an ONNX export needs beyond ATen operators."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scatterops._portable.core import widened
 from scatterops._runtime.portable import in_onnx_export
-from scatterops._runtime.torch_private import in_jit_trace, is_view
+from scatterops._runtime.torch_private import is_view
+
+_FIRST_OPSET = 16  # before it, ONNX's scatters cannot reduce, and PyTorch exports wrong sums
+
+
+def in_export_by_tracing() -> bool:
+    """Whether `torch.onnx.export` is running with `dynamo=False`."""
+    return torch.jit.is_tracing() and in_onnx_export()  # type: ignore[attr-defined]
 
 
 def write_to(target: Tensor, values: Tensor, label: str) -> None:
     """`target.copy_(values)`, except where an exporter would lose the write."""
-    if not (torch.jit.is_tracing() and in_onnx_export()) or target.dim() == 0:  # type: ignore[attr-defined]
+    if not in_export_by_tracing() or target.dim() == 0:
         target.copy_(values)
     elif not is_view(target):
         target[:] = values  # this exporter refuses a plain copy into a new tensor
@@ -24,45 +30,31 @@ def write_to(target: Tensor, values: Tensor, label: str) -> None:
         )
 
 
-def gather_nd(data: Tensor, indices: Tensor, batch_dims: int) -> Tensor:
-    shape = *indices.shape[:-1], *data.shape[batch_dims + int(indices.shape[-1]) :]
-    return _node("GatherND", (data, indices.long()), shape, batch_dims=batch_dims)
-
-
-def gather_elements(data: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return _node("GatherElements", (data, indices.long()), indices.shape, axis=axis)
-
-
-def scatter(
-    op_type: str, data: Tensor, indices: Tensor, updates: Tensor, reduction: str, **axis: int
+def as_node(
+    result: Tensor, op_type: str, inputs: Sequence[Tensor], **attributes: int | str
 ) -> Tensor:
-    """A ScatterND or a ScatterElements. A half type is reduced in float32."""
-    start = data if reduction == "none" else widened(data)
-    inputs = start, indices.long(), updates.to(start.dtype)
-    return _node(op_type, inputs, data.shape, reduction=reduction, **axis).to(data.dtype)
-
-
-def _node(
-    op_type: str, inputs: Sequence[Tensor], shape: Sequence[int], **attributes: int | str
-) -> Tensor:
-    """One ONNX node, whose result has this `shape` and the dtype of the first input.
-
-    The exporters replace it by that node, so the tensor that it gives meanwhile holds only zeros.
-    """
-    if in_jit_trace():
-        return _TracedNode.apply(op_type, attributes, tuple(map(int, shape)), *inputs)  # type: ignore[no-any-return]
-    return torch.onnx.ops.symbolic(op_type, inputs, attributes, dtype=inputs[0].dtype, shape=shape)  # type: ignore[arg-type]
+    """`result`, which the exported model is to compute from `inputs` by one ONNX node."""
+    if in_export_by_tracing():
+        return _TracedNode.apply(result, op_type, attributes, *inputs)  # type: ignore[no-any-return]
+    return torch.onnx.ops.symbolic(
+        op_type, inputs, attributes, dtype=result.dtype, shape=result.shape
+    )  # type: ignore[arg-type]
 
 
 class _TracedNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op_type: str, attributes: Any, shape: Any, *inputs: Tensor) -> Tensor:
-        return inputs[0].new_zeros(shape)
+    def forward(ctx: Any, result: Tensor, *_: Any) -> Tensor:
+        return result.clone()
 
     @staticmethod
-    def symbolic(graph: Any, op_type: str, attributes: Any, shape: Any, *inputs: Any) -> Any:
+    def symbolic(graph: Any, result: Any, op_type: str, attributes: Any, *inputs: Any) -> Any:
+        if graph.opset < _FIRST_OPSET:
+            raise RuntimeError(
+                f"scatterops: {op_type} needs an opset_version of {_FIRST_OPSET} or more, "
+                f"but it is {graph.opset}"
+            )
         typed = {
             f"{name}_{'s' if isinstance(value, str) else 'i'}": value
             for name, value in attributes.items()
         }
-        return graph.op(op_type, *inputs, **typed)
+        return graph.op(op_type, *inputs, **typed).setType(result.type())
