@@ -107,3 +107,22 @@ def test_another_kind_of_device():
             own = scatterops.scatter(src, ids, 0, 3)
         for result in (own, ts.scatter_mean(src, ids, 0, dim_size=3)):
             assert (result.device.type, result.shape) == ("mps", (3, 2))
+
+
+@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=shipping.needs_torchscript)])
+def test_the_portable_form_checks_its_arguments(scripted):
+    src, ids = torch.ones(3, 2), torch.tensor([0, 2, 0])
+    total, by_offsets, gather = (
+        torch.jit.script(one) if scripted else scatterops.portable()(one)
+        for one in (ts.scatter_sum, ts.segment_sum_csr, ts.gather_csr)
+    )
+    for message, call in [
+        ("within the dimensions", lambda: total(src, ids[:2], -3)),
+        ("shape of src", lambda: total(src[:, :1], ids, 0, src.clone())),
+        ("dtype of src", lambda: total(src, ids, 0, src.long())),
+        ("integer type", lambda: total(src, ids > 0, 0)),
+        ("one more offset", lambda: gather(src, torch.tensor([0, 1, 3]))),
+    ]:
+        with pytest.raises((TypeError, ValueError, torch.jit.Error), match=message):
+            call()
+    assert by_offsets(src, ids[:0]).shape == (0, 2)

@@ -8,7 +8,7 @@ import shipping
 from cases import run_python
 
 SCRIPT = """
-import multiprocessing, subprocess, sys
+import atexit, multiprocessing, pickle, subprocess, sys
 import beside, torch_scatter
 
 def report():
@@ -21,6 +21,7 @@ if __name__ == "__main__":
     worker.start()
     worker.join()
     subprocess.run([sys.executable, "-c", "from torch_scatter.utils import broadcast"], check=True)
+    atexit.register(lambda: pickle.loads(pickle.dumps(report))())
 """
 
 
@@ -32,7 +33,7 @@ def test_a_script_and_its_children_get_the_drop_in(tmp_path):
     (tmp_path / "beside.py").write_text("NAME = 'beside'")
     (tmp_path / "train.py").write_text(SCRIPT)
     printed = launch(tmp_path / "train.py", "--help", "-m", "--", "a b")
-    assert printed == ["beside --help -m -- a b", *["scatterops.compat.torch_scatter"] * 2]
+    assert printed == ["beside --help -m -- a b", *["scatterops.compat.torch_scatter"] * 3]
 
 
 @pytest.mark.skipif(not shipping.HAS_TORCHSCRIPT, reason="PyG needs TorchScript")

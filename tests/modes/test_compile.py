@@ -279,6 +279,8 @@ def test_floats_that_change_between_calls(device):
 
 @each_model
 def test_compiled_autograd(model, device):
+    if model is MODELS["into_a_view"] and torch.__version__ < "2.11":
+        pytest.skip("PyTorch 2.6 gets the gradient of any write to a view wrong")
     src, *rest = inputs(device)
     loss = model(scatterops, src.requires_grad_(), *rest).sin().sum()
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):

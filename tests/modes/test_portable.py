@@ -79,6 +79,7 @@ def test_a_block_holds_for_its_own_thread_and_ends_on_an_error():
         assert not uses_kernels()
         raise KeyError
     assert elsewhere == [uses_kernels()] == [True]
+    assert not uses_kernels(portable()(scatter))
 
 
 def test_no_call_reaches_c(monkeypatch, device):
@@ -171,7 +172,8 @@ def test_sizes_from_the_data(ship, model):
     if ship is shipping.exported and torch.__version__ < "2.9":
         pytest.skip("its export asks whether the size is 0")
     examples, other = (sized_inputs("cpu", *shape)[:2] for shape in ((11, 5), (90, 9)))
-    assert_ships(ship, model, examples, other)
+    outside = other[0] + 99, other[1].clamp(max=-1)  # no groups and no voxels
+    assert_ships(ship, model, examples, other, *[outside] * (ship is not shipping.exported))
 
 
 @each_way
@@ -206,6 +208,21 @@ def test_other_dtypes(ship, dtype):
 
     given = [(torch.randint(-2, 3, (n, 2)).to(dtype), torch.randint(-1, 3, (n,))) for n in (5, 7)]
     assert_ships(ship, model, *given)
+
+
+@each_way
+def test_integer_means_keep_their_digits(ship):
+    src, ids = torch.tensor([[2**60 + 1, 2**60 + 4, -(2**40), -3], [0, 0, 1, 1]])
+    run = ship(lambda src, ids: scatter(src, ids, 0, 2, "mean"), (src // 9, ids))
+    assert run(src, ids)[0].tolist() == [2**60 + 2, -(2**39) - 2]
+
+
+@each_way
+def test_float64_grids_keep_their_digits(ship):
+    grid = scatterops.VoxelGrid((0.1, 1, 1), (4_649_776.3, 0, 0, 4_649_786.3, 1, 1))
+    points = torch.tensor([[4_649_776.35, 0, 0], [4_649_786.25, 0, 0]], dtype=torch.float64)
+    (coords,) = ship(lambda points: scatterops.voxel_coords(points, grid), (points * 2,))(points)
+    assert coords[:, 2].tolist() == [0, 99]
 
 
 @needs_torchscript

@@ -340,9 +340,19 @@ def test_pairs_refuse_a_tensor_that_was_resized_or_freed(device):
         with pytest.raises(ValueError, match="pair 0: the source has shape"):
             pairs.copy_()
     src.resize_(4)
-    buffer.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="storage has been resized to 0"):
-        pairs.copy_()
+    for size in (0, 32):
+        buffer.untyped_storage().resize_(size)
+        with pytest.raises(ValueError, match=f"storage has been resized to {size} bytes"):
+            pairs.copy_()
     buffer.untyped_storage().resize_(36)  # as FSDP gathers a parameter again
     pairs.copy_()
     assert buffer[5:].tolist() == [1] * 4
+
+
+def test_a_move_does_not_rebind_a_tensor_whose_data_was_replaced(device):
+    dst, src = torch.zeros(4, device=device), torch.ones(4, device=device)
+    pairs, first = TensorPairs([dst], [src]), dst.data
+    dst.data = torch.zeros_like(dst)
+    src.resize_(1000).resize_(4)
+    pairs.copy_()
+    assert (first.tolist(), dst.tolist()) == ([1] * 4, [0] * 4)

@@ -66,3 +66,10 @@ def test_complex_gradients(reduce, device):
 def test_the_drop_in_multiplies_complex_numbers(device):
     src, ids = torch.tensor([1j, 1j, 2], device=device), torch.tensor([0, 0, 2], device=device)
     assert scatterops.compat.torch_scatter.scatter_mul(src, ids).tolist() == [-1, 1, 2]
+
+
+def test_means_of_unsigned_integers(device):
+    src, ids = torch.tensor([[2**32 - 1, 2**32 - 4], [0, 0]], device=device)
+    assert scatter(src.to(torch.uint32), ids, reduce="mean").tolist() == [2**32 - 3]
+    with pytest.raises(TypeError, match="uint64, but mean needs"):
+        scatter(src.to(torch.uint64), ids, reduce="mean")

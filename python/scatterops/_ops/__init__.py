@@ -26,6 +26,19 @@ def without_tracer_warnings(function: Callable[..., Any], *args: Any, **kwargs: 
         return function(*args, **kwargs)
 
 
+def unscriptable(operation: Operation) -> Operation:
+    """Makes `torch.jit.script` refuse the operation by name, and not deep inside it."""
+
+    def refuse() -> None:
+        raise RuntimeError(
+            f"{operation.__qualname__}: TorchScript cannot compile it; use torch.jit.trace, or "
+            "scatterops.compat.torch_scatter"
+        )
+
+    operation.__prepare_scriptable__ = refuse  # type: ignore[attr-defined]
+    return operation
+
+
 def public(operation: Operation) -> Operation:
     """Marks a public operation, which `scatterops.reference` has under the same name.
 
@@ -42,16 +55,8 @@ def public(operation: Operation) -> Operation:
             return without_tracer_warnings(function, *args, **kwargs)
         return without_default_device(function, args, kwargs)
 
-    def refuse_scripting() -> None:
-        raise RuntimeError(
-            f"{operation.__qualname__}: TorchScript cannot compile it; use torch.jit.trace, or "
-            "scatterops.compat.torch_scatter"
-        )
-
-    wrapper.__prepare_scriptable__ = refuse_scripting  # type: ignore[attr-defined]
-
     # `torch.compile` limits its recompilations for each code object, so operations share none.
-    marked = cast(Operation, wrapper)
+    marked = unscriptable(cast(Operation, wrapper))
     marked.__code__ = marked.__code__.replace(co_name=operation.__name__)
     marked.__module__ = "scatterops"  # the name that pickles store
     return marked

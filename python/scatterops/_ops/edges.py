@@ -31,7 +31,7 @@ from scatterops._ops.scatter.operators import (
     pack_options,
     reduce_rows,
 )
-from scatterops._portable import edges as portable
+from scatterops._portable import edges as portable_form
 from scatterops._portable.core import along, widened
 from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.autograd import NO_GRADS, dense, primal, save
@@ -238,7 +238,7 @@ def _edges_struct(edges: Adjacency) -> bytes:
 @operator(
     "group_edges(Tensor src, Tensor dst, SymInt sources, SymInt targets) -> "
     f"({', '.join(['Tensor'] * len(_BUFFER_NAMES))})",
-    portable.group_edges,
+    portable_form.group_edges,
 )
 def _group_edges_op(src: Tensor, dst: Tensor, sources: int, targets: int) -> tuple[Tensor, ...]:
     edges = src.shape[0]
@@ -252,7 +252,7 @@ def _group_edges_op(src: Tensor, dst: Tensor, sources: int, targets: int) -> tup
     return buffers
 
 
-@operator(f"gather_scatter({_SPMM}) -> Tensor", portable.gather_scatter)
+@operator(f"gather_scatter({_SPMM}) -> Tensor", portable_form.gather_scatter)
 def _spmm_op(
     x: Tensor, weight: Tensor | None, reduce: str, label: str, graph: Graph, *, arg: Any = None
 ) -> Tensor:

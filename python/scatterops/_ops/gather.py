@@ -11,7 +11,7 @@ from scatterops._ops.groups import Groups, csr_of
 from scatterops._ops.scatter import other_types
 from scatterops._ops.scatter.functions import planned_options
 from scatterops._ops.scatter.operators import Reduction, scatter_op
-from scatterops._portable import gather as portable
+from scatterops._portable import gather as portable_form
 from scatterops._portable.groups import ids_of as plain_ids
 from scatterops._portable.onnx import write_to
 from scatterops._runtime import batching, checks, plans, structs
@@ -20,6 +20,8 @@ from scatterops._runtime.dispatch import needs_dispatcher, operator
 from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of
 from scatterops._runtime.torch_private import Function, is_fake
+
+_INTEGERS = {one.itemsize: one for one in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
 # The gradient of a gather is a sum.
 _BY_IDS, _BY_GROUPS = (
@@ -91,7 +93,7 @@ def _result_shape(src: Tensor, dim: int, index: Tensor | Groups) -> tuple[int, .
 
 @operator(
     f"gather(Tensor src, int dim, Scalar alpha, Tensor? factor, str label, {INDEX}) -> Tensor",
-    portable.gather,
+    portable_form.gather,
     batching.gathering(1),
 )
 def gather_op(
@@ -126,11 +128,18 @@ def named_rows(src: Tensor, first: int, end: int, ids: Tensor) -> tuple[Tensor, 
     """A copy of only the rows that checked `ids` name, and their ids in it. The rows fill the
     dimensions from `first` to `end`. This spares a copy of all of a source that C cannot address,
     which is huge if it was expanded."""
-    coords, rest = [], ids.clamp(min=0)
+    coords: list[Tensor] = []
+    rest = ids.clamp(min=0)
     for size in reversed(src.shape[first:end]):
         coords.insert(0, rest % size)
         rest = rest // size
-    rows = src.detach()[(*[slice(None)] * first, *coords)]
+    # PyTorch cannot index every dtype, but it can index integers of the same size.
+    bits = (
+        src.detach()
+        if src.is_complex() or src.is_neg()
+        else src.detach().view(_INTEGERS[src.itemsize])
+    )
+    rows = bits[(*[slice(None)] * first, *coords)].view(src.dtype)
     return rows, torch.arange(len(ids), device=ids.device).where(ids >= 0, -1)
 
 

@@ -18,7 +18,7 @@ from scatterops._ops.buffers import (
     new_buffers,
     trainable,
 )
-from scatterops._portable import groups as portable
+from scatterops._portable import groups as portable_form
 from scatterops._portable.core import differences
 from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.dispatch import operator
@@ -134,7 +134,7 @@ class Groups:
     @property
     def index(self) -> Tensor:
         """The group of each entry, or -1."""
-        return portable.ids_of(self._csr)
+        return portable_form.ids_of(self._csr)
 
     @property
     def offsets(self) -> Tensor:
@@ -263,14 +263,14 @@ def _is_consistent(*buffers: Any) -> bool:
 # ---- Grouping and ranks. The first four give the fields of a `CSR` that are not None. ----
 
 
-@operator("group(Tensor ids, SymInt size) -> (Tensor, Tensor, Tensor, Tensor)", portable.group)
+@operator("group(Tensor ids, SymInt size) -> (Tensor, Tensor, Tensor, Tensor)", portable_form.group)
 def _group_op(ids: Tensor, size: int) -> Buffers:
     length = ids.shape[0]
     buffers = new_buffers(ids, length, size + 1, length, length)
     return _fill_csr(buffers, lib.scatterops_group, "Groups", ids, size)
 
 
-@operator("group_sorted(Tensor ids, SymInt size) -> (Tensor, Tensor)", portable.group_sorted)
+@operator("group_sorted(Tensor ids, SymInt size) -> (Tensor, Tensor)", portable_form.group_sorted)
 def _group_sorted_op(ids: Tensor, size: int) -> Buffers:
     buffers = new_buffers(ids, ids.shape[0], size + 1)
     return _fill_csr(buffers, lib.scatterops_group_sorted, "Groups.from_sorted", ids, size)
@@ -287,15 +287,18 @@ def _fill_csr(buffers: Buffers, function: Any, label: str, ids: Tensor, size: in
 
 
 @operator(
-    "group_offsets(Tensor offsets, SymInt length) -> (Tensor, Tensor)", portable.group_offsets
+    "group_offsets(Tensor offsets, SymInt length) -> (Tensor, Tensor)", portable_form.group_offsets
 )
 def _group_offsets_op(offsets: Tensor, length: int) -> Buffers:
     return _copy_offsets("Groups.from_offsets", offsets, length)
 
 
-@operator("group_counts(Tensor counts, SymInt length) -> (Tensor, Tensor)", portable.group_counts)
+@operator(
+    "group_counts(Tensor counts, SymInt length) -> (Tensor, Tensor)", portable_form.group_counts
+)
 def _group_counts_op(counts: Tensor, length: int) -> Buffers:
-    return _copy_offsets("Groups.from_counts", portable.running_total(counts), length)
+    label = "Groups.from_counts, whose offsets are the running total of counts"
+    return _copy_offsets(label, portable_form.running_total(counts), length)
 
 
 def _copy_offsets(label: str, offsets: Tensor, length: int) -> Buffers:
@@ -308,7 +311,7 @@ def _copy_offsets(label: str, offsets: Tensor, length: int) -> Buffers:
     return buffers
 
 
-@operator(f"group_rank(SymInt? size, str label, {INDEX}) -> Tensor", portable.group_rank)
+@operator(f"group_rank(SymInt? size, str label, {INDEX}) -> Tensor", portable_form.group_rank)
 def _rank_op(size: int | None, label: str, index: Index) -> Tensor:
     out = new_tensor(ids_of(index), (ids_of(index).shape[0],), torch.int64)
     if not is_fake(out):
@@ -363,7 +366,7 @@ def _keys_like(keys: Tensor, rows: Tensor, count: Tensor) -> Tensor:
 @operator(
     "number_keys(Tensor keys, Tensor? mask, SymInt size, bool sorted, bool skips_negative, "
     "str label) -> (Tensor, Tensor, Tensor)",
-    portable.number_keys,
+    portable_form.number_keys,
 )
 def _number_keys_op(
     keys: Tensor, mask: Tensor | None, size: int, by_value: bool, skips_negative: bool, label: str

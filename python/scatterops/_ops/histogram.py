@@ -10,7 +10,7 @@ from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, csr_of
 from scatterops._ops.scatter.operators import Reduction, scatter_op
-from scatterops._portable import histogram as portable
+from scatterops._portable import histogram as portable_form
 from scatterops._portable.core import differences
 from scatterops._runtime import checks, structs
 from scatterops._runtime.dispatch import operator
@@ -159,20 +159,20 @@ def _samples_struct(x: Tensor, in_order: bool) -> tuple[Tensor, bytes]:
 @operator(
     "bin_samples(Tensor x, Tensor? edges, SymInt bins, bool each, float[]? range, bool closed) "
     "-> (Tensor, Tensor)",
-    portable.bin_samples,
+    portable_form.bin_samples,
 )
 def _bin_samples_op(
     x: Tensor, edges: Tensor | None, bins: int, each: bool, span: Any, closed: bool
 ) -> tuple[Tensor, Tensor]:
     """Gives the counts, or with `each` every sample's bin; and even edges, if none are given."""
     out = new_tensor(x, (x.numel(),), torch.int32) if each else new_tensor(x, (bins,), torch.int64)
-    even = new_tensor(x, (bins + 1 if edges is None else 0,), portable.edge_type(x, None))
+    even = new_tensor(x, (bins + 1 if edges is None else 0,), portable_form.edge_type(x, None))
     if is_fake(x):
         return out, even
     if edges is None:
         edges, spacing = even, lib.SCATTEROPS_GIVEN_RANGE if span else lib.SCATTEROPS_FOUND_RANGE
     else:
-        edges, spacing = edges.to(portable.edge_type(x, edges)), lib.SCATTEROPS_GIVEN_EDGES
+        edges, spacing = edges.to(portable_form.edge_type(x, edges)), lib.SCATTEROPS_GIVEN_EDGES
         edges = structs.addressable(edges).contiguous()
         _check_sorted(edges)
     _x, samples = _samples_struct(x, each)
@@ -197,7 +197,7 @@ def _check_sorted(edges: Tensor) -> None:
         )
 
 
-@operator("bincount(Tensor ids, SymInt size) -> Tensor", portable.bincount)
+@operator("bincount(Tensor ids, SymInt size) -> Tensor", portable_form.bincount)
 def _bincount_op(ids: Tensor, size: int) -> Tensor:
     counts = new_tensor(ids, (size,), torch.int64)
     if not is_fake(ids):

@@ -23,7 +23,7 @@ from scatterops._ops.scatter.operators import (
     Reduction,
     pack_options,
 )
-from scatterops._portable import indexing as portable
+from scatterops._portable import indexing as portable_form
 from scatterops._portable import onnx
 from scatterops._portable.indexing import as_rows, indexed_dims
 from scatterops._runtime import checks, structs, torch_private
@@ -124,7 +124,7 @@ def scatter_nd(
     rows = _nd_updates(name, data, indices, updates)
     result = _scatter(rows, data, tuples, options)
     if is_traced() and in_onnx_export():
-        return portable.scatter_node(result, "ScatterND", data, indices, updates, reduction)
+        return portable_form.scatter_node(result, "ScatterND", data, indices, updates, reduction)
     return result
 
 
@@ -207,7 +207,7 @@ def scatter_elements(
         raise checks.wrong_shape(name, "updates", updates, need)
     result = _scatter(updates, data, tuples, options)
     if is_traced() and in_onnx_export():
-        return portable.scatter_node(
+        return portable_form.scatter_node(
             result, "ScatterElements", data, indices, updates, reduction, axis=axis
         )
     return result
@@ -252,7 +252,8 @@ class _Tuples:
 
 
 @operator(
-    "tuple_ids(Tensor tuples, SymInt[] shape, int axis, str label) -> Tensor", portable.tuple_ids
+    "tuple_ids(Tensor tuples, SymInt[] shape, int axis, str label) -> Tensor",
+    portable_form.tuple_ids,
 )
 def tuple_ids_op(tuples: Tensor, shape: Sequence[int], axis: int, label: str) -> Tensor:
     """The number of the row that each tuple addresses."""
@@ -267,7 +268,9 @@ def _gathered_shape(data: Tensor, tuples: Tensor) -> tuple[int, ...]:
     return *tuples.shape[:-1], *data.shape[indexed_dims(tuples) :]
 
 
-@operator("gather_nd(Tensor data, Tensor tuples, int axis, str label) -> Tensor", portable.gather)
+@operator(
+    "gather_nd(Tensor data, Tensor tuples, int axis, str label) -> Tensor", portable_form.gather
+)
 def _gather_op(data: Tensor, tuples: Tensor, axis: int, label: str) -> Tensor:
     out = new_tensor(data, _gathered_shape(data, tuples), data.dtype)
     if is_fake(data):
@@ -285,7 +288,7 @@ def _gather_op(data: Tensor, tuples: Tensor, axis: int, label: str) -> Tensor:
 
 @operator(
     f"scatter_nd(Tensor updates, Tensor? data, SymInt[] shape, {_UPDATE}) -> Tensor",
-    portable.scatter_into_copy,
+    portable_form.scatter_into_copy,
 )
 def _scatter_op(
     updates: Tensor, data: Tensor | None, shape: Sequence[int], tuples: Tensor, update: _Update
@@ -297,7 +300,7 @@ def _scatter_op(
     return out
 
 
-@operator(f"scatter_nd_(Tensor updates, Tensor(a!) data, {_UPDATE}) -> ()", portable.update)
+@operator(f"scatter_nd_(Tensor updates, Tensor(a!) data, {_UPDATE}) -> ()", portable_form.update)
 def _update_op(updates: Tensor, data: Tensor, tuples: Tensor, update: _Update) -> None:
     if not is_fake(updates):
         structs.finish_write(data, _scatter_into(data, updates, data, tuples, update))

@@ -9,7 +9,7 @@ from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, csr_of, index_and_size
 from scatterops._ops.scatter.operators import count_entries
-from scatterops._portable import padding as portable
+from scatterops._portable import padding as portable_form
 from scatterops._portable.core import with_first
 from scatterops._runtime import checks, structs
 from scatterops._runtime.autograd import NO_GRADS, save_with_index, saved_with_index
@@ -70,7 +70,7 @@ def largest_count(name: str, index: Index, size: int) -> int:
 @operator(
     f"to_padded(Tensor src, SymInt size, SymInt capacity, Scalar fill, str label, {INDEX}) "
     "-> (Tensor, Tensor)",
-    portable.to_padded,
+    portable_form.to_padded,
 )
 def to_padded_op(
     src: Tensor, size: int, capacity: int, fill: complex, label: str, index: Index
@@ -87,7 +87,7 @@ def to_padded_op(
     return padded, counts
 
 
-@operator(f"from_padded(Tensor padded, str label, {INDEX}) -> Tensor", portable.from_padded)
+@operator(f"from_padded(Tensor padded, str label, {INDEX}) -> Tensor", portable_form.from_padded)
 def _from_padded_op(padded: Tensor, label: str, index: Index) -> Tensor:
     out = new_tensor(padded, (ids_of(index).shape[0], *padded.shape[2:]), padded.dtype)
     if not is_fake(padded):

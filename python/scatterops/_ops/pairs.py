@@ -11,24 +11,26 @@ from torch import Tensor
 from scatterops import reference
 from scatterops._capi import ffi, lib
 from scatterops._debug import check
-from scatterops._ops import without_tracer_warnings
-from scatterops._portable import pairs as portable
+from scatterops._ops import unscriptable, without_tracer_warnings
+from scatterops._portable import pairs as portable_form
 from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.dispatch import needs_dispatcher, operator
 from scatterops._runtime.ffi import call, torch_function
 from scatterops._runtime.structs import C_TYPES
-from scatterops._runtime.torch_private import is_fake
+from scatterops._runtime.torch_private import is_fake, share_storage
 
 _Tensors = Sequence[Tensor]
 
 # ---- Public functions ----
 
 
+@unscriptable
 def copy_many_(dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
     """Copies each source to its target, in a few launches for thousands of pairs."""
     _Pairs("copy_many_", dsts, srcs).run("copy_many_", None)
 
 
+@unscriptable
 def add_many_(dsts: Iterable[Tensor], srcs: Iterable[Tensor], *, alpha: float | Tensor = 1) -> None:
     """Adds `alpha` times each source to its target. Targets that overlap get theirs in order."""
     pairs = _Pairs("add_many_", dsts, srcs)
@@ -41,32 +43,44 @@ class TensorPairs:
     __module__ = "scatterops"  # the name that pickles store
 
     def __init__(self, dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
-        self._bind(dsts, srcs)
-
-    def _bind(self, dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
-        self._plan = None
         self._pairs = pairs = _Pairs("TensorPairs", dsts, srcs)
+        self._plan: _Plan | None = None
+        self._addresses: _Addresses | None = None
         if not needs_dispatcher(*pairs.dsts, *pairs.srcs):
             # A detached alias keeps the storage, even if the tensor's `.data` is replaced.
-            dsts, srcs = ([one.detach() for one in side] for side in (pairs.dsts, pairs.srcs))
-            self._addresses = _Addresses([*dsts, *srcs])
-            self._plan = _Plan("TensorPairs", dsts, srcs)
+            self._aliases = [one.detach() for one in (*pairs.dsts, *pairs.srcs)]
+            self._make_plan()
 
-    def _current(self) -> "_Pairs":
+    def _make_plan(self) -> None:
+        self._plan = _Plan("TensorPairs", self._aliases[: len(self)], self._aliases[len(self) :])
+        self._addresses = _Addresses(self._aliases)
+
+    def _current_plan(self) -> "_Plan | None":
         """Checks and plans anew if a storage has moved, as in `resize_` or `share_memory_`."""
-        if not torch_private.is_traced() and (self._plan is None or self._addresses.have_changed()):
-            self._bind(self._pairs.dsts, self._pairs.srcs)
-        return self._pairs
+        if torch_private.is_traced() or self._addresses is None:
+            return None
+        if self._addresses.have_changed() or self._plan is None:
+            self._plan, count = None, len(self)
+            # `resize_` changes the shape of a tensor, but not that of its alias.
+            both = zip((*self._pairs.dsts, *self._pairs.srcs), self._aliases, strict=True)
+            aliases = [
+                (own if share_storage(own, alias) else alias).detach() for own, alias in both
+            ]
+            _check_pairs("TensorPairs", aliases[:count], aliases[count:])
+            for at, alias in enumerate(aliases):
+                _check_storage(f"TensorPairs: pair {at % count}", alias)
+            self._aliases = aliases
+            self._make_plan()
+        return self._plan
 
     def copy_(self) -> None:
         """As `copy_many_`."""
-        pairs = self._current()
-        pairs.run("TensorPairs.copy_", None, self._plan)
+        self._pairs.run("TensorPairs.copy_", None, self._current_plan())
 
     def add_(self, alpha: float | Tensor = 1) -> None:
         """As `add_many_`."""
-        name, pairs = "TensorPairs.add_", self._current()
-        pairs.run(name, pairs.alpha(name, alpha), self._plan)
+        name = "TensorPairs.add_"
+        self._pairs.run(name, self._pairs.alpha(name, alpha), self._current_plan())
 
     def __len__(self) -> int:
         return len(self._pairs.dsts)
@@ -124,6 +138,13 @@ def _check_pair(name: str, dst: Tensor, src: Tensor, device: torch.device | None
         raise TypeError(
             f"{name}: the source is {src.dtype}, but needs the dtype of the target, {dst.dtype}"
         )
+
+
+def _check_storage(name: str, tensor: Tensor) -> None:
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + reach + 1) * tensor.itemsize
+    if tensor.numel() and (size := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(f"{name}: a storage has been resized to {size} bytes, but needs {needed}")
 
 
 def _check_pairs(name: str, dsts: _Tensors, srcs: _Tensors) -> None:
@@ -266,13 +287,13 @@ class _Plan:
 _PAIRS = "Tensor(a!)[] dsts, Tensor[] srcs, str label"
 
 
-@operator(f"copy_many_({_PAIRS}) -> ()", portable.copy_many)
+@operator(f"copy_many_({_PAIRS}) -> ()", portable_form.copy_many)
 def _copy_op(dsts: _Tensors, srcs: _Tensors, label: str) -> None:
     if not is_fake(dsts[0]):
         _Plan(label, dsts, srcs).run(label, None)
 
 
-@operator(f"add_many_({_PAIRS}, Scalar alpha, Tensor? factor) -> ()", portable.add_many)
+@operator(f"add_many_({_PAIRS}, Scalar alpha, Tensor? factor) -> ()", portable_form.add_many)
 def _add_op(
     dsts: _Tensors, srcs: _Tensors, label: str, alpha: float, factor: Tensor | None
 ) -> None:

@@ -11,7 +11,7 @@ from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.groups import Groups, index_and_size
 from scatterops._ops.scatter.operators import gather_rows, reduce_rows
-from scatterops._portable import statistics as portable
+from scatterops._portable import statistics as portable_form
 from scatterops._portable.core import widened
 from scatterops._runtime import batching, checks, structs
 from scatterops._runtime.autograd import (
@@ -102,7 +102,9 @@ _pack_options = structs.packer("scatterops_statistic_options")
 
 
 @operator(
-    f"statistic(Tensor src, {_OPTIONS}) -> Tensor", portable.statistic, batching.shared_index(1)
+    f"statistic(Tensor src, {_OPTIONS}) -> Tensor",
+    portable_form.statistic,
+    batching.shared_index(1),
 )
 def _forward_op(src: Tensor, statistic: _Statistic, label: str, index: Index) -> Tensor:
     dim, size, kind, correction = statistic

@@ -12,7 +12,7 @@ from scatterops._ops import public
 from scatterops._ops.groups import group_keys
 from scatterops._ops.padding import largest_count, to_padded_op
 from scatterops._ops.scatter.operators import gather_rows, reduce_rows
-from scatterops._portable import voxels as portable
+from scatterops._portable import voxels as portable_form
 from scatterops._portable.core import widened
 from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.autograd import NO_GRADS, dense, save
@@ -213,7 +213,7 @@ def _cloud_struct(
     return (_points, _offsets, _grid, frames), cloud
 
 
-@operator(f"voxel_coords({_CLOUD}) -> Tensor", portable.voxel_coords)
+@operator(f"voxel_coords({_CLOUD}) -> Tensor", portable_form.voxel_coords)
 def _voxel_coords_op(points: Tensor, grid: Sequence[float], offsets: Tensor | None) -> Tensor:
     coords = new_tensor(points, (points.shape[0], 3 if offsets is None else 4), torch.int32)
     if not is_fake(points):
@@ -222,7 +222,7 @@ def _voxel_coords_op(points: Tensor, grid: Sequence[float], offsets: Tensor | No
     return coords
 
 
-@operator("ravel_index(Tensor coords, SymInt[] shape) -> Tensor", portable.ravel_index)
+@operator("ravel_index(Tensor coords, SymInt[] shape) -> Tensor", portable_form.ravel_index)
 def _ravel_index_op(coords: Tensor, shape: list[int]) -> Tensor:
     out = new_tensor(coords, (coords.shape[0],), torch.int64)
     if not is_fake(coords):
@@ -231,7 +231,9 @@ def _ravel_index_op(coords: Tensor, shape: list[int]) -> Tensor:
     return out
 
 
-@operator(f"number_voxels(SymInt max_voxels, {_CLOUD}) -> (Tensor, Tensor)", portable.number_voxels)
+@operator(
+    f"number_voxels(SymInt max_voxels, {_CLOUD}) -> (Tensor, Tensor)", portable_form.number_voxels
+)
 def _number_voxels_op(
     max_voxels: int, points: Tensor, grid: Sequence[float], offsets: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -248,7 +250,7 @@ def _number_voxels_op(
 @operator(
     "fill_voxels(SymInt size, bool mean, Tensor inverse, Tensor bounds, SymInt max_points, "
     f"{_CLOUD}) -> (Tensor, Tensor, Tensor, Tensor)",
-    portable.fill_voxels,
+    portable_form.fill_voxels,
 )
 def _fill_voxels_op(
     size: int,

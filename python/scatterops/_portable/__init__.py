@@ -8,4 +8,6 @@ operators. Autograd gives their derivatives. They must survive tracing and expor
 - They use only what both ONNX exporters and onnxruntime have. That rules out
   `searchsorted`, `unique`, a stable sort, `include_self=False`, and `where` of booleans.
 - `core` and `statistics` also serve scripted drop-ins, so TorchScript must be able to compile them.
+
+Where a few lines of PyTorch are all that eager code needs too, `_ops` uses the helpers here.
 """

@@ -56,6 +56,14 @@ def differences(vector: Tensor) -> Tensor:
     return vector[1:] - vector[:-1] if torch.jit.is_tracing() else vector.diff()
 
 
+def quotient(total: Tensor, divisor: Tensor, floors: bool) -> Tensor:
+    """Divides integers by positive ones, rounding down or else toward zero. The ONNX exporters
+    disagree on negative numbers, and one sends a `rounding_mode` through float32."""
+    is_negative = (total < 0).long()
+    magnitude = total.abs() + is_negative * (divisor - 1) if floors else total.abs()
+    return magnitude // divisor * (1 - 2 * is_negative)
+
+
 def take_rows(src: Tensor, ids: Tensor, dim: int = 0, missing: int = 0) -> Tensor:
     """The rows that `ids` name, and `missing` for -1."""
     return with_first(src, dim, missing).index_select(dim, ids + 1)
@@ -112,11 +120,11 @@ def winners(src: Tensor, index: Tensor, dim: int, size: int, reduce: str) -> Ten
     is_best = src == take(extremes(src, index, dim, size, reduce), index, dim)
     # The lowest score wins. NaNs score below 0, and the losers as high as an empty group.
     length, places = src.size(dim), positions(src, dim)
-    scores = torch.where(is_best, places, torch.zeros_like(places) + length)
+    scores = torch.where(is_best, places.int(), (torch.zeros_like(places) + length).int())
     if src.is_floating_point():
-        scores = torch.where(src.isnan(), places - length, scores)
-    start = scores.new_zeros(resized(src, dim, size + 1)) + length
-    best = _scatter(start, scores, index, dim, size, "amin")
+        scores = torch.where(src.isnan(), (places - length).int(), scores)
+    start = (places.new_zeros(resized(src, dim, size + 1)) + length).int()
+    best = _scatter(start, scores, index, dim, size, "amin").long()
     return torch.where(best < 0, best + length, best.masked_fill(best == length, -1))
 
 
@@ -128,7 +136,7 @@ def reduce(src: Tensor, index: Tensor, dim: int, size: int, how: str) -> Tensor:
     if how == "mean":
         total, divisor = sums(src, index, dim, size), counts(index, dim, size).clamp(min=1)
         if src.dtype == torch.int64:
-            return total.div(divisor, rounding_mode="floor")
+            return quotient(total, divisor, True)
         return total / divisor
     if how == "prod":
         start = src.new_ones(resized(src, dim, size + 1))

@@ -20,7 +20,7 @@ def tuple_ids(tuples: Tensor, shape: Sequence[int], axis: int, label: str) -> Te
     ids = tuples.new_zeros(tuples.shape[:-1]).long()
     coords = [core.positions(ids, dim) for dim in range(ids.dim())]
     coords[axis : axis + 1] = tuples.long().unbind(-1)
-    for coord, size in zip(coords, shape, strict=False):
+    for coord, size in zip(coords, shape[: len(coords)], strict=True):
         ids = ids * size + coord + (coord < 0).long() * size
     return ids.flatten()
 

@@ -30,15 +30,13 @@ def write_to(target: Tensor, values: Tensor, label: str) -> None:
         )
 
 
-def as_node(
-    result: Tensor, op_type: str, inputs: Sequence[Tensor], **attributes: int | str
-) -> Tensor:
+def as_node(result: Tensor, op_type: str, inputs: Sequence[Tensor], **attributes: Any) -> Tensor:
     """`result`, which the exported model is to compute from `inputs` by one ONNX node."""
     if in_export_by_tracing():
         return _TracedNode.apply(result, op_type, attributes, *inputs)  # type: ignore[no-any-return]
     return torch.onnx.ops.symbolic(
         op_type, inputs, attributes, dtype=result.dtype, shape=result.shape
-    )  # type: ignore[arg-type]
+    )
 
 
 class _TracedNode(torch.autograd.Function):

@@ -14,8 +14,10 @@ def _rows(ids: Tensor, ranks: Tensor, capacity: int) -> Tensor:
 
 def pad(src: Tensor, ids: Tensor, ranks: Tensor, size: int, capacity: int, fill: complex) -> Tensor:
     entries = core.last_positions(_rows(ids, ranks, capacity), 0, size * capacity)
-    rows = torch.cat([src.new_full((1, *src.shape[1:]), fill), src]).index_select(0, entries + 1)
-    return rows.view(size, capacity, *src.shape[1:])
+    # A view would do, but ONNX reads a 0 in a new shape as the old size.
+    blocks, slots = (torch.arange(count, device=src.device) for count in (size, capacity))
+    entries = entries[blocks.unsqueeze(1) * capacity + slots]
+    return torch.cat([src.new_full((1, *src.shape[1:]), fill), src])[entries + 1]
 
 
 def to_padded(

@@ -118,12 +118,13 @@ def differ(got: Any, wanted: Any) -> bool:
     """Compares two sizes, or two shapes. An export cannot compare sizes that depend on the data, so
     those are left for the exported program to check."""
     try:
-        return bool(got != wanted)
+        if got != wanted:
+            return True
     except RuntimeError:
         if isinstance(got, tuple):
             return len(got) != len(wanted) or any(map(differ, got, wanted))
         check_at_run_time(got == wanted)
-        return False
+    return False
 
 
 def dim(operation: str, value: object, src: Tensor, name: str = "dim", of: str = "src") -> int:
@@ -299,7 +300,8 @@ def fill(operation: str, value: object, src: Tensor) -> complex:
         fits = low <= number <= min(high, MAX_SIZE) and number % 1 == 0
         number = int(number) if fits else number
     if not fits:
-        raise ValueError(f"{operation}: fill is {value}, but needs to fit in {src.dtype}")
+        also = " and in torch.int64" * (src.dtype == torch.uint64)
+        raise ValueError(f"{operation}: fill is {value}, but needs to fit in {src.dtype}{also}")
     return number  # type: ignore[no-any-return]
 
 

@@ -1,5 +1,6 @@
 """When an operation takes its portable form, which is made of ATen operators alone."""
 
+import contextlib
 import sys
 import threading
 from typing import Any
@@ -19,10 +20,11 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
-class portable:
+class portable(contextlib.ContextDecorator):
     """In this `with` block and this thread, operations are made of ATen operators alone.
 
-    They can then be exported to run without scatterops, and they run on any device.
+    They can then be exported to run without scatterops, and they run on any device. It also
+    decorates functions.
     """
 
     __module__ = "scatterops"

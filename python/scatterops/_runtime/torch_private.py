@@ -196,13 +196,6 @@ def constant_in_graphs(function: Constant) -> Constant:
     return function
 
 
-def specialized(number: float) -> float:
-    """Makes a graph that is being compiled hold for this value alone, which is then a constant."""
-    if is_dynamo_compiling() or type(number) is torch.SymFloat:
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
-    return number
-
-
 def in_legacy_load() -> bool:
     """Whether `torch.load` is reading a file that is no zip archive. It fills the tensors of such a
     file only after it has built all objects."""

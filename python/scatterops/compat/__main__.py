@@ -6,8 +6,16 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from scatterops import compat
+
+
+def _run_as_main(script: Path) -> None:
+    """As `runpy.run_path`, but the script stays `__main__` for its threads and exit handlers."""
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = str(script)
+    exec(compile(script.read_bytes(), script, "exec"), vars(module))
 
 
 def main() -> None:
@@ -19,7 +27,7 @@ def main() -> None:
         parser.error("give the script to run")
     script = options.command[0]
     if not options.m:
-        if not Path(script).exists():
+        if not Path(script).is_file():
             parser.error(f"there is no file {script}")
         sys.path[0] = str(Path(script).resolve().parent)  # as Python does for a script
 
@@ -40,7 +48,7 @@ def main() -> None:
     if options.m:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(script, run_name="__main__")
+        _run_as_main(Path(script).absolute())
 
 
 if __name__ == "__main__":

@@ -32,7 +32,9 @@ def _reduce(rows: Tensor, ids: Tensor, size: int, reduce: str) -> Tensor:
         last = _scatter_reduce(torch.arange(len(rows), device=rows.device), ids, size, "amax", -1)
         return with_zero_row(rows)[last]
     if rows.is_complex():  # PyTorch has no such product on CUDA
-        return _reduce_exactly(rows.cdouble().cpu(), ids.cpu(), size, reduce).to(rows.device)
+        return _reduce_exactly(rows.to("cpu", torch.complex128), ids.cpu(), size, reduce).to(
+            rows.device
+        )
     return _reduce_exactly(
         rows.double() if rows.is_floating_point() else rows.long(), ids, size, reduce
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scatterops._capi import lib
-from scatterops._portable import scatter as portable
+from scatterops._portable import scatter as portable_form
 from scatterops._portable.core import differences, widened
 from scatterops._portable.onnx import write_to
 from scatterops._runtime import batching, checks, structs, torch_private
@@ -79,7 +79,7 @@ _REDUCTION = (
 
 @operator(
     f"scatter(Tensor src, Tensor? old, {_REDUCTION}, {INDEX}) -> Tensor",
-    portable.scatter,
+    portable_form.scatter,
     batching.scattering,
 )
 def scatter_op(
@@ -124,7 +124,7 @@ def scatter_op(
 
 @operator(
     f"scatter_with_arg(Tensor src, Tensor? old, {_REDUCTION}, {INDEX}) -> (Tensor, Tensor)",
-    portable.scatter_with_arg,
+    portable_form.scatter_with_arg,
     batching.shared_index(2),
 )
 def with_arg_op(
@@ -136,7 +136,9 @@ def with_arg_op(
     return scatter_op.kernel(src, old, reduction, index, arg=arg), arg
 
 
-@operator(f"scatter_(Tensor src, Tensor(a!) out, {_REDUCTION}, {INDEX}) -> ()", portable.update)
+@operator(
+    f"scatter_(Tensor src, Tensor(a!) out, {_REDUCTION}, {INDEX}) -> ()", portable_form.update
+)
 def update_op(src: Tensor, out: Tensor, reduction: Reduction, index: Index) -> None:
     scatter_op.kernel(src, out, reduction, index, in_place=True)
 

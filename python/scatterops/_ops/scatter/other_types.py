@@ -27,7 +27,13 @@ _SIGN_BIT = -(2**63)
 
 
 def check(operation: str, name: str, src: Tensor, reduce: str) -> None:
-    if src.dtype in NUMBER_TYPES or src.dtype in _REDUCED_AS or reduce == "assign":
+    if src.dtype in NUMBER_TYPES or reduce == "assign":
+        return
+    if src.dtype == torch.uint64 and reduce == "mean":
+        raise TypeError(
+            f"{operation}: {name} is {src.dtype}, but mean needs a type that int64 holds"
+        )
+    if src.dtype in _REDUCED_AS:
         return
     if not src.is_complex() or reduce in MIN_MAX:
         kinds = "integers, or floats of 16 bits or more" + ", or complex numbers" * (

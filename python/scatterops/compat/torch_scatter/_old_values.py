@@ -6,12 +6,14 @@ The kernels' route and the portable one share these, so TorchScript must be able
 import torch
 from torch import Tensor
 
+from scatterops._portable.core import quotient
+
 
 def mean(total: Tensor, counts: Tensor, form: str) -> Tensor:
     """An old value is part of the `total`, but is not counted."""
     if total.is_floating_point() or total.is_complex():
         return total / counts.clamp(min=1)
-    return total.div(counts.clamp(min=1), rounding_mode="floor" if form == "scatter" else "trunc")
+    return quotient(total, counts.clamp(min=1), form == "scatter")
 
 
 def min_or_max(values: Tensor, arg: Tensor, old: Tensor, how: str) -> tuple[Tensor, Tensor]:

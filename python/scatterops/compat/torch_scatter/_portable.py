@@ -25,11 +25,29 @@ def _read_size(values: Tensor, plus: int) -> int:
 
 def _with_dims(index: Tensor, dim: int, dims: int) -> Tensor:
     """A vector lies along `dim`, and any other index in front."""
-    if index.is_floating_point():
-        raise TypeError("torch_scatter: the index has a float type, but needs integers")
+    if index.is_floating_point() or index.dtype == torch.bool:
+        raise TypeError("torch_scatter: the index needs an integer type")
+    if dim < 0 or dim >= dims or index.dim() > dims:
+        raise ValueError("torch_scatter: dim and the index need to be within the dimensions of src")
     if index.dim() == 1:
         return core.along(index.long(), dim, dims)
     return index.long().view(list(index.shape) + [1] * (dims - index.dim()))
+
+
+def _check_out(out: Tensor | None, src: Tensor, dim: int) -> None:
+    if out is not None:
+        if out.dtype != src.dtype:
+            raise TypeError("torch_scatter: out needs the dtype of src")
+        if out.dim() != src.dim() or list(out.shape) != core.resized(src, dim, out.size(dim)):
+            raise ValueError("torch_scatter: out needs the shape of src, except along dim")
+
+
+def _offsets(indptr: Tensor, dim: int, by_group: Tensor | None) -> Tensor:
+    """`by_group` has a row for each group. An empty `indptr` has no groups."""
+    offsets = core.with_first(indptr, dim) if indptr.size(dim) == 0 else indptr
+    if by_group is not None and by_group.size(dim) != offsets.size(dim) - 1:
+        raise ValueError("torch_scatter: indptr needs one more offset than there are groups")
+    return offsets
 
 
 def _grouping(
@@ -38,7 +56,9 @@ def _grouping(
     """The `index`, `dim` and `size` that `core` takes."""
     dim = index.dim() - 1 if form != "scatter" else dim + src.dim() if dim < 0 else dim
     index = _with_dims(index, dim, src.dim())
+    _check_out(out, src, dim)
     if form == "csr":
+        index = _offsets(index, dim, out)
         return core.ids_from_offsets(index, src.size(dim), dim), dim, index.size(dim) - 1
     index = index.expand(core.resized(index, dim, src.size(dim)))
     if out is not None:
@@ -90,7 +110,9 @@ def min_or_max(
 def gather(src: Tensor, index: Tensor, form: str, out: Tensor | None) -> Tensor:
     dim = index.dim() - 1
     ids = _with_dims(index, dim, src.dim())
+    _check_out(out, src, dim)
     if form == "csr":
+        ids = _offsets(ids, dim, src)
         ids = core.ids_from_offsets(ids, _read_size(ids, 0) if out is None else out.size(dim), dim)
     values = core.take(core.widened(src), ids, dim)
     if out is not None and form == "csr":

@@ -1,10 +1,11 @@
 """Sends each call to the kernels or to the portable form. A scripted call is always portable."""
 
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from scatterops._ops import without_tracer_warnings
 from scatterops._runtime.dispatch import composite_operator
 from scatterops.compat._devices import needs_portable_form
 from scatterops.compat.torch_scatter import _conventions, _portable
@@ -24,8 +25,12 @@ composite_operator(
 )
 
 
-def _form_for(src: Tensor) -> ModuleType:
-    return _portable if needs_portable_form(src) else _conventions
+def _call(name: str, src: Tensor, *rest: Any) -> Any:
+    if not needs_portable_form(src):
+        return getattr(_conventions, name)(src, *rest)
+    if torch.jit.is_tracing():
+        return without_tracer_warnings(getattr(_portable, name), src, *rest)
+    return getattr(_portable, name)(src, *rest)
 
 
 # TorchScript reads only the first branch of each function, and needs the `else` to see that.
@@ -38,7 +43,7 @@ def reduce(
     if torch.jit.is_scripting():
         return _portable.reduce(src, index, form, dim, out, size, how)
     else:
-        return _form_for(src).reduce(src, index, form, dim, out, size, how)
+        return _call("reduce", src, index, form, dim, out, size, how)
 
 
 def min_or_max(
@@ -47,14 +52,14 @@ def min_or_max(
     if torch.jit.is_scripting():
         return _portable.min_or_max(src, index, form, dim, out, size, how)
     else:
-        return _form_for(src).min_or_max(src, index, form, dim, out, size, how)
+        return _call("min_or_max", src, index, form, dim, out, size, how)
 
 
 def gather(src: Tensor, index: Tensor, form: str, out: Tensor | None) -> Tensor:
     if torch.jit.is_scripting():
         return _portable.gather(src, index, form, out)
     else:
-        return _form_for(src).gather(src, index, form, out)
+        return _call("gather", src, index, form, out)
 
 
 def statistic(
@@ -63,4 +68,4 @@ def statistic(
     if torch.jit.is_scripting():
         return _portable.statistic(src, index, dim, out, size, kind)
     else:
-        return _form_for(src).statistic(src, index, dim, out, size, kind)
+        return _call("statistic", src, index, dim, out, size, kind)
