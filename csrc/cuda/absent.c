@@ -8,8 +8,8 @@ const char *scatterops_build_info(void) {
 static scatterops_status refuse(const char *label) {
     return so_fail(
         label, SCATTEROPS_ERROR_CUDA,
-        "this build of scatterops has no CUDA kernels; install the CUDA toolkit, set "
-        "CUDA_HOME to it, and install scatterops again, or else call under scatterops.portable()");
+        "this build of scatterops has no CUDA kernels; install the CUDA toolkit, put its nvcc on "
+        "PATH and install scatterops again, or else call under scatterops.portable()");
 }
 
 static scatterops_status enter(so_call *call, so_previous_device *previous) {

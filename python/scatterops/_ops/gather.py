@@ -128,10 +128,10 @@ def named_rows(src: Tensor, first: int, end: int, ids: Tensor) -> tuple[Tensor, 
     """A copy of only the rows that checked `ids` name, and their ids in it. The rows fill the
     dimensions from `first` to `end`. This spares a copy of all of a source that C cannot address,
     which is huge if it was expanded."""
-    coords: list[Tensor] = []
+    where: list[Any] = [slice(None)] * first
     rest = ids.clamp(min=0)
     for size in reversed(src.shape[first:end]):
-        coords.insert(0, rest % size)
+        where.insert(first, rest % size)
         rest = rest // size
     # PyTorch cannot index every dtype, but it can index integers of the same size.
     bits = (
@@ -139,7 +139,7 @@ def named_rows(src: Tensor, first: int, end: int, ids: Tensor) -> tuple[Tensor, 
         if src.is_complex() or src.is_neg()
         else src.detach().view(_INTEGERS[src.itemsize])
     )
-    rows = bits[(*[slice(None)] * first, *coords)].view(src.dtype)
+    rows = bits[tuple(where)].view(src.dtype)
     return rows, torch.arange(len(ids), device=ids.device).where(ids >= 0, -1)
 
 
