@@ -110,6 +110,9 @@ def test_an_expanded_source_is_not_copied(device):
 
 @pytest.mark.parametrize("dtype", [*OPAQUE, torch.uint16, torch.uint64])
 def test_few_rows_of_a_permuted_source(dtype, device):
-    values, ids = torch.randint(2, (3, 4, 9), device=device), torch.tensor([8, -1], device=device)
+    values, ids = (
+        torch.randint(2, (300, 400, 20), device=device),
+        torch.tensor([8, -1], device=device),
+    )
     want = reference.gather(values.permute(2, 1, 0), ids)
     assert gather(values.to(dtype).permute(2, 1, 0), ids).tolist() == want.tolist()

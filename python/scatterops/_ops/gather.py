@@ -108,7 +108,10 @@ def gather_op(
 ) -> Tensor:
     if is_fake(src):
         return src.new_empty(structs.resized(src, dim, ids_of(index).shape[0]))
-    if ids_of(index).shape[0] < src.shape[dim] and structs.is_copied(src, dim, dim + 1):
+    reads_little = not src.is_contiguous() and structs.reads_little(
+        src.numel(), src.shape[dim], ids_of(index).shape[0]
+    )
+    if reads_little and structs.is_copied(src, dim, dim + 1):
         # Gathering ones reports the bad ids, and marks the good ones.
         ones = src.new_ones((), dtype=torch.bool).expand(src.shape[dim])
         is_good = gather_op.kernel(ones, 0, 1, None, label, index)

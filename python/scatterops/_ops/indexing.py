@@ -30,7 +30,7 @@ from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.autograd import NO_GRADS, dense, save
 from scatterops._runtime.dispatch import operator
 from scatterops._runtime.ffi import NO_FAULTS, call
-from scatterops._runtime.portable import in_onnx_export, is_portable
+from scatterops._runtime.portable import is_portable
 from scatterops._runtime.structs import new_tensor
 from scatterops._runtime.torch_private import Function, is_fake, is_traced
 
@@ -100,7 +100,7 @@ def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
     rows = _gather_op(data, tuples, batch_dims, name)
     if tuples.dim() != indices.dim():
         rows = rows.view((*indices.shape[:-1], *rows.shape[batch_dims + 1 :]))
-    if is_traced() and in_onnx_export():
+    if onnx.is_exporting():
         return onnx.as_node(rows, "GatherND", (data, indices.long()), batch_dims=batch_dims)
     return rows
 
@@ -123,7 +123,7 @@ def scatter_nd(
     options = _check_update(name, data, updates, 0, reduction, deterministic)
     rows = _nd_updates(name, data, indices, updates)
     result = _scatter(rows, data, tuples, options)
-    if is_traced() and in_onnx_export():
+    if onnx.is_exporting():
         return portable_form.scatter_node(result, "ScatterND", data, indices, updates, reduction)
     return result
 
@@ -144,9 +144,9 @@ def scatter_nd_(
     rows = _nd_updates(name, data, indices, updates)
     checks.no_overlap(name, "data", data, updates=updates, indices=indices)
     checks.writable(name, "data", data)
-    if is_traced() and in_onnx_export():
+    if onnx.is_exporting():
         onnx.write_to(data, scatter_nd(data, indices, updates, reduction), name)
-    elif _has_kernel(updates, options) and not torch_private.in_transform():
+    elif other_types.has_kernel(updates, options.reduce) and not torch_private.in_transform():
         _update_op(rows, data, tuples, options)
     else:
         _update_by_copy(rows, data, tuples, options)
@@ -180,7 +180,7 @@ def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     name = "gather_elements"
     tuples, axis = _element_tuples(name, data, indices, axis)
     result = _gather_op(data, tuples, axis, name)
-    if is_traced() and in_onnx_export():
+    if onnx.is_exporting():
         return onnx.as_node(result, "GatherElements", (data, indices.long()), axis=axis)
     return result
 
@@ -206,19 +206,15 @@ def scatter_elements(
         need = f"that of indices, {list(indices.shape)}"
         raise checks.wrong_shape(name, "updates", updates, need)
     result = _scatter(updates, data, tuples, options)
-    if is_traced() and in_onnx_export():
+    if onnx.is_exporting():
         return portable_form.scatter_node(
             result, "ScatterElements", data, indices, updates, reduction, axis=axis
         )
     return result
 
 
-def _has_kernel(updates: Tensor, update: _Update) -> bool:
-    return updates.dtype in structs.NUMBER_TYPES or update.reduce == "assign"
-
-
 def _scatter(updates: Tensor, data: Tensor, tuples: Tensor, update: _Update) -> Tensor:
-    if _has_kernel(updates, update):
+    if other_types.has_kernel(updates, update.reduce):
         return _scatter_op(updates, data, data.shape, tuples, update)
     return _scatter_by_ids(updates, data, tuples, update)
 
@@ -276,7 +272,10 @@ def _gather_op(data: Tensor, tuples: Tensor, axis: int, label: str) -> Tensor:
     if is_fake(data):
         return out
     given = _Tuples(tuples, data.shape, axis)
-    if given.length < given.rows and structs.is_copied(data, indexed_dims(tuples)):
+    reads_little = not data.is_contiguous() and structs.reads_little(
+        data.numel(), given.rows, given.length
+    )
+    if reads_little and structs.is_copied(data, indexed_dims(tuples)):
         ids = tuple_ids_op.kernel(tuples, data.shape, axis, label)
         rows, ids = named_rows(data, 0, indexed_dims(tuples), ids)
         return gather_op.kernel(rows, 0, 1, None, label, ids, out=out)

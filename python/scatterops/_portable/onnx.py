@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from scatterops._runtime.portable import in_onnx_export
-from scatterops._runtime.torch_private import is_view
+from scatterops._runtime.torch_private import is_traced, is_view
 
 _FIRST_OPSET = 16  # before it, ONNX's scatters cannot reduce, and PyTorch exports wrong sums
+
+
+def is_exporting() -> bool:
+    """`in_onnx_export`, but quick to say no."""
+    return is_traced() and in_onnx_export()  # type: ignore[no-any-return]
 
 
 def in_export_by_tracing() -> bool:

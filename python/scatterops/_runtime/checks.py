@@ -6,7 +6,7 @@ These check what C cannot see, and what must be right before a result is allocat
 import math
 import numbers
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -153,7 +153,7 @@ def choice(operation: str, name: str, value: object, choices: Collection[str]) -
 
 def reals(operation: str, name: str, value: Any, size: int) -> tuple[float, ...]:
     need = f"{operation}: {name} is {{!r}}, but needs to be {size} numbers"
-    if is_tracing() and isinstance(value, Iterable) and any(map(torch.is_tensor, value)):
+    if is_tracing() and isinstance(value, Collection) and any(map(torch.is_tensor, value)):
         raise TypeError(f"{operation}: {name} holds tensors, whose values a trace would freeze")
     try:
         given = None if isinstance(value, str) else tuple([float(one) for one in value])

@@ -39,7 +39,7 @@ class _Plan(NamedTuple):
     size: int
     ids: tuple[tuple[int, ...], torch.dtype]  # their shape and dtype
     result: tuple[tuple[int, ...], torch.dtype, torch.device]
-    # Whether it gathers only some rows of a source whose strides C may be unable to follow.
+    # Whether it gathers only a few rows of a source whose strides C may be unable to follow.
     may_copy_too_much: bool
 
 
@@ -151,7 +151,8 @@ def _plan(
     forward = *shared, src_layout, out_shape, out_strides, out_layout
     backward = *shared, out_layout, src_shape, src_strides, src_layout
     index, result = (index_shape, index_dtype), (out_shape, dtype, device)
-    return _Plan(forward, backward, dim, size, index, result, len(shape) > 2 and length < rows)
+    may_copy_too_much = len(shape) > 2 and structs.reads_little(shape.numel(), rows, length)
+    return _Plan(forward, backward, dim, size, index, result, may_copy_too_much)
 
 
 @functools.cache

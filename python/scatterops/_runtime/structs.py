@@ -133,8 +133,6 @@ def is_copied(tensor: Tensor, *starts: int) -> bool:
     dimensions."""
     if not is_addressable(tensor):
         return True
-    if tensor.is_contiguous():
-        return False
     for first, end in itertools.pairwise((0, *starts, tensor.dim())):
         steps = [
             (tensor.shape[dim], tensor.stride(dim))
@@ -144,6 +142,12 @@ def is_copied(tensor: Tensor, *starts: int) -> bool:
         if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(steps)):
             return True
     return False
+
+
+def reads_little(elements: int, rows: int, length: int) -> bool:
+    """Whether picking `length` of a source's rows with PyTorch's indexing costs less than copying it
+    whole. Its launches cost about as much as 2^20 elements, and each id as much as 16."""
+    return elements > 2**20 + length * (elements // max(rows, 1) + 16)
 
 
 def array_along(tensor: Tensor | None, dim: int = 0) -> tuple[Tensor | None, Any]:

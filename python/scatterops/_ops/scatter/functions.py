@@ -22,7 +22,7 @@ from scatterops._ops.scatter.operators import (
 from scatterops._runtime import checks, plans, torch_private
 from scatterops._runtime.ffi import NO_FAULTS
 from scatterops._runtime.index import CSR
-from scatterops._runtime.structs import NUMBER_TYPES, resized
+from scatterops._runtime.structs import resized
 
 # ---- Public functions ----
 
@@ -102,8 +102,7 @@ def scatter_(
         checks.no_overlap(name, "out", out, index=index, alpha=alpha)
     checks.writable(name, "out", out)
     reduction = Reduction(dim, size, reduce, with_old, deterministic, number, factor, name)
-    has_kernel = src.dtype in NUMBER_TYPES or reduce == "assign"
-    if has_kernel and not torch_private.in_transform():
+    if other_types.has_kernel(src, reduce) and not torch_private.in_transform():
         update_op(src, out, reduction, ids)
     else:
         update_by_copy(other_types.scatter, src, out, reduction, ids)

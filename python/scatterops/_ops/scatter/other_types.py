@@ -26,8 +26,12 @@ _REDUCED_AS = {
 _SIGN_BIT = -(2**63)
 
 
+def has_kernel(src: Tensor, reduce: str) -> bool:
+    return src.dtype in NUMBER_TYPES or reduce == "assign"
+
+
 def check(operation: str, name: str, src: Tensor, reduce: str) -> None:
-    if src.dtype in NUMBER_TYPES or reduce == "assign":
+    if has_kernel(src, reduce):
         return
     if src.dtype == torch.uint64 and reduce == "mean":
         raise TypeError(
@@ -44,7 +48,7 @@ def check(operation: str, name: str, src: Tensor, reduce: str) -> None:
 
 def scatter(src: Tensor, old: Tensor | None, reduction: Reduction, index: Index) -> Tensor:
     """As `scatter_op`."""
-    if src.dtype in NUMBER_TYPES or reduction.reduce == "assign":
+    if has_kernel(src, reduction.reduce):
         return scatter_op(src, old, reduction, index)
     if src.is_complex() and reduction.reduce == "prod":
         return _complex_product(src, old, reduction, index)
