@@ -26,6 +26,10 @@ def pytest_itemcollected(item):
         item.add_marker("gpu")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
 @pytest.fixture
 def cuda():
     if not torch.cuda.is_available() or "CUDA" not in scatterops.build_info():

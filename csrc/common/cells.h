@@ -24,10 +24,10 @@ SO_INLINE double so_position(const so_cloud *cloud, int64_t point, int axis) {
     const scatterops_array *points = &cloud->points;
     const int64_t at = point * points->row_stride + axis * points->inner_stride;
 #define SO_NUMBER(NAME, name, T, A, widen, ...)                                                    \
-    if (SO_DTYPE_##A != SCATTEROPS_INT64 && points->dtype == SCATTEROPS_##NAME)                    \
+    if (points->dtype == SCATTEROPS_##NAME)                                                        \
         return (double)((widen(((const T *)points->data)[at]) - (A)cloud->low[axis]) /             \
                         (A)cloud->voxel_size[axis]);
-    SO_NUMBERS(SO_NUMBER)
+    SO_FLOATS(SO_NUMBER)
 #undef SO_NUMBER
     return -1;
 }

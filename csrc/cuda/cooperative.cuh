@@ -3,7 +3,8 @@
  * launch.
  *
  * It is only ever a shortcut. A process may have just a part of the GPU, as in a green context, and
- * the launch is then refused. So each such kernel can also run as one launch for each stage. */
+ * the launch is then refused or, worse, waits for ever. So each such kernel can also run as one
+ * launch for each stage. */
 #ifndef SO_CUDA_COOPERATIVE_CUH
 #define SO_CUDA_COOPERATIVE_CUH
 
@@ -53,11 +54,14 @@ static __device__ __forceinline__ void so_run_stages(int chosen, Stages... stage
     (run(stages), ...);
 }
 
-/* Clears *launched, and launches nothing, if the blocks cannot all be resident at once. */
+/* Clears *launched, and launches nothing, unless all the blocks are sure to be resident at once. */
 template <typename... Parameters>
 static scatterops_status so_try_cooperative(so_call *call, bool *launched,
                                             void (*kernel)(Parameters...), unsigned blocks,
                                             unsigned threads, Parameters... parameters) {
+    *launched = so_has_whole_gpu(call);
+    if (!*launched)
+        return SCATTEROPS_OK;
     void *pointers[] = {&parameters...};
     const cudaError_t error = cudaLaunchCooperativeKernel((const void *)kernel, blocks, threads,
                                                           pointers, 0, so_stream(call));

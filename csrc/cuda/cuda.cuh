@@ -13,6 +13,10 @@ SO_STEPS(SO_STEP)
 
 scatterops_status so_cuda_status(const char *label, cudaError_t error);
 
+/* False if the call's stream has only a part of the GPU, or is being captured in a graph, which may
+ * be replayed on a part. */
+bool so_has_whole_gpu(const so_call *call);
+
 enum { SO_WARP = 32, SO_MAX_GRID_Y = 65535 };
 
 /* The most threads that are resident on one SM. */

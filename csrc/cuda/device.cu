@@ -46,14 +46,16 @@ scatterops_status so_cuda_status(const char *label, cudaError_t error) {
                    cudaGetErrorString(error), scatterops_build_info(), advice_for(error));
 }
 
-/* The runtime can only make a device current by starting a context on it. A thread that has used no
- * GPU reports device 0, so going back to that would take memory on a GPU that the process may never
- * use. The driver can restore a thread exactly, also to no context, or to a green one. */
+/* What the runtime does not offer. */
 struct driver_api {
     /* The runtime has loaded this library by now. The functions return 0 on success. */
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     int (*get_context)(void **) = (int (*)(void **))dlsym(library, "cuCtxGetCurrent");
     int (*set_context)(void *) = (int (*)(void *))dlsym(library, "cuCtxSetCurrent");
+    /* Null in a driver that is too old to have green contexts. */
+    int (*get_green_context)(void *,
+                             void **) = (int (*)(void *, void **))dlsym(library,
+                                                                        "cuStreamGetGreenCtx");
 };
 
 static const driver_api &driver() {
@@ -61,6 +63,19 @@ static const driver_api &driver() {
     return api;
 }
 
+bool so_has_whole_gpu(const so_call *call) {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusActive;
+    (void)cudaStreamIsCapturing(so_stream(call), &capture); /* a launch reports any error again */
+    if (capture != cudaStreamCaptureStatusNone)
+        return false;
+    void *green = nullptr;
+    return !driver().get_green_context ||
+           (!driver().get_green_context(so_stream(call), &green) && !green);
+}
+
+/* The runtime can only make a device current by starting a context on it. A thread that has used no
+ * GPU reports device 0, so going back to that would take memory on a GPU that the process may never
+ * use. The driver can restore a thread exactly, also to no context, or to a green one. */
 static scatterops_status enter(so_call *call, so_previous_device *previous) {
     int current = 0;
     SO_TRY(so_cuda_status(call->label, cudaGetDevice(&current)));

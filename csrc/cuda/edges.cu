@@ -19,7 +19,7 @@ static __global__ void copy_edges(const __grid_constant__ so_copy_edges_job job,
 }
 
 /* Edges are visited in order of their targets, so that the target's row is usually in the cache. */
-template <typename Number, int V>
+template <typename Number, int V, bool IN_BLOCKS>
 static __global__ void __launch_bounds__(SO_BLOCK) sddmm(const __grid_constant__ sddmm_plan plan) {
     typedef so_stored<Number, V> pack;
     const int lanes = 1 << plan.lane_bits, lane = threadIdx.x & (lanes - 1);
@@ -48,12 +48,13 @@ static __global__ void __launch_bounds__(SO_BLOCK) sddmm(const __grid_constant__
 #pragma unroll
         for (int at = 0; at < SO_SDDMM_BATCH * V; ++at)
             sum += Number::widen(a[at / V].at[at % V]) * Number::widen(b[at / V].at[at % V]);
-        if (turn % (SO_DOT_BLOCK / (SO_SDDMM_BATCH * V)) == 0) {
+        if (IN_BLOCKS && turn % (SO_DOT_BLOCK / (SO_SDDMM_BATCH * V)) == 0) {
             earlier_blocks += sum;
             sum = 0;
         }
     }
-    sum += (decltype(sum))earlier_blocks;
+    if (IN_BLOCKS)
+        sum += (decltype(sum))earlier_blocks;
     for (int distance = lanes / 2; distance > 0; distance /= 2)
         sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
     if (so_has_sizes(plan.divisors) && packs > 0)
@@ -90,7 +91,9 @@ static scatterops_status launch_sddmm(so_call *call, const so_sddmm_job *job) {
     plan.divisors.offsets = job->mean ? job->runs.offsets : nullptr;
     while (2 << plan.lane_bits <= SO_WARP && SO_SDDMM_BATCH << plan.lane_bits < plan.packs)
         ++plan.lane_bits;
-    return so_launch(call, sddmm<Number, V>,
+    /* Blocks take registers, which short rows need for more threads. */
+    const bool is_long = plan.packs * V > SO_WARP * SO_DOT_BLOCK;
+    return so_launch(call, is_long ? sddmm<Number, V, true> : sddmm<Number, V, false>,
                      so_blocks(job->runs.length * plan.heads << plan.lane_bits, SO_BLOCK), SO_BLOCK,
                      plan);
 }

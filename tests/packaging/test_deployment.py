@@ -71,6 +71,7 @@ torch.save({load}({path.name!r})(*torch.load("inputs.pt")), "result.pt")
     return torch.load(path.with_name("result.pt"))
 
 
+@pytest.mark.slow
 @needs_new_exporter
 @torch.no_grad()
 def test_an_aotinductor_package(tmp_path, device):

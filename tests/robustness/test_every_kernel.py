@@ -40,6 +40,13 @@ def heads(device):
     return with_gradient(attend, torch.randn(2000, 2).to(device))
 
 
+def long_rows(device):
+    """The weight's gradient adds them up in blocks."""
+    ids, x = torch.tensor([0, 1, 1], device=device), torch.randn(2, 9000).to(device)
+    by_weight = partial(scatterops.gather_scatter, x, Edges(ids, ids.flip(0), 2))
+    return with_gradient(lambda weight: by_weight(weight=weight), torch.randn(3).to(device))
+
+
 def means(device):
     """Their gradients need the counts, which each path finds in its own way."""
     ids = Case("", 3000, 200, spread="masked").ids(device)
@@ -105,6 +112,7 @@ CALLS = {
         for call in (
             by_offsets,
             heads,
+            long_rows,
             means,
             many_means,
             many_sums,

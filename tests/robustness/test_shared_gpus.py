@@ -6,7 +6,7 @@ import torch
 from cases import run_python
 
 PART_OF_A_GPU = """
-import torch, scatterops
+import faulthandler, os, sys, torch, scatterops
 from torch.cuda.green_contexts import GreenContext
 
 def results(src, ids, points):
@@ -23,21 +23,28 @@ length = 100_000
 given = torch.randint(9, (length,)).float(), torch.randint(5000, (length,)), torch.randn(length, 3)
 want, given = results(*given), [one.cuda() for one in given]
 torch.cuda.synchronize()
-context = GreenContext.create(num_sms=16, device_id=0)
-context.set_context()
-torch.testing.assert_close(results(*given), want, check_device=False)
-with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-    replayed = results(*given)
-graph.replay()
-torch.testing.assert_close(replayed, want, check_device=False)
+faulthandler.dump_traceback_later(20, exit=True)  # blocks that do not fit would wait for ever
+context, way = GreenContext.create(num_sms=16, device_id=0), sys.argv[1]
+if way == "stream":
+    torch.cuda.set_stream(context.Stream())
+else:
+    context.set_context()
+got = results(*given)
+if way == "graph":
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = results(*given)
+    graph.replay()
+torch.testing.assert_close(got, want, check_device=False)
 scatterops.check()
-print("equal")
+print("equal", flush=True)
+os._exit(0)  # Python would destroy the context before the tensors that were made in it
 """
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs green contexts")
-def test_a_green_context(cuda):
-    assert run_python("-c", PART_OF_A_GPU).stdout == "equal\n"
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs green contexts")
+@pytest.mark.parametrize("way", ["context", "stream", "graph"])
+def test_a_green_context(way, cuda):
+    assert run_python("-c", PART_OF_A_GPU, way).stdout == "equal\n"
 
 
 A_THREAD_WITHOUT_A_CONTEXT = """

@@ -153,10 +153,12 @@ def deterministic_algorithms(enabled=True):
 
 
 def run_python(*arguments, **environment):
-    return subprocess.run(
+    result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
-        check=True,
     )
+    print(result.stderr, file=sys.stderr)  # which pytest shows if the test fails
+    result.check_returncode()
+    return result

@@ -1,7 +1,7 @@
 """Copies and sums of many pairs of tensors: `copy_many_`, `add_many_` and `TensorPairs`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from scatterops._ops import unscriptable, without_tracer_warnings
 from scatterops._portable import pairs as portable_form
 from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.dispatch import needs_dispatcher, operator
-from scatterops._runtime.ffi import call, torch_function
+from scatterops._runtime.ffi import call
 from scatterops._runtime.structs import C_TYPES
 from scatterops._runtime.torch_private import is_fake, share_storage
 
@@ -45,7 +45,7 @@ class TensorPairs:
     def __init__(self, dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
         self._pairs = pairs = _Pairs("TensorPairs", dsts, srcs)
         self._plan: _Plan | None = None
-        self._addresses: _Addresses | None = None
+        self._none_has_moved: Callable[[], bool] | None = None
         if not needs_dispatcher(*pairs.dsts, *pairs.srcs):
             # A detached alias keeps the storage, even if the tensor's `.data` is replaced.
             self._aliases = [one.detach() for one in (*pairs.dsts, *pairs.srcs)]
@@ -53,13 +53,13 @@ class TensorPairs:
 
     def _make_plan(self) -> None:
         self._plan = _Plan("TensorPairs", self._aliases[: len(self)], self._aliases[len(self) :])
-        self._addresses = _Addresses(self._aliases)
+        self._none_has_moved = torch_private.watch_storages(self._aliases)
 
     def _current_plan(self) -> "_Plan | None":
         """Checks and plans anew if a storage has moved, as in `resize_` or `share_memory_`."""
-        if torch_private.is_traced() or self._addresses is None:
+        if torch_private.is_traced() or self._none_has_moved is None:
             return None
-        if self._addresses.have_changed() or self._plan is None:
+        if self._plan is None or not self._none_has_moved():
             self._plan, count = None, len(self)
             # `resize_` changes the shape of a tensor, but not that of its alias.
             both = zip((*self._pairs.dsts, *self._pairs.srcs), self._aliases, strict=True)
@@ -90,20 +90,6 @@ class TensorPairs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorPairs, (self._pairs.dsts, self._pairs.srcs)
-
-
-class _Addresses:
-    """Where some tensors' data was when they were last looked at."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors = tensors  # which the handles point to
-        handles = ffi.new("uintptr_t[]", list(map(torch_private.implementation_of, tensors)))
-        self._arguments = handles, ffi.new("uintptr_t[]", len(tensors)), len(tensors)
-        self.have_changed()
-
-    def have_changed(self) -> bool:
-        get_data_ptr = torch_function(b"aoti_torch_get_data_ptr")
-        return bool(lib.update_addresses(get_data_ptr, *self._arguments))
 
 
 # ---- Checks ----

@@ -53,10 +53,10 @@ def _c_string(label: str) -> Any:
 
 
 @functools.cache
-def torch_function(name: bytes) -> Any:
-    """A function of PyTorch's C API, or null if this release lacks it."""
+def _parallel_for() -> int:
+    """PyTorch's own thread pool, as a second one would hang forked workers. Null before 2.10."""
     handle = lib.dlopen(os.fsencode(torch_private.EXTENSION_PATH), os.RTLD_NOLOAD | os.RTLD_NOW)
-    return lib.dlsym(handle, name)
+    return _address(lib.dlsym(handle, b"torch_parallel_for"))
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,8 +64,7 @@ def _context(label: str, device: int, stream_or_threads: int, stops_at_fault: bo
     records_faults = label != NO_FAULTS
     stream = fault = parallel_for = threads = 0
     if device < 0:
-        # PyTorch's own thread pool, as a second one would hang forked workers. Null before 2.10.
-        parallel_for, threads = _address(torch_function(b"torch_parallel_for")), stream_or_threads
+        parallel_for, threads = _parallel_for(), stream_or_threads
     else:
         stream = stream_or_threads
         if records_faults and HAS_CUDA_KERNELS:  # without them, C refuses the call by its name

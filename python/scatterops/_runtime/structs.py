@@ -145,8 +145,8 @@ def is_copied(tensor: Tensor, *starts: int) -> bool:
 
 
 def reads_little(elements: int, rows: int, length: int) -> bool:
-    """Whether picking `length` of a source's rows with PyTorch's indexing costs less than copying it
-    whole. Its launches cost about as much as 2^20 elements, and each id as much as 16."""
+    """Whether picking `length` of a source's rows with PyTorch's indexing costs less than copying
+    it whole. Its launches cost about as much as 2^20 elements, and each id as much as 16."""
     return elements > 2**20 + length * (elements // max(rows, 1) + 16)
 
 

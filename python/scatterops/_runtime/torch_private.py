@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,11 +15,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree
 
+from scatterops._capi import ffi, lib
 from scatterops._runtime.portable import this_thread
 
 Constant = TypeVar("Constant", bound=Callable[..., Any])
 
-# The library through which the functions of PyTorch's C API can be reached.
+# The library that `torch_parallel_for` can be reached through.
 EXTENSION_PATH: str = _C.__file__
 
 # ---- Faster forms of public functions. A PyTorch without CUDA lacks the first two. ----
@@ -31,12 +32,6 @@ share_storage: Any = _C._is_alias_of  # type: ignore[attr-defined]
 increment_versions: Any = _C._increment_version  # type: ignore[attr-defined]
 
 is_view = Tensor._is_view
-
-
-def implementation_of(tensor: Tensor) -> int:
-    """The address of its TensorImpl, by which PyTorch's C API knows it."""
-    return tensor._cdata
-
 
 # Inductor's generated code allocates with these, which skip the dispatcher.
 _empty_cpu: Any = _C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -52,6 +47,22 @@ def empty_strided(
     if device == _current_device():
         return _empty_cuda(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+@functools.cache
+def _data_field_offset() -> int:
+    """Where a StorageImpl keeps the address of its data. Looking for it suits every release."""
+    storage = torch.UntypedStorage(1, device="cpu")
+    words = ffi.unpack(ffi.cast("uintptr_t *", storage._cdata), 8)
+    return words.index(storage.data_ptr()) * ffi.sizeof("uintptr_t")  # type: ignore[no-any-return]
+
+
+def watch_storages(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """Returns a quick test of whether the tensors' storages are all still where they are now."""
+    storages = [tensor.untyped_storage() for tensor in tensors]  # which the test keeps alive
+    fields = ffi.new("uintptr_t[]", [one._cdata + _data_field_offset() for one in storages])
+    addresses = ffi.new("uintptr_t[]", [one.data_ptr() for one in storages])
+    return lambda: bool(lib.hold_addresses(fields, addresses, len(storages)))
 
 
 # ---- Modes ----
