@@ -89,11 +89,20 @@ def _mean(layout: Layout, rows: Tensor, old: Tensor | None, form: str) -> Tensor
     return _old_values.mean(total, layout.counts(), form)
 
 
+def _is_by_rows(src: Tensor, index: Tensor, dim: int) -> bool:
+    """Whether the index is a vector with an id for each slice of `src` along `dim`."""
+    if not (isinstance(src, Tensor) and isinstance(index, Tensor) and type(dim) is int):
+        return False
+    return index.ndim == 1 and -src.ndim <= dim < src.ndim and index.shape[0] == src.shape[dim]
+
+
 def reduce(
     src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
 ) -> Tensor:
     checks.choice(_NAMES[form], "reduce", how, _REDUCTIONS)
     how = _REDUCTIONS[how]
+    if form == "scatter" and out is None and _is_by_rows(src, index, dim):
+        return scatterops.scatter(src, index, dim, size, how)  # whose conventions are the same here
     if isinstance(src, Tensor) and src.is_complex() and how in ("sum", "mean"):
         dim = _checked_dim(_NAMES[form], form, src, index, dim)
         pairs = None if out is None else torch.view_as_real(out)
