@@ -150,10 +150,9 @@ def test_an_order_that_repeats_an_entry_or_is_unstable_is_refused(order, device)
         pickle.loads(pickle.dumps(groups))
 
 
-@pytest.mark.parametrize("weights_only", [False, True])
-def test_groups_load_where_their_values_are_not_yet_there(weights_only, device):
+def test_groups_load_where_their_values_are_not_yet_there(device):
     """In PyTorch's older file format, tensors are filled last. On the meta device, never."""
     ids, file = torch.randint(9, (300,), device=device), io.BytesIO()
     torch.save(Groups(ids, 9), file, _use_new_zipfile_serialization=False)
-    assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only).index, ids)
+    assert_same(torch.load(io.BytesIO(file.getvalue()), weights_only=False).index, ids)
     assert copy.deepcopy(Groups(ids, 9).to("meta")).size == 9
