@@ -256,7 +256,11 @@ def test_layers_with_different_grids(dynamic, device):
     def model(points):
         return [layer(points) for layer in layers]
 
-    assert_close(torch.compile(model, backend="aot_eager", dynamic=dynamic)(points), model(points))
+    with torch._dynamo.config.patch(
+        {"specialize_float": True} if torch.__version__ < "2.7" else {}
+    ):
+        got = torch.compile(model, backend="aot_eager", dynamic=dynamic)(points)
+    assert_close(got, model(points))
 
 
 def test_floats_that_change_between_calls(device):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from scatterops import Groups, VoxelGrid, scatter, voxel_coords, voxelize
 from scatterops._runtime import checks, grids
-from scatterops.compat._devices import on_any_device
+from scatterops.compat._devices import on_device_of
 
 __all__ = ["DynamicScatter", "Voxelization", "dynamic_scatter", "voxelization"]
 
@@ -32,10 +32,9 @@ def voxelization(
     The result is the deterministic one either way.
     """
     grid = _float32_grid(voxel_size, coors_range)
-    with on_any_device(points):
-        if max_points == -1 or max_voxels == -1:
-            return voxel_coords(points, grid)
-        voxels = voxelize(points, grid, max_points, max_voxels)
+    if max_points == -1 or max_voxels == -1:
+        return on_device_of(points, voxel_coords)(points, grid)
+    voxels = on_device_of(points, voxelize)(points, grid, max_points, max_voxels)
     return voxels.features, voxels.coords, voxels.counts
 
 
@@ -78,12 +77,14 @@ def dynamic_scatter(
 
     A row with a negative value is left out.
     """
-    name = "dynamic_scatter"
-    checks.choice(name, "reduce_type", reduce_type, ("max", "mean", "sum"))
-    with on_any_device(feats):
-        inside = (checks.integer_rows(name, "coors", coors) >= 0).all(1)
-        voxels = Groups.from_keys(coors, mask=inside)
-        return scatter(feats, voxels, reduce=reduce_type), voxels.keys
+    checks.choice("dynamic_scatter", "reduce_type", reduce_type, ("max", "mean", "sum"))
+    return on_device_of(feats, _reduce_by_voxel)(feats, coors, reduce_type)
+
+
+def _reduce_by_voxel(feats: Tensor, coors: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
+    inside = (checks.integer_rows("dynamic_scatter", "coors", coors) >= 0).all(1)
+    voxels = Groups.from_keys(coors, mask=inside)
+    return scatter(feats, voxels, reduce=reduce), voxels.keys
 
 
 class DynamicScatter(nn.Module):

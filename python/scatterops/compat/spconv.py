@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scatterops import VoxelGrid, gather, voxelize
 from scatterops._runtime import checks, grids
-from scatterops.compat._devices import on_any_device
+from scatterops.compat._devices import on_device_of
 
 __all__ = ["PointToVoxel", "gather_features_by_pc_voxel_id"]
 
@@ -47,8 +47,7 @@ class PointToVoxel:
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The same three results, and then each point's voxel, or -1."""
-        with on_any_device(pc):
-            return self._voxelize(pc, empty_mean)
+        return on_device_of(pc, self._voxelize)(pc, empty_mean)
 
     def _voxelize(self, pc: Tensor, empty_mean: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         name, columns = "PointToVoxel", self.num_point_features
@@ -70,8 +69,7 @@ def gather_features_by_pc_voxel_id(
 ) -> Tensor:
     """For each point, the row of its voxel, or `invalid_value` where it has none."""
     ids = pc_voxel_id.to(seg_res_features.device)
-    with on_any_device(ids):
-        rows = gather(seg_res_features, ids)
+    rows = on_device_of(ids, gather)(seg_res_features, ids)
     if invalid_value == 0:
         return rows
     return rows.masked_fill((ids < 0).view(-1, *[1] * (rows.dim() - 1)), invalid_value)
