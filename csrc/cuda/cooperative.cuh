@@ -2,9 +2,8 @@
  * between stages. A grid-wide barrier takes a third of the time that the host needs for another
  * launch.
  *
- * It is only ever a shortcut. A process may have just a part of the GPU, as in a green context, and
- * the launch is then refused or, worse, waits for ever. So each such kernel can also run as one
- * launch for each stage. */
+ * If a process has only a part of the GPU, as in a green context, such a launch may be refused or
+ * never finish. So each of these kernels can also run as one ordinary launch for each stage. */
 #ifndef SO_CUDA_COOPERATIVE_CUH
 #define SO_CUDA_COOPERATIVE_CUH
 

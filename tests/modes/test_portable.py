@@ -272,3 +272,14 @@ def test_a_trace_keeps_groups_that_the_kernels_made():
     groups = Groups(ids, size)
     (got,) = shipping.traced(lambda src: scatter(src, groups, reduce="mean"), (src * 2,))(src)
     assert_close(got, reference.scatter(src, ids, 0, size, "mean"))
+
+
+@needs_torchscript
+def test_a_write_to_one_element_is_refused_where_it_would_be_lost():
+    def model(src):
+        target = src.cos()
+        scatterops.copy_many_([target[0]], [src[1]])
+        return target
+
+    with pytest.raises(RuntimeError, match="copy_many_: the target is a view"):
+        shipping.onnx_by_tracing(model, (torch.randn(3),))

@@ -29,7 +29,7 @@ from scatterops._runtime.structs import new_tensor
 from scatterops._runtime.torch_private import is_fake
 
 _FORMAT = 1  # of the pickled state
-_SIGN_BIT = -(2**63)
+SIGN_BIT = -(2**63)
 
 
 class Groups:
@@ -349,7 +349,7 @@ def _key_rows(name: str, keys: Tensor) -> Tensor:
     if checks.tensor(name, "keys", keys).dim() not in (1, 2):
         raise checks.wrong_shape(name, "keys", keys, "one or two dimensions")
     if keys.dtype == torch.uint64:
-        keys = keys.view(torch.int64) ^ _SIGN_BIT
+        keys = keys.view(torch.int64) ^ SIGN_BIT
     return checks.integer_rows(name, "keys", keys if keys.dim() == 2 else keys[:, None])
 
 
@@ -357,7 +357,7 @@ def _keys_like(keys: Tensor, rows: Tensor, count: Tensor) -> Tensor:
     """The inverse of `_key_rows`, for the first `count` rows. The rest keep all bits set."""
     if keys.dtype == torch.uint64:
         used = torch.arange(rows.shape[0], device=rows.device) < count
-        rows = (rows ^ used[:, None] * _SIGN_BIT).view(keys.dtype)
+        rows = (rows ^ used[:, None] * SIGN_BIT).view(keys.dtype)
     elif keys.dtype != rows.dtype:
         rows = rows.to(keys.dtype)
     return rows if keys.dim() == 2 else rows[:, 0]

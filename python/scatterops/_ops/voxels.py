@@ -209,7 +209,8 @@ def _cloud_struct(
 ) -> tuple[Any, bytes]:
     (_points, array), (_offsets, frames) = structs.array_along(points), structs.array_along(offsets)
     _grid, grid_at = _grid_struct(*grid)
-    cloud = _pack_cloud(array, b"", structs.address_of(frames), grid_at)
+    float32_grid = b""  # C reads the float64 grid in its place
+    cloud = _pack_cloud(array, float32_grid, structs.address_of(frames), grid_at)
     return (_points, _offsets, _grid, frames), cloud
 
 

@@ -29,6 +29,7 @@ def accumulable(tensor: Tensor) -> Tensor:
 
 
 def resized(tensor: Tensor, dim: int, size: int) -> list[int]:
+    """As `structs.resized`, but a list: TorchScript has no tuples of unknown length."""
     shape = list(tensor.shape)
     shape[dim] = size
     return shape

@@ -13,7 +13,7 @@ _FIRST_OPSET = 16  # before it, ONNX's scatters cannot reduce, and PyTorch expor
 
 
 def is_exporting() -> bool:
-    """`in_onnx_export`, but quick to say no."""
+    """Whether either ONNX exporter is running. Cheaper in eager mode than `in_onnx_export`."""
     return is_traced() and in_onnx_export()  # type: ignore[no-any-return]
 
 
@@ -24,15 +24,16 @@ def in_export_by_tracing() -> bool:
 
 def write_to(target: Tensor, values: Tensor, label: str) -> None:
     """`target.copy_(values)`, except where an exporter would lose the write."""
-    if not in_export_by_tracing() or target.dim() == 0:
-        target.copy_(values)
-    elif not is_view(target):
-        target[:] = values  # this exporter refuses a plain copy into a new tensor
-    else:
+    by_tracing = in_export_by_tracing()
+    if by_tracing and is_view(target):
         raise RuntimeError(
             f"{label}: the target is a view, and torch.onnx.export with dynamo=False loses writes "
             "to views; use dynamo=True, or a target that is no view"
         )
+    if by_tracing and target.dim() > 0:
+        target[:] = values  # this exporter refuses a plain copy into a new tensor
+    else:
+        target.copy_(values)
 
 
 def as_node(result: Tensor, op_type: str, inputs: Sequence[Tensor], **attributes: Any) -> Tensor:

@@ -6,7 +6,7 @@ They are converted to a dtype that the kernels have, and back. Other dtypes pass
 import torch
 from torch import Tensor
 
-from scatterops._ops.groups import Groups
+from scatterops._ops.groups import SIGN_BIT, Groups
 from scatterops._ops.scatter.operators import (
     MIN_MAX,
     Reduction,
@@ -23,7 +23,6 @@ _REDUCED_AS = {
     **dict.fromkeys((torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16), torch.int32),
     **dict.fromkeys((torch.uint32, torch.uint64), torch.int64),
 }
-_SIGN_BIT = -(2**63)
 
 
 def has_kernel(src: Tensor, reduce: str) -> bool:
@@ -77,7 +76,7 @@ def _converted(
         if tensor.is_complex():
             return torch.view_as_real(tensor.resolve_conj())
         wide = tensor.to(_REDUCED_AS[tensor.dtype])
-        return wide ^ _SIGN_BIT if _flips_sign(src, reduction) else wide
+        return wide ^ SIGN_BIT if _flips_sign(src, reduction) else wide
 
     if old is None and _flips_sign(src, reduction):
         old = filled(src, reduction, 0)  # or an empty group's 0 would be flipped back too
@@ -87,7 +86,7 @@ def _converted(
 def _restored(result: Tensor, src: Tensor, reduction: Reduction) -> Tensor:
     if src.is_complex():
         return torch.view_as_complex(result)
-    return (result ^ _SIGN_BIT if _flips_sign(src, reduction) else result).to(src.dtype)
+    return (result ^ SIGN_BIT if _flips_sign(src, reduction) else result).to(src.dtype)
 
 
 def _complex_product(src: Tensor, old: Tensor | None, reduction: Reduction, index: Index) -> Tensor:
