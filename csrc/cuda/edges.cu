@@ -1,5 +1,66 @@
 /* Message passing: copying the edges, the tile kernel for weighted SpMM, and SDDMM. */
-#include "cuda/tiles.cuh"
+#include "cuda/reduce.cuh"
+
+/* The Loader of an SpMM that needs to know its edges: for their weights, for the gradient of a
+ * mean, or to name the winners of a min or max. */
+template <typename Partial>
+struct weighted_rows {
+    typedef Partial partial;
+    typedef tile_index<true> index;
+    typedef typename Partial::number Number;
+    typedef typename Number::accumulator A;
+    static constexpr int V = Partial::vector;
+    static constexpr int blocks_per_sm = SO_TILE_BLOCKS_PER_SM - Partial::needs_more_registers;
+    static constexpr bool can_divide = !Partial::selects && std::is_floating_point_v<A>;
+
+    so_rows src, weights; /* the weights are optional */
+    int64_t head_packs;
+    so_group_sizes divisors; /* optional */
+
+    weighted_rows(const so_reduce_job *job)
+        : src(so_rows_of(job->src, V)), weights(so_rows_of(job->spmm.weights, 1)),
+          head_packs(so_head_width(&job->spmm, &job->src) / V), divisors(job->spmm.divisors) {}
+
+    struct shared {
+        A reciprocals[can_divide ? SO_TILE_ENTRIES : 1];
+    };
+
+    __device__ __forceinline__ bool divides() const {
+        return can_divide && so_has_sizes(divisors);
+    }
+
+    __device__ __forceinline__ void prepare(shared &prepared, const thread_position &,
+                                            const index &tile, int count) const {
+        if (divides())
+            load_reciprocals(prepared.reciprocals, divisors, tile, count);
+    }
+
+    template <typename Team>
+    __device__ __forceinline__ void reduce(Team &team, const shared &prepared) const {
+        const char *column = so_address(src, 0, 0, team.self.pack);
+        const char *head =
+            weights.data ? so_address(weights, 0, 0, team.self.pack / head_packs) : nullptr;
+        const uint32_t *edges = team.tile.edges;
+        so_stored<Number, V> packs[SO_TILE_BATCH];
+        A factors[SO_TILE_BATCH];
+        const auto load = [&](int first, row_batch rows) {
+#pragma unroll
+            for (int at = 0; at < SO_TILE_BATCH; ++at) {
+                packs[at] = so_load<so_stored<Number, V>>(column + rows.at[at] * src.row_stride);
+                factors[at] = head ? so_load<A>(head + edges[first + at] * weights.row_stride) : 1;
+            }
+            if (divides()) {
+#pragma unroll
+                for (int at = 0; at < SO_TILE_BATCH; ++at)
+                    factors[at] *= prepared.reciprocals[first + at];
+            }
+        };
+        reduce_entry_by_entry(team, load, [&](int first, int at, uint32_t) {
+            return Partial::of_entry(so_scale<Number, V>(packs[at], factors[at]),
+                                     edges[first + at]);
+        });
+    }
+};
 
 struct sddmm_plan {
     so_rows out, at_dst, x;
@@ -73,7 +134,7 @@ scatterops_status so_cuda_copy_edges(so_call *call, const so_copy_edges_job *job
 scatterops_status so_cuda_spmm_by_edge(so_call *call, const so_reduce_job *job) {
 #define REDUCER(REDUCE, unused, NAME, name)                                                        \
     if (job->src.dtype == SCATTEROPS_##NAME && job->reduce == SCATTEROPS_##REDUCE)                 \
-        return launch_vectorized<so_##name, so_reducer_##REDUCE, true>(call, job);
+        return launch_reduction<weighted_rows, so_##name, so_reducer_##REDUCE>(call, job);
 #define NUMBER(NAME, name, ...)                                                                    \
     REDUCER(SUM, , NAME, name) SO_SELECTING_REDUCTIONS(REDUCER, NAME, name)
     SO_NUMBERS(NUMBER)

@@ -40,7 +40,6 @@ struct so_slots {
 template <typename Number, typename Reducer, int V>
 struct so_partial {
     typedef Number number;
-    typedef so_stored<Number, V> row;
     typedef so_values<Number, V> value_pack;
     typedef so_pack<int32_t, V> arg_pack;
     static constexpr int vector = V, widest = Number::vector;
@@ -77,16 +76,6 @@ struct so_partial {
         return of_entry(values, -1);
     }
 
-    static __device__ __forceinline__ row read(const char *address, int64_t) {
-        return so_load<row>(address);
-    }
-
-    static __device__ __forceinline__ so_partial of_row(row given,
-                                                        typename Number::accumulator factor,
-                                                        int32_t entry) {
-        return of_entry(so_scale<Number, V>(given, factor), entry);
-    }
-
     static __device__ __forceinline__ so_partial load(so_slots slots, int64_t slot,
                                                       uint32_t count) {
         return {((const value_pack *)slots.values)[slot],
@@ -105,6 +94,21 @@ struct so_partial {
             if (Reducer::merge(values.at[at], later.values.at[at], count == 0))
                 args.at[at] = later.args.at[at];
         count += later.count;
+    }
+
+    /* Turns a sum into a mean. */
+    __device__ __forceinline__ void divide_by_count() {
+#pragma unroll
+        for (int at = 0; at < V; ++at)
+            values.at[at] = Number::mean(values.at[at], count);
+    }
+
+    __device__ __forceinline__ so_pack<int64_t, V> wide_args() const {
+        so_pack<int64_t, V> wide;
+#pragma unroll
+        for (int at = 0; at < V; ++at)
+            wide.at[at] = args.at[at];
+        return wide;
     }
 };
 

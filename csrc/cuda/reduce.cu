@@ -1,5 +1,35 @@
 /* The tile kernel for each type and reducer. */
-#include "cuda/tiles.cuh"
+#include "cuda/reduce.cuh"
+
+/* The Loader of rows that are all scaled by one factor. */
+template <typename Partial>
+struct scaled_rows : unprepared_loader {
+    typedef Partial partial;
+    typedef tile_index<false> index;
+    typedef typename Partial::number Number;
+    static constexpr int V = Partial::vector;
+    static constexpr int blocks_per_sm = SO_TILE_BLOCKS_PER_SM - Partial::needs_more_registers;
+
+    so_rows src;
+    scatterops_scalar alpha;
+
+    scaled_rows(const so_reduce_job *job) : src(so_rows_of(job->src, V)), alpha(job->alpha) {}
+
+    template <typename Team>
+    __device__ __forceinline__ void reduce(Team &team, const shared &) const {
+        const auto factor = Number::scalar(alpha);
+        const char *column = so_address(src, team.self.outer, 0, team.self.pack);
+        so_stored<Number, V> packs[SO_TILE_BATCH];
+        const auto load = [&](int, row_batch rows) {
+#pragma unroll
+            for (int at = 0; at < SO_TILE_BATCH; ++at)
+                packs[at] = so_load<so_stored<Number, V>>(column + rows.at[at] * src.row_stride);
+        };
+        reduce_entry_by_entry(team, load, [&](int, int at, uint32_t row) {
+            return Partial::of_entry(so_scale<Number, V>(packs[at], factor), row);
+        });
+    }
+};
 
 scatterops_status so_cuda_reduce_runs(so_call *call, const so_reduce_job *job) {
     if (job->spmm.neighbours &&
@@ -7,7 +37,7 @@ scatterops_status so_cuda_reduce_runs(so_call *call, const so_reduce_job *job) {
         return so_cuda_spmm_by_edge(call, job);
 #define SELECTING(REDUCE, stays, NAME, name)                                                       \
     if (job->src.dtype == SCATTEROPS_##NAME && job->reduce == SCATTEROPS_##REDUCE)                 \
-        return launch_vectorized<so_##name, so_reducer_##REDUCE, false>(call, job);
+        return launch_reduction<scaled_rows, so_##name, so_reducer_##REDUCE>(call, job);
 #define ARITHMETIC(REDUCE, op, identity, NAME, name) SELECTING(REDUCE, op, NAME, name)
 #define NUMBER(NAME, name, ...)                                                                    \
     SO_ARITHMETIC_REDUCTIONS(ARITHMETIC, NAME, name) SO_SELECTING_REDUCTIONS(SELECTING, NAME, name)

@@ -1,7 +1,7 @@
 /* Softmax, logsumexp and std, as common/statistics.h describes. The tile kernel makes the
  * summaries, and leaves each group's terms in a table. The second pass reads that, in the caller's
  * order of entries. */
-#include "cuda/tiles.cuh"
+#include "cuda/reduce.cuh"
 
 /* The formulas of common/statistics.h, selected by the summary's type. */
 #define FORMULAS(S)                                                                                \
@@ -69,8 +69,7 @@ struct summarizing {
         return {so_load<pack>(address), with_grad ? so_load<pack>(address + grad_offset) : pack()};
     }
 
-    static __device__ __forceinline__ summarizing of_row(row given, typename Number::accumulator,
-                                                         int32_t) {
+    static __device__ __forceinline__ summarizing of_row(row given) {
         summarizing part = {.count = 1};
 #pragma unroll
         for (int at = 0; at < V; ++at)
@@ -100,30 +99,60 @@ struct summarizing {
     }
 };
 
-/* ---- Kernels ---- */
+/* The Loader of summaries. In a backward pass, a gradient by entry lies `grad_offset` bytes from
+ * the source. */
+template <typename Partial>
+struct summarized_rows : unprepared_loader {
+    typedef Partial partial;
+    typedef tile_index<false> index;
+    static constexpr int blocks_per_sm = SO_TILE_BLOCKS_PER_SM - Partial::needs_more_registers;
 
-template <typename Number, so_summary_kind KIND, int V>
-static __device__ __forceinline__ void write_result(const tile_plan &plan,
-                                                    const thread_position &self, int64_t id,
-                                                    summarizing<Number, KIND, V> run) {
-    typedef decltype(run) Partial;
-    const so_statistic statistic = Partial::narrowed(plan.statistic);
-    so_stored<Number, V> grad = {};
-    if (!Partial::with_grad && statistic.backward)
-        grad = so_load<so_stored<Number, V>>(so_address(plan.arg, self.outer, id, self.pack));
-    so_values<Number, V> results;
+    so_rows src;
+    int64_t grad_offset;
+
+    template <typename Team>
+    __device__ __forceinline__ void reduce(Team &team, const shared &) const {
+        const char *column = so_address(src, team.self.outer, 0, team.self.pack);
+        typename Partial::row given[SO_TILE_BATCH];
+        const auto load = [&](int, row_batch rows) {
 #pragma unroll
-    for (int at = 0; at < V; ++at) {
-        run.values.at[at] = Partial::math::finalize(statistic, run.values.at[at], run.count,
-                                                    Number::widen(grad.at[at]));
-        results.at[at] = run.values.at[at].first;
+            for (int at = 0; at < SO_TILE_BATCH; ++at)
+                given[at] = Partial::read(column + rows.at[at] * src.row_stride, grad_offset);
+        };
+        reduce_entry_by_entry(team, load,
+                              [&](int, int at, uint32_t) { return Partial::of_row(given[at]); });
     }
-    char *out = so_address(plan.out, self.outer, id, self.pack);
-    if (so_has_result_per_entry(statistic))
-        *(typename Partial::value_pack *)out = run.values;
-    else
-        so_write_out<Number, V>(out, results, false);
-}
+};
+
+/* The Writer of a group's result, or of its terms for the second pass. */
+struct summary_writer : overwriting_writer {
+    so_rows out, grad; /* `grad` is read where it has a row for each group */
+    so_statistic statistic;
+
+    template <typename Number, so_summary_kind KIND, int V>
+    __device__ __forceinline__ void write(const thread_position &self, int64_t id,
+                                          summarizing<Number, KIND, V> run) const {
+        typedef decltype(run) Partial;
+        const so_statistic known = Partial::narrowed(statistic);
+        so_stored<Number, V> grads = {};
+        if (!Partial::with_grad && known.backward)
+            grads = so_load<so_stored<Number, V>>(so_address(grad, self.outer, id, self.pack));
+        so_values<Number, V> results;
+#pragma unroll
+        for (int at = 0; at < V; ++at) {
+            run.values.at[at] = Partial::math::finalize(known, run.values.at[at], run.count,
+                                                        Number::widen(grads.at[at]));
+            results.at[at] = run.values.at[at].first;
+        }
+        char *address = so_address(out, self.outer, id, self.pack);
+        if (so_has_result_per_entry(known))
+            *(typename Partial::value_pack *)address = run.values;
+        else
+            so_write_out<Number, V>(address, results, false);
+    }
+};
+
+/* ---- The second pass ---- */
 
 struct entry_plan {
     so_rows out, src, terms;
@@ -166,28 +195,30 @@ static scatterops_status launch_passes(so_call *call, const so_statistic_job *jo
     const scatterops_array &src = job->src;
     const int64_t grad_offset =
         Partial::with_grad ? (intptr_t)job->grad.data - (intptr_t)src.data : 0;
-    so_reduce_job summaries = {.out = job->out, .src = src, .arg = job->grad, .runs = job->runs};
+    const auto summarize_into = [&](const scatterops_array &out) {
+        const so_reduce_job rows = {.src = src, .runs = job->runs};
+        return launch_row_tiles(
+            call, &rows, summarized_rows<Partial>{{}, so_rows_of(src, V), grad_offset},
+            summary_writer{{}, so_rows_of(out, V), so_rows_of(job->grad, V), job->statistic});
+    };
     if (!so_has_result_per_entry(job->statistic))
-        return launch_tiles<Partial, false>(call, &summaries, job->statistic);
+        return summarize_into(job->out);
 
     const int64_t size = job->runs.size, bytes = sizeof(typename Partial::math::summary);
-    summaries.out = {so_take_workspace(call, src.outer * size * src.inner * bytes),
-                     Partial::single_precision ? SCATTEROPS_BYTES8 : SCATTEROPS_BYTES16,
-                     src.outer,
-                     size,
-                     src.inner,
-                     size * src.inner,
-                     src.inner,
-                     1};
-    SO_TRY((launch_tiles<Partial, false>(call, &summaries, job->statistic, grad_offset)));
-    const entry_plan plan = {so_rows_of(job->out, V),
-                             so_rows_of(src, V),
-                             so_rows_of(summaries.out, V),
-                             job->entries,
-                             job->statistic,
-                             grad_offset,
-                             src.inner / V,
-                             src.outer * src.rows * src.inner / V};
+    const scatterops_array terms = {so_take_workspace(call, src.outer * size * src.inner * bytes),
+                                    Partial::single_precision ? SCATTEROPS_BYTES8
+                                                              : SCATTEROPS_BYTES16,
+                                    src.outer,
+                                    size,
+                                    src.inner,
+                                    size * src.inner,
+                                    src.inner,
+                                    1};
+    SO_TRY(summarize_into(terms));
+    const entry_plan plan = {so_rows_of(job->out, V), so_rows_of(src, V),
+                             so_rows_of(terms, V),    job->entries,
+                             job->statistic,          grad_offset,
+                             src.inner / V,           src.outer * src.rows * src.inner / V};
     return so_launch(call, write_entry_results<Partial>, so_blocks(plan.total, SO_BLOCK), SO_BLOCK,
                      plan);
 }

@@ -9,7 +9,21 @@
  * fixed, so a call always gives the same bits.
  *
  * A place is a position in sorted order. A pack is the elements of one vector load. A slot holds
- * one partial result of a pack. */
+ * one partial result of a pack.
+ *
+ * The kernel has two policies, which are structs that hold their own arguments.
+ *
+ * A Loader says what each entry contributes:
+ * - `partial`: the type of a partial result, with the interface of so_partial;
+ * - `index`: a tile_index, and `shared`: whatever else the loader keeps in shared memory;
+ * - `blocks_per_sm`: caps the registers;
+ * - `prepare(shared, self, tile, count)`: fills `shared`, and is called by the whole block;
+ * - `reduce(team, shared)`: adds a team's entries to `team.run`, and calls `team.end_run` after the
+ *   last entry of each run. Most loaders leave that loop to reduce_entry_by_entry.
+ *
+ * A Writer says what becomes of a run's result:
+ * - `write(self, id, run)`: writes it;
+ * - `prefetch(self, id)`: is called shortly before, if `reads_old()`. */
 #ifndef SO_CUDA_TILES_CUH
 #define SO_CUDA_TILES_CUH
 
@@ -17,36 +31,31 @@
 #include "cuda/partial.cuh"
 
 struct tile_plan {
-    so_rows out, src, arg;
+    /* The caller sets these. */
     so_entries runs;
-    scatterops_scalar alpha;
-    bool mean, with_old, widens, fills_empty;
-
+    so_ids sources; /* the row to read at each place */
+    int64_t source_rows;
     int64_t packs, columns; /* packs in the inner dimension, and in outer x inner */
-    int lanes, teams;       /* threads in a team, and teams in a block */
+    int lanes;              /* threads in a team */
+    bool fills_empty;       /* also write the rows of empty groups; needs offsets */
+    /* A block takes one tile and one chunk of `lanes` columns. Normally a tile's chunks run
+     * together. In slabs, all tiles of a chunk run before the next chunk, so that those columns of
+     * the source stay in the L2 cache. */
+    bool in_slabs;
+
+    int teams;              /* in a block */
     int team_entries;       /* the entries that each team reduces */
     int small_team_entries; /* the same, in the tiles from `first_small_tile` on */
     unsigned first_small_tile;
-    unsigned tiles, chunks; /* a block takes one tile and one chunk of `lanes` columns */
+    unsigned tiles, chunks;
 
     /* Indexed by boundary. Boundary b lies between tiles b and b + 1. */
     so_slots carry_outs, carry_ins;
     uint32_t *carry_out_counts, *carry_in_counts; /* entries; 0 if there is no carry-out */
     int64_t *boundary_ids;                        /* the id of the first entry past the boundary */
-
-    so_ids sources; /* the row of src at each place */
-    int64_t source_rows;
-    so_rows weights; /* optional, for an SpMM */
-    int64_t head_packs;
-    so_group_sizes divisors; /* optional, for an SpMM */
-
-    /* For a statistic's backward pass, a gradient by entry lies `grad_offset` bytes from src, and a
-     * gradient by group is passed as `arg`. */
-    so_statistic statistic;
-    int64_t grad_offset;
 };
 
-/* What a thread works on. Consecutive blocks take chunks of the same tile. */
+/* What a thread works on. */
 struct thread_position {
     unsigned block;
     int lane, team, team_entries;
@@ -54,45 +63,21 @@ struct thread_position {
     bool active;
 };
 
-static __device__ __forceinline__ thread_position find_position(const tile_plan &plan) {
+static __device__ __forceinline__ thread_position find_position(const tile_plan &plan,
+                                                                bool in_slabs) {
+    const unsigned period = in_slabs ? plan.tiles : plan.chunks;
+    const unsigned slow = blockIdx.x / period, fast = blockIdx.x % period;
     thread_position self;
-    self.block = blockIdx.x / plan.chunks;
+    self.block = in_slabs ? fast : slow;
     self.team_entries =
         self.block < plan.first_small_tile ? plan.team_entries : plan.small_team_entries;
     self.lane = threadIdx.x % plan.lanes;
     self.team = threadIdx.x / plan.lanes;
-    self.column = (int64_t)(blockIdx.x % plan.chunks) * plan.lanes + self.lane;
+    self.column = (int64_t)(in_slabs ? slow : fast) * plan.lanes + self.lane;
     self.outer = self.column < plan.packs ? 0 : self.column / plan.packs;
     self.pack = self.column - self.outer * plan.packs;
     self.active = self.team < plan.teams && self.column < plan.columns;
     return self;
-}
-
-/* Writes a whole run's result. */
-template <typename Number, typename Reducer, int V>
-static __device__ __forceinline__ void write_result(const tile_plan &plan,
-                                                    const thread_position &self, int64_t id,
-                                                    so_partial<Number, Reducer, V> run) {
-    typedef decltype(run) Partial;
-    char *out = so_address(plan.out, self.outer, id, self.pack);
-    if (plan.with_old) {
-        Partial old = Partial::of_entry(so_read_out<Number, V>(out, plan.widens), -1);
-        old.append(run);
-        run = old;
-    }
-    if (!Partial::selects && plan.mean) {
-#pragma unroll
-        for (int at = 0; at < V; ++at)
-            run.values.at[at] = Number::mean(run.values.at[at], run.count);
-    }
-    so_write_out<Number, V>(out, run.values, plan.widens);
-    if (Partial::selects && plan.arg.data) {
-        so_pack<int64_t, V> args;
-#pragma unroll
-        for (int at = 0; at < V; ++at)
-            args.at[at] = run.args.at[at];
-        so_store(so_address(plan.arg, self.outer, id, self.pack), args);
-    }
 }
 
 /* ---- Within a tile ---- */
@@ -101,15 +86,23 @@ enum : uint32_t { ENDS_RUN = 1U << 31, MAX_TEAMS = SO_TILE_ENTRIES / SO_TILE_BAT
 
 typedef so_pack<uint32_t, SO_TILE_BATCH> row_batch;
 
+/* A tile of up to CAPACITY entries. If they are a graph's edges, all of the index is int32, and the
+ * tile also holds each edge's position in the caller's order. */
+template <bool OF_EDGES, int CAPACITY = SO_TILE_ENTRIES>
 struct tile_index {
-    /* The row of src that each entry reads, with the ENDS_RUN bit set on the last entry of a run.
-     * An entry in no group is a run of its own and reads row 0, which stays in the cache. */
-    alignas(row_batch) uint32_t rows_to_read[SO_TILE_ENTRIES];
-    int64_t ids_around[SO_TILE_ENTRIES + 2];
+    static constexpr bool of_edges = OF_EDGES;
+    static constexpr int capacity = CAPACITY;
+    typedef std::conditional_t<OF_EDGES, int32_t, int64_t> id_type;
+
+    /* The row of the source that each entry reads, with the ENDS_RUN bit set on the last entry of a
+     * run. An entry in no group is a run of its own and reads row 0, which stays in the cache. */
+    alignas(row_batch) uint32_t rows_to_read[CAPACITY];
+    alignas(row_batch) uint32_t edges[OF_EDGES ? CAPACITY : 1];
+    id_type ids_around[CAPACITY + 2];
     uint32_t carry_in_counts[MAX_TEAMS];
 
     /* The id at position `at` of the tile, which may be from -1 to one past its end. */
-    __device__ int64_t id(int at) const {
+    __device__ id_type id(int at) const {
         return ids_around[at + 1];
     }
     __device__ bool continues(int at) const {
@@ -117,30 +110,21 @@ struct tile_index {
     }
 };
 
-/* Loads a tile's ids and rows into shared memory. If `entries` is not null, it receives the entry
- * at each place. */
-static __device__ __forceinline__ void load_tile_index(tile_index &tile, uint32_t *entries,
-                                                       const tile_plan &plan, int64_t start,
-                                                       int count) {
+/* Loads a tile's ids and rows into shared memory. */
+template <typename Tile>
+static __device__ __forceinline__ void load_tile_index(Tile &tile, const tile_plan &plan,
+                                                       int64_t start, int count) {
     const so_entries &runs = plan.runs;
-    constexpr int N = SO_TILE_ENTRIES / SO_BLOCK + 1;
+    constexpr int N = Tile::capacity / SO_BLOCK + 1;
     int32_t places[N];
-    int64_t ids[N], rows[N];
+    typename Tile::id_type ids[N], rows[N];
 #pragma unroll
     for (int at = 0; at < N; ++at) {
         const int64_t place = start - 1 + min(at * SO_BLOCK + (int)threadIdx.x, count + 1);
         places[at] = (int32_t)so_max(0, so_min(place, runs.length - 1));
     }
     so_get_many(rows, plan.sources, places);
-    if (entries) {
-        so_get_many(ids, runs.entry, places);
-#pragma unroll
-        for (int at = 0; at < N; ++at)
-            if (so_within(at * SO_BLOCK + (int)threadIdx.x - 1, count))
-                entries[at * SO_BLOCK + threadIdx.x - 1] =
-                    (uint32_t)so_safe_entry(ids[at], runs.length);
-    }
-    if (runs.group.data) {
+    if (Tile::of_edges || runs.group.data) {
         so_get_many(ids, runs.group, places);
     } else {
         const so_window offsets = so_offsets_near(runs, start - 1, start + count);
@@ -148,6 +132,15 @@ static __device__ __forceinline__ void load_tile_index(tile_index &tile, uint32_
         for (int at = 0; at < N; ++at)
             if (at * SO_BLOCK + (int)threadIdx.x < count + 2)
                 ids[at] = so_group_at(offsets, places[at], runs.size);
+    }
+    if constexpr (Tile::of_edges) {
+        int32_t edges[N];
+        so_get_many(edges, runs.entry, places);
+#pragma unroll
+        for (int at = 0; at < N; ++at)
+            if (so_within(at * SO_BLOCK + (int)threadIdx.x - 1, count))
+                tile.edges[at * SO_BLOCK + threadIdx.x - 1] =
+                    (uint32_t)so_safe_entry(edges[at], runs.length);
     }
 #pragma unroll
     for (int at = 0; at < N; ++at) {
@@ -168,103 +161,86 @@ static __device__ __forceinline__ void load_tile_index(tile_index &tile, uint32_
     __syncthreads();
 }
 
-/* What an SpMM keeps for each entry of a tile, beyond its tile_index. */
-template <typename Partial, bool SPMM>
-struct tile_edges {
-    typedef typename Partial::number::accumulator A;
-    static constexpr bool can_divide = SPMM && !Partial::selects && std::is_floating_point_v<A>;
+/* A team's progress through its entries, which are at positions [first, last) of the tile. */
+template <typename Partial, typename Tile, typename Writer>
+struct team_state {
+    const thread_position &self;
+    Tile &tile;
+    const Writer &writer;
+    so_slots carry_ins;
+    int first, last;
+    bool in_carry_in; /* the current run began before the team's entries */
+    Partial run;
 
-    alignas(row_batch) uint32_t entries[SPMM ? SO_TILE_ENTRIES : 1];
-    A reciprocals[can_divide ? SO_TILE_ENTRIES
-                             : 1]; /* of the divisors of the rows that they read */
-
-    __device__ __forceinline__ bool divides(const tile_plan &plan) const {
-        return can_divide && so_has_sizes(plan.divisors);
-    }
-    /* The whole block calls this. */
-    __device__ __forceinline__ void load_reciprocals(const tile_plan &plan, const tile_index &tile,
-                                                     int count) {
-        for (int at = threadIdx.x; at < count; at += SO_BLOCK)
-            reciprocals[at] =
-                1 / (A)so_mean_divisor(plan.divisors, tile.rows_to_read[at] & ~ENDS_RUN);
-        __syncthreads();
-    }
-};
-
-/* Writes the results of the runs that lie within a team's entries, stores its carry-in, and returns
- * its carry-out. */
-template <typename Partial, bool SPMM>
-static __device__ __forceinline__ Partial
-reduce_team_entries(const tile_plan &plan, const thread_position &self, tile_index &tile,
-                    const tile_edges<Partial, SPMM> &edges, so_slots carry_ins) {
-    typedef typename Partial::number Number;
-    typedef typename Number::accumulator A;
-    const A alpha = SPMM ? 1 : Number::scalar(plan.alpha);
-    const char *weights = SPMM && plan.weights.data
-                              ? so_address(plan.weights, 0, 0, self.pack / plan.head_packs)
-                              : nullptr;
-    const char *src = so_address(plan.src, self.outer, 0, self.pack);
-    const int first = self.team * self.team_entries;
-    bool in_carry_in = tile.continues(first);
-    Partial run = {};
-    const auto store_carry_in = [&] {
+    __device__ __forceinline__ void store_carry_in() {
         run.store(carry_ins, threadIdx.x);
         if (self.lane == 0)
             tile.carry_in_counts[self.team] = run.count;
         in_carry_in = false;
         run.count = 0;
-    };
+    }
+
+    /* `at` is the position of the run's last entry. */
+    __device__ __forceinline__ void end_run(int at) {
+        if (in_carry_in)
+            store_carry_in();
+        else if (tile.id(at) >= 0)
+            writer.write(self, tile.id(at), run);
+        run.count = 0;
+    }
+};
+
+/* Goes through a team's entries in batches, whatever their runs. `load(first, rows)` starts the
+ * loads of the batch at position `first`. `contribution(first, at, row)` then gives the partial
+ * result of its entry number `at`. */
+template <typename Team, typename Load, typename Contribution>
+static __device__ __forceinline__ void reduce_entry_by_entry(Team &team, Load load,
+                                                             Contribution contribution) {
 #pragma unroll 1
-    for (int entry = first; entry < first + self.team_entries; entry += SO_TILE_BATCH) {
-        const row_batch rows_to_read = *(const row_batch *)&tile.rows_to_read[entry];
-        typename Partial::row rows[SO_TILE_BATCH];
-        A factors[SO_TILE_BATCH];
+    for (int first = team.first; first < team.last; first += SO_TILE_BATCH) {
+        const row_batch marked = *(const row_batch *)&team.tile.rows_to_read[first];
+        row_batch rows;
 #pragma unroll
-        for (int at = 0; at < SO_TILE_BATCH; ++at) {
-            rows[at] = Partial::read(src + (rows_to_read.at[at] & ~ENDS_RUN) * plan.src.row_stride,
-                                     plan.grad_offset);
-            factors[at] =
-                weights ? so_load<A>(weights + edges.entries[entry + at] * plan.weights.row_stride)
-                        : alpha;
-        }
-        if (edges.divides(plan)) {
+        for (int at = 0; at < SO_TILE_BATCH; ++at)
+            rows.at[at] = marked.at[at] & ~ENDS_RUN;
+        load(first, rows);
+        if (team.writer.reads_old()) { /* or each short run would stall */
 #pragma unroll
             for (int at = 0; at < SO_TILE_BATCH; ++at)
-                factors[at] *= edges.reciprocals[entry + at];
-        }
-        if (plan.with_old) { /* prefetch old values, or each short run would stall */
-#pragma unroll
-            for (int at = 0; at < SO_TILE_BATCH; ++at)
-                if (rows_to_read.at[at] & ENDS_RUN && tile.id(entry + at) >= 0)
-                    asm volatile("prefetch.global.L2 [%0];" ::"l"(
-                        so_address(plan.out, self.outer, tile.id(entry + at), self.pack)));
+                if (marked.at[at] & ENDS_RUN && team.tile.id(first + at) >= 0)
+                    team.writer.prefetch(team.self, team.tile.id(first + at));
         }
 #pragma unroll
         for (int at = 0; at < SO_TILE_BATCH; ++at) {
-            run.append(Partial::of_row(rows[at], factors[at],
-                                       SPMM ? edges.entries[entry + at]
-                                            : rows_to_read.at[at] & ~ENDS_RUN));
-            if (!(rows_to_read.at[at] & ENDS_RUN))
-                continue;
-            if (in_carry_in)
-                store_carry_in();
-            else if (tile.id(entry + at) >= 0)
-                write_result(plan, self, tile.id(entry + at), run);
-            run.count = 0;
+            team.run.append(contribution(first, at, rows.at[at]));
+            if (marked.at[at] & ENDS_RUN)
+                team.end_run(first + at);
         }
     }
-    if (in_carry_in)
-        store_carry_in();
-    return run;
 }
+
+/* The parts of a Loader that keeps nothing in shared memory. */
+struct unprepared_loader {
+    struct shared {};
+    template <typename Tile>
+    __device__ void prepare(shared &, const thread_position &, const Tile &, int) const {}
+};
+
+/* The parts of a Writer that does not read its output. */
+struct overwriting_writer {
+    static __device__ constexpr bool reads_old() {
+        return false;
+    }
+    __device__ void prefetch(const thread_position &, int64_t) const {}
+};
 
 /* With many teams, a long run has many carry-ins, so these are merged as a binary tree. The whole
  * block calls this. `spans_team` says that the run covers all of this team's entries and continues
  * after them. */
-template <typename Partial>
+template <typename Partial, typename Tile>
 static __device__ __forceinline__ void
 merge_carries_in_pairs(bool spans_team, const tile_plan &plan, const thread_position &self,
-                       tile_index &tile, so_slots carry_ins) {
+                       Tile &tile, so_slots carry_ins) {
     for (int span = 1;
          __syncthreads_or(spans_team &= !(self.team & span) && self.team + span < plan.teams);
          span *= 2) {
@@ -281,10 +257,10 @@ merge_carries_in_pairs(bool spans_team, const tile_plan &plan, const thread_posi
 }
 
 /* Appends a run's carry-ins from `team` on, and returns whether the run ends within the tile. */
-template <typename Partial>
+template <typename Partial, typename Tile>
 static __device__ __forceinline__ bool
 merge_team_carries(Partial &run, int team, const tile_plan &plan, const thread_position &self,
-                   const tile_index &tile, so_slots carry_ins) {
+                   const Tile &tile, so_slots carry_ins) {
     for (int at = team * self.team_entries; team < plan.teams;) {
         const uint32_t count = tile.carry_in_counts[team];
         run.append(Partial::load(carry_ins, team * plan.lanes + self.lane, count));
@@ -296,21 +272,21 @@ merge_team_carries(Partial &run, int team, const tile_plan &plan, const thread_p
     return false;
 }
 
-template <typename Partial, bool SPMM>
-static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK,
-                                        SO_TILE_BLOCKS_PER_SM - Partial::needs_more_registers)
-    reduce_tiles(const __grid_constant__ tile_plan plan) {
-    __shared__ tile_index tile;
-    __shared__ tile_edges<Partial, SPMM> edges;
+template <typename Loader, typename Writer>
+static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK, Loader::blocks_per_sm)
+    reduce_tiles(const __grid_constant__ tile_plan plan, const __grid_constant__ Loader loader,
+                 const __grid_constant__ Writer writer) {
+    typedef typename Loader::partial Partial;
+    __shared__ typename Loader::index tile;
+    __shared__ typename Loader::shared prepared;
     __shared__ typename Partial::shared carry_ins;
-    const thread_position self = find_position(plan);
+    const thread_position self = find_position(plan, plan.in_slabs);
     const int count = plan.teams * self.team_entries;
     const int64_t large_tiles = min(self.block, plan.first_small_tile);
     load_tile_index(
-        tile, SPMM ? edges.entries : nullptr, plan,
+        tile, plan,
         large_tiles * plan.teams * plan.team_entries + (self.block - large_tiles) * count, count);
-    if (edges.divides(plan))
-        edges.load_reciprocals(plan, tile, count);
+    loader.prepare(prepared, self, tile, count);
 
     const bool writes_boundary = self.column == 0 && self.block + 1 < plan.tiles;
     if (writes_boundary && self.team == 0) {
@@ -318,8 +294,20 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK,
         plan.carry_out_counts[self.block] = 0;
     }
     Partial carry_out = {};
-    if (self.active)
-        carry_out = reduce_team_entries<Partial, SPMM>(plan, self, tile, edges, carry_ins.slots());
+    if (self.active) {
+        const int first = self.team * self.team_entries;
+        team_state<Partial, typename Loader::index, Writer> team = {self,
+                                                                    tile,
+                                                                    writer,
+                                                                    carry_ins.slots(),
+                                                                    first,
+                                                                    first + self.team_entries,
+                                                                    tile.continues(first)};
+        loader.reduce(team, prepared);
+        if (team.in_carry_in)
+            team.store_carry_in();
+        carry_out = team.run;
+    }
     /* If a team ends within a run and has no carry-out, all its entries are its carry-in. */
     const bool spans_team =
         self.active && plan.teams > SO_TILE_FEW_TEAMS && carry_out.count == 0 &&
@@ -329,7 +317,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK,
     if (carry_out.count > 0) {
         const int64_t id = tile.id((self.team + 1) * self.team_entries);
         if (merge_team_carries(carry_out, self.team + 1, plan, self, tile, carry_ins.slots())) {
-            write_result(plan, self, id, carry_out);
+            writer.write(self, id, carry_out);
         } else {
             carry_out.store(plan.carry_outs, self.block * plan.columns + self.column);
             if (writes_boundary)
@@ -379,36 +367,37 @@ static __device__ __forceinline__ int count_crossings(const tile_plan &plan, int
 }
 
 /* Each team tests a few groups, and writes the rows of the empty ones. */
-template <typename Partial>
-static __device__ __forceinline__ void fill_empty_groups(const tile_plan &plan,
-                                                         const thread_position &self) {
+template <typename Partial, typename Writer>
+static __device__ __forceinline__ void
+fill_empty_groups(const tile_plan &plan, const Writer &writer, const thread_position &self) {
     const int64_t teams = (int64_t)(gridDim.x / plan.chunks) * plan.teams;
     for (int64_t id = (int64_t)self.block * plan.teams + self.team; id < plan.runs.size;
          id += teams)
         if (plan.runs.offsets[id] == plan.runs.offsets[id + 1])
-            write_result(plan, self, id, Partial::of_empty_group());
+            writer.write(self, id, Partial::of_empty_group());
 }
 
 /* Each team takes one boundary, and finishes the run whose carry-out is there. Runs that cross many
  * boundaries are then finished by the whole block. */
-template <typename Partial>
+template <typename Partial, typename Writer>
 static __global__ void __launch_bounds__(SO_BLOCK)
-    merge_tile_carries(const __grid_constant__ tile_plan plan) {
+    merge_tile_carries(const __grid_constant__ tile_plan plan,
+                       const __grid_constant__ Writer writer) {
     __shared__ int crossings[MAX_TEAMS];
     __shared__ uint32_t slice_counts[MAX_TEAMS];
     __shared__ typename Partial::shared slices;
-    const thread_position self = find_position(plan);
+    const thread_position self = find_position(plan, false);
     const int64_t first = (int64_t)self.block * plan.teams;
     if constexpr (Partial::can_fill_empty)
         if (plan.fills_empty && self.active)
-            fill_empty_groups<Partial>(plan, self);
+            fill_empty_groups<Partial>(plan, writer, self);
 
     const int own_crossings = self.active ? count_crossings(plan, first + self.team) : 0;
     if (own_crossings > 0 && own_crossings <= SO_TILE_SHORT_CROSSING) {
         const int64_t boundary = first + self.team;
         Partial run = carry_out_at<Partial>(plan, self, boundary);
         append_carry_ins(run, plan, self, boundary, boundary + own_crossings);
-        write_result(plan, self, plan.boundary_ids[boundary], run);
+        writer.write(self, plan.boundary_ids[boundary], run);
     }
     if (self.active && self.lane == 0)
         crossings[self.team] = own_crossings;
@@ -435,7 +424,7 @@ static __global__ void __launch_bounds__(SO_BLOCK)
             for (int team = 0; team * slice < length; ++team)
                 run.append(Partial::load(slices.slots(), team * plan.lanes + self.lane,
                                          slice_counts[team]));
-            write_result(plan, self, plan.boundary_ids[boundary], run);
+            writer.write(self, plan.boundary_ids[boundary], run);
         }
         __syncthreads();
     }
@@ -443,18 +432,16 @@ static __global__ void __launch_bounds__(SO_BLOCK)
 
 /* ---- Launchers ---- */
 
-/* Chooses the sizes of teams and tiles. `columns` must depend on the shape and not on alignment, so
- * that alignment does not change the order of a sum. */
-static void choose_tiles(tile_plan *plan, int64_t columns) {
-    plan->lanes = so_lanes(columns, SO_TILE_LANES);
+/* Chooses the sizes of tiles for teams of `plan->lanes`. They fix the order of a sum, so the lanes
+ * and `chunks` must depend on shapes, and not on alignment. */
+static void choose_tiles(tile_plan *plan, int64_t chunks, int capacity) {
     plan->teams = (int)so_min(SO_BLOCK / plan->lanes, MAX_TEAMS);
     /* in entries; the counts below are in batches */
     const int64_t batch = plan->teams * SO_TILE_BATCH;
-    const int64_t chunks = so_ceil_div(columns, plan->lanes);
     const int64_t all = so_ceil_div(plan->runs.length, batch);
     const int64_t fewest = so_ceil_div(SO_TILE_MIN_ENTRIES, batch);
     const int64_t batches =
-        so_max(fewest, so_min(all * chunks / SO_TILE_MIN_BLOCKS, SO_TILE_ENTRIES / batch));
+        so_max(fewest, so_min(all * chunks / SO_TILE_MIN_BLOCKS, capacity / batch));
     /* The last tiles are smaller, so that the device does not idle while a few of them finish. */
     const int64_t small_batches = so_max(fewest, batches / SO_TILE_TAPER);
     const int64_t large_tiles = so_max(0, all / batches - SO_TILE_TAPER_BLOCKS / chunks);
@@ -465,65 +452,33 @@ static void choose_tiles(tile_plan *plan, int64_t columns) {
 }
 
 template <typename Partial>
-static void take_carries(so_call *call, tile_plan *plan, const so_reduce_job *job) {
-    const int64_t boundaries = plan->tiles - 1;
-    const int64_t elements = boundaries * job->src.outer * job->src.inner;
+static void take_carries(so_call *call, tile_plan *plan) {
+    const int64_t boundaries = plan->tiles - 1, count = boundaries * plan->columns;
     for (so_slots *slots : {&plan->carry_outs, &plan->carry_ins}) {
-        slots->values = so_take_workspace(call, elements * sizeof(typename Partial::value_pack) /
-                                                    Partial::vector);
-        slots->args = so_take_workspace(call, Partial::selects ? elements * sizeof(int32_t) : 0);
+        slots->values = so_take_workspace(call, count * sizeof(typename Partial::value_pack));
+        slots->args = so_take_workspace(
+            call, Partial::selects ? count * Partial::vector * sizeof(int32_t) : 0);
     }
     plan->carry_out_counts = (uint32_t *)so_take_workspace(call, boundaries * sizeof(uint32_t));
     plan->carry_in_counts = (uint32_t *)so_take_workspace(call, boundaries * sizeof(uint32_t));
     plan->boundary_ids = (int64_t *)so_take_workspace(call, boundaries * sizeof(int64_t));
 }
 
-template <typename Partial, bool SPMM>
-static scatterops_status launch_tiles(so_call *call, const so_reduce_job *job,
-                                      so_statistic statistic = {}, int64_t grad_offset = 0) {
-    constexpr int V = Partial::vector;
-    constexpr int widest = Partial::widest;
-    const int64_t elements = job->src.outer * job->src.inner;
-    tile_plan plan = {.out = so_rows_of(job->out, V),
-                      .src = so_rows_of(job->src, V),
-                      .arg = so_rows_of(job->arg, V),
-                      .runs = job->runs,
-                      .alpha = job->alpha,
-                      .mean = job->mean,
-                      .with_old = job->with_old,
-                      .widens = job->out.dtype != job->src.dtype,
-                      .fills_empty = job->fills_empty,
-                      .packs = job->src.inner / V,
-                      .columns = elements / V,
-                      .sources = job->spmm.neighbours ? so_ids_at(job->spmm.neighbours, false)
-                                                      : job->runs.entry,
-                      .source_rows = job->src.rows,
-                      .weights = so_rows_of(job->spmm.weights, 1),
-                      .head_packs = so_head_width(&job->spmm, &job->src) / V,
-                      .divisors = job->spmm.divisors,
-                      .statistic = statistic,
-                      .grad_offset = grad_offset};
-    choose_tiles(&plan, job->src.inner % widest ? elements : elements / widest);
+/* There is at least one entry. `aligned_columns` is what `plan.columns` would be if every array
+ * were aligned. */
+template <typename Loader, typename Writer>
+static scatterops_status launch_tiles(so_call *call, tile_plan plan, int64_t aligned_columns,
+                                      const Loader &loader, const Writer &writer) {
+    typedef typename Loader::partial Partial;
+    choose_tiles(&plan, so_ceil_div(aligned_columns, plan.lanes), Loader::index::capacity);
     plan.chunks = so_blocks(plan.columns, plan.lanes);
-    take_carries<Partial>(call, &plan, job);
-    SO_TRY(so_launch(call, reduce_tiles<Partial, SPMM>, plan.tiles * plan.chunks, SO_BLOCK, plan));
+    take_carries<Partial>(call, &plan);
+    SO_TRY(so_launch(call, reduce_tiles<Loader, Writer>, plan.tiles * plan.chunks, SO_BLOCK, plan,
+                     loader, writer));
     const int64_t teams = so_max(
         plan.tiles - 1, plan.fills_empty ? so_ceil_div(plan.runs.size, SO_TILE_FILL_GROUPS) : 0);
-    return so_launch(call, merge_tile_carries<Partial>, so_blocks(teams, plan.teams) * plan.chunks,
-                     SO_BLOCK, plan);
+    return so_launch(call, merge_tile_carries<Partial, Writer>,
+                     so_blocks(teams, plan.teams) * plan.chunks, SO_BLOCK, plan, writer);
 }
-
-template <typename Number, typename Reducer, bool SPMM>
-static scatterops_status launch_vectorized(so_call *call, const so_reduce_job *job) {
-    constexpr int V = Number::vector;
-    const bool packs = so_can_vectorize(job->out, V) && so_can_vectorize(job->src, V) &&
-                       so_can_vectorize(job->arg, V);
-    return packs && so_head_width(&job->spmm, &job->src) % V == 0
-               ? launch_tiles<so_partial<Number, Reducer, V>, SPMM>(call, job)
-               : launch_tiles<so_partial<Number, Reducer, 1>, SPMM>(call, job);
-}
-
-/* An SpMM with a weight, a divisor or an arg for each edge. */
-scatterops_status so_cuda_spmm_by_edge(so_call *call, const so_reduce_job *job);
 
 #endif

@@ -101,6 +101,11 @@ enum {
     /* edges.cu */
     SO_SDDMM_BATCH = 2,
 
+    /* reduce.cuh */
+    SO_SLAB_BYTES = 128,          /* the narrowest slab of a row: one cache line */
+    SO_SLAB_MIN_DEGREE = 4,       /* slabs pay only if the average source row is read this often */
+    SO_SLAB_MAX_BYTES = 96 << 20, /* and if enough of the narrowest slab stays in the cache */
+
     /* tiles.cuh */
     SO_TILE_BATCH = 4,
     SO_TILE_BLOCKS_PER_SM = 4,  /* one fewer if the partial results need more registers */

@@ -1,0 +1,104 @@
+/* What the tile kernel's reductions of plain rows share: their plan, and how they write. */
+#ifndef SO_CUDA_REDUCE_CUH
+#define SO_CUDA_REDUCE_CUH
+
+#include "cuda/tiles.cuh"
+
+/* The Writer for an so_reduce_job. */
+struct reduction_writer {
+    so_rows out, arg;
+    bool mean, with_old, widens;
+
+    reduction_writer(const so_reduce_job *job, int vector)
+        : out(so_rows_of(job->out, vector)), arg(so_rows_of(job->arg, vector)), mean(job->mean),
+          with_old(job->with_old), widens(job->out.dtype != job->src.dtype) {}
+
+    __device__ bool reads_old() const {
+        return with_old;
+    }
+
+    __device__ __forceinline__ void prefetch(const thread_position &self, int64_t id) const {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(so_address(out, self.outer, id, self.pack)));
+    }
+
+    template <typename Number, typename Reducer, int V>
+    __device__ __forceinline__ void write(const thread_position &self, int64_t id,
+                                          so_partial<Number, Reducer, V> run) const {
+        typedef decltype(run) Partial;
+        char *address = so_address(out, self.outer, id, self.pack);
+        if (with_old) {
+            Partial old = Partial::of_entry(so_read_out<Number, V>(address, widens), -1);
+            old.append(run);
+            run = old;
+        }
+        if (!Partial::selects && mean)
+            run.divide_by_count();
+        so_write_out<Number, V>(address, run.values, widens);
+        if (Partial::selects && arg.data)
+            so_store(so_address(arg, self.outer, id, self.pack), run.wide_args());
+    }
+};
+
+/* For the gradient of a mean: 1 over the divisor of the row that each entry of a tile reads. The
+ * whole block calls this. */
+template <typename A, typename Tile>
+static __device__ __forceinline__ void load_reciprocals(A *reciprocals, so_group_sizes divisors,
+                                                        const Tile &tile, int count) {
+    for (int at = threadIdx.x; at < count; at += SO_BLOCK)
+        reciprocals[at] = 1 / (A)so_mean_divisor(divisors, tile.rows_to_read[at] & ~ENDS_RUN);
+    __syncthreads();
+}
+
+/* The threads across a row of an SpMM's source, if it pays to read that in slabs, and otherwise 0.
+ * A slab is a whole number of cache lines, and is as wide as stays in the cache. */
+static inline int slab_lanes(const scatterops_array &src, int64_t edges, int pack_bytes) {
+    const int64_t row_bytes = src.outer * so_row_bytes(&src);
+    if (row_bytes % SO_SLAB_BYTES || row_bytes == SO_SLAB_BYTES ||
+        src.rows * row_bytes <= SO_CACHE_BYTES || edges < src.rows * SO_SLAB_MIN_DEGREE ||
+        src.rows * SO_SLAB_BYTES > SO_SLAB_MAX_BYTES)
+        return 0;
+    int bytes = SO_SLAB_BYTES;
+    while (2 * bytes * src.rows <= SO_CACHE_BYTES && row_bytes % (2 * bytes) == 0 &&
+           2 * bytes <= SO_TILE_LANES * pack_bytes)
+        bytes *= 2;
+    return bytes / pack_bytes;
+}
+
+/* Reduces the runs of a job, of which only `src`, `runs`, `spmm` and `fills_empty` are read. */
+template <typename Loader, typename Writer>
+static scatterops_status launch_row_tiles(so_call *call, const so_reduce_job *job,
+                                          const Loader &loader, const Writer &writer) {
+    constexpr int V = Loader::partial::vector, widest = Loader::partial::widest;
+    const scatterops_array &src = job->src;
+    const int64_t elements = src.outer * src.inner;
+    const int64_t aligned_columns = src.inner % widest ? elements : elements / widest;
+    const int32_t *neighbours = job->spmm.neighbours;
+    const int slab = neighbours ? slab_lanes(src, job->runs.length, SO_VECTOR_BYTES) : 0;
+    const tile_plan plan = {.runs = job->runs,
+                            .sources = neighbours ? so_ids_at(job->spmm.neighbours, false)
+                                                  : job->runs.entry,
+                            .source_rows = src.rows,
+                            .packs = src.inner / V,
+                            .columns = elements / V,
+                            .lanes = slab ? slab : so_lanes(aligned_columns, SO_TILE_LANES),
+                            .fills_empty = job->fills_empty,
+                            .in_slabs = slab && V == widest};
+    return launch_tiles(call, plan, aligned_columns, loader, writer);
+}
+
+/* Runs a job with a Loader that is made from it, in vectors if its arrays allow. */
+template <template <typename> class Loader, typename Number, typename Reducer>
+static scatterops_status launch_reduction(so_call *call, const so_reduce_job *job) {
+    constexpr int V = Number::vector;
+    if (so_can_vectorize(job->out, V) && so_can_vectorize(job->src, V) &&
+        so_can_vectorize(job->arg, V) && so_head_width(&job->spmm, &job->src) % V == 0)
+        return launch_row_tiles(call, job, Loader<so_partial<Number, Reducer, V>>(job),
+                                reduction_writer(job, V));
+    return launch_row_tiles(call, job, Loader<so_partial<Number, Reducer, 1>>(job),
+                            reduction_writer(job, 1));
+}
+
+/* An SpMM with a weight, a divisor or an arg for each edge. */
+scatterops_status so_cuda_spmm_by_edge(so_call *call, const so_reduce_job *job);
+
+#endif
