@@ -355,6 +355,119 @@ scatterops_status scatterops_gather_scatter_backward_workspace(
     const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
     int32_t reduce, int64_t *bytes);
 
+/* ---- Messages with a weight or a bias for each feature ----
+ * Here an array is heads x rows x width, and a row is a node's or, in the caller's order, an
+ * edge's. An optional array is left out by giving it null data. Results are the same in every
+ * run. */
+
+typedef struct scatterops_message_options {
+    size_t struct_size; /* sizeof(scatterops_message_options) */
+    int32_t reduce;     /* SUM, MEAN, MIN or MAX */
+    int32_t relu;       /* 1: a message's negative elements become 0 */
+    /* Optional, with a row for each edge. One head, or a width of 1, is broadcast. Both have one
+     * dtype: that of `x`, or a half type beside a float32 `x`. */
+    scatterops_array weight, bias;
+    /* Optional: BYTES1, heads x edges x ceil(width / 4), where column c of a message has bit c % 4
+     * of byte c / 4. With `relu`, it receives a 1 for each element that the ReLU passes. Without,
+     * it is read, and the elements whose bit is 0 become 0. */
+    scatterops_array mask;
+    /* Optional for MIN and MAX: int64, shaped as `out`. It receives the winning edges, or -1. */
+    scatterops_array arg;
+} scatterops_message_options;
+
+/* out[:, g, :] = the reduction of weight * x[:, neighbour, :] + bias over the edges of group g, or
+ * 0 if it has none. `x` has a float type, and `out` the same. */
+scatterops_status scatterops_reduce_messages(const scatterops_context *context,
+                                             const scatterops_array *out, const scatterops_array *x,
+                                             const scatterops_edges *edges,
+                                             const scatterops_message_options *options);
+scatterops_status
+scatterops_reduce_messages_workspace(const scatterops_context *context, const scatterops_array *out,
+                                     const scatterops_array *x, const scatterops_edges *edges,
+                                     const scatterops_message_options *options, int64_t *bytes);
+
+/* The gradients of a SUM or MEAN of messages, from `grad`, that of its result. Each output is null,
+ * or has the shape and dtype of its input. `x` is read only for grad_weight. `options` are those of
+ * the forward call, whose bias is not read. After a ReLU, they need the mask that it wrote. */
+scatterops_status scatterops_reduce_messages_backward(
+    const scatterops_context *context, const scatterops_array *grad_x,
+    const scatterops_array *grad_weight, const scatterops_array *grad_bias,
+    const scatterops_array *grad, const scatterops_array *x, const scatterops_edges *by_src,
+    const scatterops_edges *by_dst, const scatterops_message_options *options);
+scatterops_status scatterops_reduce_messages_backward_workspace(
+    const scatterops_context *context, const scatterops_array *grad_x,
+    const scatterops_array *grad_weight, const scatterops_array *grad_bias,
+    const scatterops_array *grad, const scatterops_array *x, const scatterops_edges *by_src,
+    const scatterops_edges *by_dst, const scatterops_message_options *options, int64_t *bytes);
+
+/* ---- Attention ----
+ * Arrays are as for messages. Each edge and head has a score and a message. A target's result is
+ * the sum of its edges' messages, weighted by the softmax of their scores; it is 0 if the target
+ * has no edge, or only scores of -inf. */
+
+/* `key` and `value` are read at an edge's source, and `query` at its target. */
+typedef enum scatterops_score {
+    /* score = leaky_relu(key + query + bias), where key and query have width 1; message = value */
+    SCATTEROPS_GAT = 0,
+    /* score = vector . leaky_relu(value + query + edge_features); message = value */
+    SCATTEROPS_GATV2 = 1,
+    /* score = scale * query . (key + edge_features) + bias; message = value + edge_features */
+    SCATTEROPS_DOT = 2
+} scatterops_score;
+
+/* The inputs of attention, or their gradients. An array that the score does not name has null data,
+ * and `bias` and `edge_features` are optional. `value` has a float type. The key and query of GAT,
+ * `vector` and `bias` have its accumulator's dtype, and the others have its own. */
+typedef struct scatterops_attention_arrays {
+    size_t struct_size;             /* sizeof(scatterops_attention_arrays) */
+    scatterops_array value, key;    /* heads x sources x width */
+    scatterops_array query;         /* heads x targets x width */
+    scatterops_array vector;        /* heads x 1 x width */
+    scatterops_array bias;          /* heads x edges x 1 */
+    scatterops_array edge_features; /* heads x edges x width */
+} scatterops_attention_arrays;
+
+typedef struct scatterops_attention_options {
+    size_t struct_size; /* sizeof(scatterops_attention_options) */
+    int32_t score;      /* a scatterops_score */
+    double factor;      /* the negative slope of GAT and GATV2, or the scale of DOT */
+    /* From 0 to 1: the share of weights that become 0 after the softmax. The others are divided by
+     * 1 - dropout. */
+    double dropout;
+    const int64_t *seed; /* with dropout: one value on the device, which decides the mask */
+} scatterops_attention_options;
+
+/* `out` is heads x targets x width, with the dtype of the value. The other two outputs have the
+ * accumulator's dtype. `normalizers` is heads x targets x 2, and receives what the backward pass
+ * needs of the softmax. `weights` is null or heads x edges x 1, and receives the weights before
+ * dropout, with 0 for an edge in no group. */
+scatterops_status
+scatterops_attention(const scatterops_context *context, const scatterops_array *out,
+                     const scatterops_array *normalizers, const scatterops_array *weights,
+                     const scatterops_attention_arrays *inputs, const scatterops_edges *by_dst,
+                     const scatterops_attention_options *options);
+scatterops_status
+scatterops_attention_workspace(const scatterops_context *context, const scatterops_array *out,
+                               const scatterops_array *normalizers, const scatterops_array *weights,
+                               const scatterops_attention_arrays *inputs,
+                               const scatterops_edges *by_dst,
+                               const scatterops_attention_options *options, int64_t *bytes);
+
+/* Fills those of `grads` that have data, from `grad`, the gradient of `out`, and `grad_weights`,
+ * which is null or that of `weights`. The other arguments are as in the forward call. */
+scatterops_status scatterops_attention_backward(
+    const scatterops_context *context, const scatterops_attention_arrays *grads,
+    const scatterops_array *grad, const scatterops_array *normalizers,
+    const scatterops_array *grad_weights, const scatterops_attention_arrays *inputs,
+    const scatterops_edges *by_src, const scatterops_edges *by_dst,
+    const scatterops_attention_options *options);
+scatterops_status scatterops_attention_backward_workspace(
+    const scatterops_context *context, const scatterops_attention_arrays *grads,
+    const scatterops_array *grad, const scatterops_array *normalizers,
+    const scatterops_array *grad_weights, const scatterops_attention_arrays *inputs,
+    const scatterops_edges *by_src, const scatterops_edges *by_dst,
+    const scatterops_attention_options *options, int64_t *bytes);
+
 /* ---- Softmax and other statistics of floats ----
  * All arrays have one dtype. Results are the same in every run. */
 

@@ -119,14 +119,21 @@ scatterops_status so_check_like(so_arguments *arguments, const char *name, so_ac
     return so_check_matches(arguments->call, name, checked, like, rows);
 }
 
+scatterops_status so_check_exactly(so_arguments *arguments, const char *name, so_access access,
+                                   const scatterops_array *given, scatterops_array wanted,
+                                   scatterops_array *checked) {
+    SO_TRY(so_check_array(arguments, name, access, given, checked));
+    SO_REQUIRE(arguments->call, checked->dtype == wanted.dtype, TYPE,
+               "%s is %s, but needs to be %s", name, so_dtype_name(checked->dtype),
+               so_dtype_name(wanted.dtype));
+    return so_check_shape(arguments->call, name, checked, SHAPE_OF(&wanted));
+}
+
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,
                                const scatterops_array *given, const scatterops_array *like,
                                scatterops_array *checked) {
-    so_call *call = arguments->call;
-    SO_TRY(so_check_array(arguments, "arg", access, given, checked));
-    SO_REQUIRE(call, checked->dtype == SCATTEROPS_INT64, TYPE, "arg is %s, but needs to be int64",
-               so_dtype_name(checked->dtype));
-    return so_check_shape(call, "arg", checked, SHAPE_OF(like));
+    return so_check_exactly(arguments, "arg", access, given,
+                            so_shaped(SCATTEROPS_INT64, SHAPE_OF(like)), checked);
 }
 
 scatterops_status so_check_vector(so_arguments *arguments, const char *name, so_access access,

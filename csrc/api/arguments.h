@@ -14,7 +14,7 @@ typedef struct so_arguments {
         bool written;
         scatterops_array array;
         uintptr_t start, end; /* the addresses that it spans */
-    } regions[16];
+    } regions[32];
 } so_arguments;
 
 typedef enum so_access { SO_READ, SO_WRITE } so_access;
@@ -51,6 +51,16 @@ scatterops_status so_check_matches(so_call *call, const char *name, const scatte
 scatterops_status so_check_like(so_arguments *arguments, const char *name, so_access access,
                                 const scatterops_array *given, const scatterops_array *like,
                                 int64_t rows, scatterops_array *checked);
+
+/* Checks an array that needs exactly the dtype and the shape of `wanted`. */
+scatterops_status so_check_exactly(so_arguments *arguments, const char *name, so_access access,
+                                   const scatterops_array *given, scatterops_array wanted,
+                                   scatterops_array *checked);
+
+static inline scatterops_array so_shaped(int32_t dtype, int64_t outer, int64_t rows,
+                                         int64_t inner) {
+    return (scatterops_array){.dtype = dtype, .outer = outer, .rows = rows, .inner = inner};
+}
 
 /* Checks an int64 array of the same shape as `like`. */
 scatterops_status so_check_arg(so_arguments *arguments, so_access access,

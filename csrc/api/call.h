@@ -19,12 +19,15 @@
 /* The size of each struct that can grow, in the release that first had it. */
 /* clang-format off */
 #define SO_FIRST_SIZE(pointer) _Generic(*(pointer),                                                \
+    scatterops_attention_arrays: SO_SIZE_UP_TO(scatterops_attention_arrays, edge_features.inner_stride), \
+    scatterops_attention_options: SO_SIZE_UP_TO(scatterops_attention_options, seed),               \
     scatterops_bins: SO_SIZE_UP_TO(scatterops_bins, high),                                         \
     scatterops_cloud: SO_SIZE_UP_TO(scatterops_cloud, offsets),                                    \
     scatterops_context: SO_SIZE_UP_TO(scatterops_context, label),                                  \
     scatterops_edges: SO_SIZE_UP_TO(scatterops_edges, groups.offsets),                             \
     scatterops_index: SO_SIZE_UP_TO(scatterops_index, offsets),                                    \
     scatterops_key_options: SO_SIZE_UP_TO(scatterops_key_options, mask),                           \
+    scatterops_message_options: SO_SIZE_UP_TO(scatterops_message_options, arg.inner_stride),       \
     scatterops_scatter_options: SO_SIZE_UP_TO(scatterops_scatter_options, arg),                    \
     scatterops_statistic_options: SO_SIZE_UP_TO(scatterops_statistic_options, correction),         \
     scatterops_tuples: SO_SIZE_UP_TO(scatterops_tuples, grid),                                     \

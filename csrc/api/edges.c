@@ -1,19 +1,15 @@
 /* Message passing: grouping edges by both ends, SpMM and SDDMM. See common/edges.h. */
+#include "api/edges.h"
+
 #include <inttypes.h>
 
 #include "api/groups.h"
 #include "api/scatter.h"
 
-/* A checked scatterops_edges. */
-typedef struct grouped_edges {
-    const scatterops_index *groups;
-    int32_t *neighbours;
-} grouped_edges;
-
 /* ---- Grouping ---- */
 
 typedef struct grouping_job {
-    grouped_edges by_end[2]; /* by source, and by target */
+    so_grouped_edges by_end[2]; /* by source, and by target */
     so_copy_edges_job copy;
 } grouping_job;
 
@@ -49,7 +45,7 @@ static scatterops_status group_edges(const scatterops_context *context,
         const scatterops_edges *edges = end ? by_dst : by_src;
         const scatterops_index *ids = end ? dst : src;
         SO_ACCEPT_STRUCT(&call, end ? "by_dst" : "by_src", edges);
-        job.by_end[end] = (grouped_edges){&edges->groups, edges->neighbours};
+        job.by_end[end] = (so_grouped_edges){&edges->groups, edges->neighbours};
         SO_TRY(so_check_grouping(&arguments, &job.by_end[end].groups, &ids, false));
         SO_TRY(so_check_vector(&arguments, "neighbours", SO_WRITE, edges->neighbours,
                                SCATTEROPS_INT32, ids->length, 1));
@@ -64,16 +60,41 @@ static scatterops_status group_edges(const scatterops_context *context,
 
 /* ---- Checks ---- */
 
-static scatterops_status check_edges(so_arguments *arguments, const char *name,
-                                     const scatterops_edges *given, grouped_edges *checked) {
+scatterops_status so_check_edges(so_arguments *arguments, const char *name,
+                                 const scatterops_edges *given, so_grouped_edges *checked) {
     SO_ACCEPT_STRUCT(arguments->call, name, given);
-    *checked = (grouped_edges){&given->groups, given->neighbours};
+    *checked = (so_grouped_edges){&given->groups, given->neighbours};
     SO_TRY(so_check_index(arguments, name, SO_READ, &checked->groups));
     const scatterops_index *groups = checked->groups;
     SO_REQUIRE(arguments->call, groups->offsets && (groups->order || groups->length == 0), VALUE,
                "%s has no order, but needs to come from scatterops_group_edges", name);
     return so_check_vector(arguments, "neighbours", SO_READ, given->neighbours, SCATTEROPS_INT32,
                            groups->length, 1);
+}
+
+scatterops_status so_check_graph(so_arguments *arguments, const scatterops_edges *given_by_src,
+                                 const scatterops_edges *given_by_dst, so_grouped_edges *by_src,
+                                 so_grouped_edges *by_dst) {
+    SO_TRY(so_check_edges(arguments, "by_src", given_by_src, by_src));
+    SO_TRY(so_check_edges(arguments, "by_dst", given_by_dst, by_dst));
+    SO_REQUIRE(arguments->call, by_src->groups->length == by_dst->groups->length, VALUE,
+               "by_src and by_dst need the same number of edges");
+    return SCATTEROPS_OK;
+}
+
+scatterops_status so_check_node_rows(so_arguments *arguments, const char *name,
+                                     const scatterops_array *given, scatterops_array *checked) {
+    SO_TRY(so_check_array(arguments, name, SO_READ, given, checked));
+    SO_REQUIRE(arguments->call, so_is_float(checked->dtype), TYPE,
+               "%s is %s, but needs a float type", name, so_dtype_name(checked->dtype));
+    SO_TRY(so_check_count(arguments->call, "the number of heads", checked->outer, 0));
+    SO_TRY(so_check_count(arguments->call, "the width", checked->inner, 0));
+    SO_TRY(so_check_count(arguments->call, "heads x width", checked->outer * checked->inner, 0));
+    return so_check_count(arguments->call, "the number of nodes", checked->rows, 0);
+}
+
+so_adjacency so_adjacency_of(so_grouped_edges edges, int64_t other_nodes) {
+    return (so_adjacency){so_stored_runs(edges.groups), edges.neighbours, other_nodes};
 }
 
 /* Checks the array whose rows the edges' neighbours name. */
@@ -106,7 +127,7 @@ static scatterops_status check_by_edge(so_arguments *arguments, const char *name
 
 /* Completes an SpMM whose `src` is checked already. */
 static scatterops_status check_spmm(so_arguments *arguments, so_scatter_job *job,
-                                    grouped_edges edges, const scatterops_array *weight) {
+                                    so_grouped_edges edges, const scatterops_array *weight) {
     job->index = edges.groups;
     job->spmm.neighbours = edges.neighbours;
     if (weight)
@@ -119,7 +140,7 @@ static scatterops_status check_spmm(so_arguments *arguments, so_scatter_job *job
 
 /* Completes an SDDMM whose `at_dst` and `x` are checked already. `name` is that of its output. */
 static scatterops_status check_sddmm(so_arguments *arguments, so_sddmm_job *job,
-                                     grouped_edges edges, const char *name,
+                                     so_grouped_edges edges, const char *name,
                                      const scatterops_array *out) {
     SO_REQUIRE(arguments->call, so_is_float(job->x.dtype), TYPE, "x is %s, but needs a float type",
                so_dtype_name(job->x.dtype));
@@ -136,10 +157,10 @@ static scatterops_status gather_scatter(const scatterops_context *context,
                                         so_request request) {
     so_call call;
     so_arguments arguments;
-    grouped_edges edges;
+    so_grouped_edges edges;
     so_scatter_job job = {.options = options};
     SO_TRY(so_begin_checks(&arguments, &call, context, "gather_scatter"));
-    SO_TRY(check_edges(&arguments, "edges", given, &edges));
+    SO_TRY(so_check_edges(&arguments, "edges", given, &edges));
     SO_TRY(so_check_array(&arguments, "out", SO_WRITE, out, &job.out));
     SO_TRY(check_sources(&arguments, "x", x, &job.src));
     SO_TRY(so_check_matches(&call, "out", &job.out, &job.src, edges.groups->size));
@@ -161,10 +182,10 @@ static scatterops_status edge_dots(const scatterops_context *context, const scat
                                    const scatterops_edges *given, so_request request) {
     so_call call;
     so_arguments arguments;
-    grouped_edges edges;
+    so_grouped_edges edges;
     so_sddmm_job job = {0};
     SO_TRY(so_begin_checks(&arguments, &call, context, "edge_dots"));
-    SO_TRY(check_edges(&arguments, "edges", given, &edges));
+    SO_TRY(so_check_edges(&arguments, "edges", given, &edges));
     SO_TRY(check_sources(&arguments, "x", x, &job.x));
     SO_TRY(so_check_like(&arguments, "at_dst", SO_READ, at_dst, &job.x, edges.groups->size,
                          &job.at_dst));
@@ -196,16 +217,13 @@ gather_scatter_backward(const scatterops_context *context, const scatterops_arra
                         int32_t reduce, so_request request) {
     so_call call;
     so_arguments arguments;
-    grouped_edges by_src;
-    grouped_edges by_dst;
+    so_grouped_edges by_src;
+    so_grouped_edges by_dst;
     scatterops_array grad;
     SO_TRY(so_begin_checks(&arguments, &call, context, "gather_scatter_backward"));
     SO_REQUIRE(&call, reduce == SCATTEROPS_SUM || reduce == SCATTEROPS_MEAN, VALUE,
                "reduce is %d, but needs to be SUM or MEAN", reduce);
-    SO_TRY(check_edges(&arguments, "by_src", given_by_src, &by_src));
-    SO_TRY(check_edges(&arguments, "by_dst", given_by_dst, &by_dst));
-    SO_REQUIRE(&call, by_src.groups->length == by_dst.groups->length, VALUE,
-               "by_src and by_dst need the same number of edges");
+    SO_TRY(so_check_graph(&arguments, given_by_src, given_by_dst, &by_src, &by_dst));
     SO_TRY(check_sources(&arguments, "grad", given_grad, &grad));
     SO_TRY(so_check_shape(&call, "grad", &grad, 1, by_dst.groups->size, grad.inner));
     SO_REQUIRE(&call, so_is_float(grad.dtype), TYPE, "grad is %s, but needs a float type",

@@ -11,7 +11,7 @@ so_entries so_entries_of(const scatterops_index *index) {
                         .offsets = index->order ? NULL : index->offsets};
 }
 
-static so_entries stored_runs(const scatterops_index *groups) {
+so_entries so_stored_runs(const scatterops_index *groups) {
     return (so_entries){.length = groups->length,
                         .size = groups->size,
                         .group = so_ids_at(groups->sorted_ids, false),
@@ -21,7 +21,7 @@ static so_entries stored_runs(const scatterops_index *groups) {
 
 scatterops_status so_runs_of(so_call *call, const scatterops_index *index, so_entries *runs,
                              scatterops_array *rows_to_sort) {
-    so_sort_job job = {.ids = so_entries_of(index).group, .runs = stored_runs(index)};
+    so_sort_job job = {.ids = so_entries_of(index).group, .runs = so_stored_runs(index)};
     if (rows_to_sort) {
         job.items = rows_to_sort->data;
         job.item_bytes = (int)so_row_bytes(rows_to_sort);
@@ -41,7 +41,7 @@ typedef struct group_job {
 
 scatterops_status so_sort_into(so_call *call, const scatterops_index *groups, so_ids ids) {
     so_sort_job sort = {
-        .ids = ids, .runs = stored_runs(groups), .copy = so_ids_at(groups->ids, false)};
+        .ids = ids, .runs = so_stored_runs(groups), .copy = so_ids_at(groups->ids, false)};
     SO_TRY(call->backend->sort(call, &sort));
     return call->backend->find_offsets(call, &sort.runs);
 }
@@ -53,14 +53,14 @@ static scatterops_status sort_steps(so_call *call, const void *state) {
 
 static scatterops_status sorted_steps(so_call *call, const void *state) {
     const group_job *job = state;
-    const so_entries runs = stored_runs(job->groups);
+    const so_entries runs = so_stored_runs(job->groups);
     SO_TRY(call->backend->copy_sorted(call, &runs, job->input));
     return call->backend->find_offsets(call, &runs);
 }
 
 static scatterops_status offsets_steps(so_call *call, const void *state) {
     const group_job *job = state;
-    const so_entries runs = stored_runs(job->groups);
+    const so_entries runs = so_stored_runs(job->groups);
     return call->backend->copy_offsets(call, &runs, job->input);
 }
 

@@ -7,6 +7,9 @@
 /* The entries in the caller's order. */
 so_entries so_entries_of(const scatterops_index *index);
 
+/* The entries of a grouped index, sorted by group. */
+so_entries so_stored_runs(const scatterops_index *groups);
+
 /* The entries sorted by group. A plain index is sorted into workspace; a grouped one is sorted
  * already. If `rows_to_sort` is not null, the sort may move these dense rows instead of the
  * entries, and then points the array to the sorted rows. */

@@ -27,6 +27,11 @@ scatterops_status so_fill_empty(so_call *call, const so_entries *runs, const sca
     return out->data ? call->backend->fill_empty_groups(call, &fill) : SCATTEROPS_OK;
 }
 
+scatterops_status so_fill_all(so_call *call, const scatterops_array *out, double value) {
+    const so_entries no_entries = {.size = out->rows};
+    return so_fill_empty(call, &no_entries, out, value);
+}
+
 static scatterops_status assign_runs(so_call *call, const so_scatter_job *job, so_entries runs) {
     SO_TRY(so_ensure_ids(call, &runs));
     const so_copy_rows_job assignment = {.out = job->out,

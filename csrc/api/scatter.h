@@ -26,6 +26,9 @@ scatterops_status so_check_counts(so_arguments *arguments, so_access access,
 scatterops_status so_fill_empty(so_call *call, const so_entries *runs, const scatterops_array *out,
                                 double value);
 
+/* Sets all rows to `value`. */
+scatterops_status so_fill_all(so_call *call, const scatterops_array *out, double value);
+
 /* The steps of an so_scatter_job. */
 scatterops_status so_scatter_steps(so_call *call, const void *state);
 

@@ -6,10 +6,12 @@
 #ifndef SO_COMMON_BACKEND_H
 #define SO_COMMON_BACKEND_H
 
+#include "common/attention.h"
 #include "common/bins.h"
 #include "common/call.h"
 #include "common/edges.h"
 #include "common/keys.h"
+#include "common/messages.h"
 #include "common/padding.h"
 #include "common/pairs.h"
 #include "common/statistics.h"
@@ -130,6 +132,11 @@ typedef struct so_unsorted_reduce_job {
     X(copy_or_add_pairs, const so_pair_table *table)                                               \
     X(copy_edges, const so_copy_edges_job *job)                                                    \
     X(sddmm, const so_sddmm_job *job)                                                              \
+    /* These write every element of their outputs. The graph has edges, sources and targets. */    \
+    X(reduce_messages, const so_message_job *job)                                                  \
+    X(message_gradients, const so_message_gradient_job *job)                                       \
+    X(attention, const so_attention_job *job)                                                      \
+    X(attention_gradients, const so_attention_gradient_job *job)                                   \
     X(statistic, const so_statistic_job *job)                                                      \
     /* These work on tuples directly, without a pass that turns them into ids. */                  \
     X(gather_by_tuples, const so_tuple_gather_job *job)                                            \

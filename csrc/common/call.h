@@ -10,7 +10,7 @@ extern "C" {
 
 enum {
     SO_WORKSPACE_ALIGNMENT = 256,
-    SO_STRUCT_COPY_WORDS = 128 /* room for a copy of every struct that one call takes */
+    SO_STRUCT_COPY_WORDS = 256 /* room for a copy of every struct that one call takes */
 };
 
 typedef struct so_call {

@@ -7,6 +7,31 @@
 #include "common/fault.h"
 #include "common/types.h"
 
+/* A graph's edges, grouped by one end. */
+typedef struct so_adjacency {
+    so_entries runs;
+    int32_t *neighbours; /* the other end of the edge at each place */
+    int64_t other_nodes; /* the number of nodes at that end */
+} so_adjacency;
+
+/* Whether no edge can have both ends, so that every result is 0. */
+SO_INLINE bool so_is_edgeless(const so_adjacency *edges) {
+    return edges->runs.length == 0 || edges->runs.size == 0 || edges->other_nodes == 0;
+}
+
+SO_INLINE int64_t so_edge_at(const so_adjacency *edges, int64_t place) {
+    return so_safe_entry(((const int32_t *)edges->runs.entry.data)[place], edges->runs.length);
+}
+
+SO_INLINE int64_t so_neighbour_at(const so_adjacency *edges, int64_t place) {
+    return so_safe_entry(edges->neighbours[place], edges->other_nodes);
+}
+
+/* The node that the edge at `place` is grouped by, or -1 if the edge is left out. */
+SO_INLINE int64_t so_node_at(const so_adjacency *edges, int64_t place) {
+    return so_safe_group(((const int32_t *)edges->runs.group.data)[place], edges->runs.size);
+}
+
 /* Turns a reduction into an SpMM: each edge reads the row of src at its other end. */
 typedef struct so_spmm {
     /* The row to read at each sorted place. If null, each entry reads its own row. */

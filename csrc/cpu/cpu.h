@@ -18,6 +18,9 @@ SO_STEPS(SO_STEP)
 #define SO_VECTORISED
 #endif
 
+/* Starts a task in which everything that it calls is compiled for each instruction set too. */
+#define SO_CPU_VECTORISED_TASK SO_VECTORISED static __attribute__((flatten)) void
+
 /* Less work than this is not worth waking a thread for. */
 enum { SO_ELEMENTS_PER_TASK = 1 << 15 };
 
@@ -50,6 +53,9 @@ scatterops_status so_cpu_for_rows(so_call *call, int64_t count, const scatterops
 /* Ask for huge pages for memory, or an output, that is about to be written whole. */
 void so_cpu_will_write(void *start, int64_t bytes);
 void so_cpu_will_fill(const scatterops_array *out);
+
+/* Sets one row to zeros. Does nothing for an absent array. */
+void so_cpu_clear_row(const scatterops_array *out, int64_t row);
 
 /* Rows are read in random order, so loops prefetch each one well before they need it. */
 enum { SO_CACHE_LINE_BYTES = 64, SO_PREFETCH_BYTES = 1024, SO_CACHE_LINES_AHEAD = 64 };

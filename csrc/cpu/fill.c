@@ -19,7 +19,9 @@ void so_cpu_will_write(void *start, int64_t bytes) {
 }
 
 void so_cpu_will_fill(const scatterops_array *out) {
-    if (so_is_dense(out))
+    const bool is_dense_by_heads = out->inner_stride == 1 && out->outer_stride == out->inner &&
+                                   out->row_stride == out->outer * out->inner;
+    if (so_is_dense(out) || is_dense_by_heads)
         so_cpu_will_write(out->data, out->outer * out->rows * so_row_bytes(out));
 }
 
@@ -39,6 +41,11 @@ static void fill_rows(const so_fill_job *job, int64_t first, int64_t last) {
                 for (int64_t at = 0; at < rows * out->inner; ++at)
                     memcpy(to + at * out->inner_stride * bytes, element, (size_t)bytes);
         }
+}
+
+void so_cpu_clear_row(const scatterops_array *out, int64_t row) {
+    if (out->data)
+        fill_rows(&(so_fill_job){.out = *out}, row, row + 1);
 }
 
 static void fill_between_offsets(int64_t first, int64_t last, void *state) {

@@ -45,10 +45,8 @@ static scatterops_status launch_fill(so_call *call, const so_fill_job *job, int6
                       .runs = job->runs,
                       .packs = job->out.inner / elements,
                       .columns = job->out.outer * job->out.inner / elements,
-                      .lanes = 1,
                       .pattern = {job->pattern, job->pattern}};
-    while (plan.lanes < so_min(plan.columns, SO_WARP))
-        plan.lanes *= 2;
+    plan.lanes = so_power_of_two_lanes(plan.columns, SO_WARP);
     const dim3 grid(so_blocks(job->runs.size, SO_BLOCK),
                     (unsigned)so_min(so_ceil_div(plan.columns, SO_FILL_COLUMNS), SO_MAX_GRID_Y));
     return so_launch(call, fill<Word>, grid, SO_BLOCK, plan);

@@ -69,11 +69,7 @@ struct so_partial {
 
     /* The result of a group that has no entries. Its count of 1 leaves a mean at 0. */
     static __device__ __forceinline__ so_partial of_empty_group() {
-        value_pack values;
-#pragma unroll
-        for (int at = 0; at < V; ++at)
-            values.at[at] = Reducer::empty_value;
-        return of_entry(values, -1);
+        return of_entry(so_repeated<typename Number::accumulator, V>(Reducer::empty_value), -1);
     }
 
     static __device__ __forceinline__ so_partial load(so_slots slots, int64_t slot,

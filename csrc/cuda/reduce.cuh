@@ -50,18 +50,17 @@ static __device__ __forceinline__ void load_reciprocals(A *reciprocals, so_group
 }
 
 /* The threads across a row of an SpMM's source, if it pays to read that in slabs, and otherwise 0.
- * A slab is a whole number of cache lines, and is as wide as stays in the cache. */
-static inline int slab_lanes(const scatterops_array &src, int64_t edges, int pack_bytes) {
+ * A slab has at least `narrowest` bytes of a row, and more if those stay in the cache. */
+static inline int slab_lanes(const scatterops_array &src, int64_t edges, int pack_bytes,
+                             int narrowest) {
     const int64_t row_bytes = src.outer * so_row_bytes(&src);
-    if (row_bytes % SO_SLAB_BYTES || row_bytes == SO_SLAB_BYTES ||
-        src.rows * row_bytes <= SO_CACHE_BYTES || edges < src.rows * SO_SLAB_MIN_DEGREE ||
-        src.rows * SO_SLAB_BYTES > SO_SLAB_MAX_BYTES)
+    if (row_bytes % narrowest || row_bytes == narrowest || src.rows * row_bytes <= SO_CACHE_BYTES ||
+        src.rows * narrowest > SO_SLAB_MAX_BYTES || edges < src.rows * SO_SLAB_MIN_DEGREE)
         return 0;
-    int bytes = SO_SLAB_BYTES;
-    while (2 * bytes * src.rows <= SO_CACHE_BYTES && row_bytes % (2 * bytes) == 0 &&
-           2 * bytes <= SO_TILE_LANES * pack_bytes)
+    int bytes = narrowest;
+    while (2 * bytes * src.rows <= SO_CACHE_BYTES && row_bytes % (2 * bytes) == 0)
         bytes *= 2;
-    return bytes / pack_bytes;
+    return (int)so_min(bytes / pack_bytes, SO_TILE_LANES);
 }
 
 /* Reduces the runs of a job, of which only `src`, `runs`, `spmm` and `fills_empty` are read. */
@@ -73,7 +72,8 @@ static scatterops_status launch_row_tiles(so_call *call, const so_reduce_job *jo
     const int64_t elements = src.outer * src.inner;
     const int64_t aligned_columns = src.inner % widest ? elements : elements / widest;
     const int32_t *neighbours = job->spmm.neighbours;
-    const int slab = neighbours ? slab_lanes(src, job->runs.length, SO_VECTOR_BYTES) : 0;
+    const int slab =
+        neighbours ? slab_lanes(src, job->runs.length, SO_VECTOR_BYTES, SO_SLAB_BYTES) : 0;
     const tile_plan plan = {.runs = job->runs,
                             .sources = neighbours ? so_ids_at(job->spmm.neighbours, false)
                                                   : job->runs.entry,

@@ -92,6 +92,24 @@ so_scale(so_stored<Number, V> stored, typename Number::accumulator alpha) {
     return values;
 }
 
+template <typename Number, int V>
+static __device__ __forceinline__ so_stored<Number, V> so_narrow(so_values<Number, V> values) {
+    so_stored<Number, V> stored;
+#pragma unroll
+    for (int at = 0; at < V; ++at)
+        stored.at[at] = Number::narrow(values.at[at]);
+    return stored;
+}
+
+template <typename T, int V>
+static __device__ __forceinline__ so_pack<T, V> so_repeated(T value) {
+    so_pack<T, V> pack;
+#pragma unroll
+    for (int at = 0; at < V; ++at)
+        pack.at[at] = value;
+    return pack;
+}
+
 /* Read and write an output. If `widens` is set, it is float32 although Number is a half type. */
 
 template <typename Number, int V>
@@ -107,11 +125,7 @@ static __device__ __forceinline__ void so_write_out(char *address, so_values<Num
                                                     bool widens) {
     if (Number::is_half && widens)
         return so_store(address, values);
-    so_stored<Number, V> stored;
-#pragma unroll
-    for (int at = 0; at < V; ++at)
-        stored.at[at] = Number::narrow(values.at[at]);
-    so_store(address, stored);
+    so_store(address, so_narrow<Number, V>(values));
 }
 
 /* An array with strides in bytes, whose inner dimension counts packs. */
@@ -138,6 +152,14 @@ static inline bool so_can_vectorize(const scatterops_array &array, int64_t eleme
     return !array.data || elements == 1 ||
            (array.inner_stride == 1 && array.inner % elements == 0 &&
             ((int64_t)rows.data | rows.outer_stride | rows.row_stride) % alignment == 0);
+}
+
+/* The least power of two that is `count` or more, but at most `most`. */
+static inline int so_power_of_two_lanes(int64_t count, int most) {
+    int lanes = 1;
+    while (lanes < count && lanes < most)
+        lanes *= 2;
+    return lanes;
 }
 
 /* The fewest threads that cover `columns` in as few steps as `most` threads would. */

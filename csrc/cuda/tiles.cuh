@@ -100,6 +100,8 @@ struct tile_index {
     alignas(row_batch) uint32_t edges[OF_EDGES ? CAPACITY : 1];
     id_type ids_around[CAPACITY + 2];
     uint32_t carry_in_counts[MAX_TEAMS];
+    int length; /* The last tile is padded past this, with copies of an entry that are in no group.
+                 */
 
     /* The id at position `at` of the tile, which may be from -1 to one past its end. */
     __device__ id_type id(int at) const {
@@ -123,6 +125,8 @@ static __device__ __forceinline__ void load_tile_index(Tile &tile, const tile_pl
         const int64_t place = start - 1 + min(at * SO_BLOCK + (int)threadIdx.x, count + 1);
         places[at] = (int32_t)so_max(0, so_min(place, runs.length - 1));
     }
+    if (Tile::of_edges && threadIdx.x == 0)
+        tile.length = (int)so_min(count, runs.length - start);
     so_get_many(rows, plan.sources, places);
     if (Tile::of_edges || runs.group.data) {
         so_get_many(ids, runs.group, places);

@@ -5,7 +5,9 @@ import sys
 from types import ModuleType
 
 from scatterops import reference
-from scatterops._ops.edges import Edges, gather_scatter
+from scatterops._ops.attention.functions import dot_attention, gat_attention, gatv2_attention
+from scatterops._ops.edges.functions import edge_dot, gather_scatter
+from scatterops._ops.edges.graph import Edges
 from scatterops._ops.gather import gather
 from scatterops._ops.groups import Groups, group_rank
 from scatterops._ops.histogram import bincount, histogram
@@ -48,11 +50,15 @@ __all__ = [
     "build_info",
     "check",
     "copy_many_",
+    "dot_attention",
+    "edge_dot",
     "from_padded",
+    "gat_attention",
     "gather",
     "gather_elements",
     "gather_nd",
     "gather_scatter",
+    "gatv2_attention",
     "get_include",
     "get_library_dir",
     "group_rank",

@@ -194,7 +194,7 @@ REFUSALS = [
     (lambda x, e: gather_scatter(x > 0, e), TypeError, "x is torch.bool"),
     (lambda x, e: gather_scatter(x.to("meta"), e), ValueError, "edges is on"),
     (lambda x, e: gather_scatter(x, e, "prod"), ValueError, "reduce is 'prod'"),
-    (lambda x, e: gather_scatter(x, e, weight=x.new_ones(40, 3)), ValueError, "edge and head"),
+    (lambda x, e: gather_scatter(x, e, weight=x.new_ones(40, 3)), ValueError, "for each edge"),
     (lambda x, e: gather_scatter(x, e, weight=e.src.index), TypeError, "weight is torch.int64"),
 ]
 

@@ -9,8 +9,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import scatterops
+from attention_calls import SCORES, attention_inputs
 from cases import Case
 from clouds import GRID, Cloud
+from graphs import Graph, with_gradients
 from models import MODELS, everything, inputs, with_gradient
 from scatterops import Edges, Groups
 
@@ -38,6 +40,42 @@ def heads(device):
         return scatterops.gather_scatter(x, edges, weight=scatterops.scatter_softmax(scores, ids))
 
     return with_gradient(attend, torch.randn(2000, 2).to(device))
+
+
+def attention(device):
+    """Both forms of each pass, with hubs that span tiles."""
+    edges = Graph("", 2500, 30, 40, hubs=True, left_out=True).edges(device)
+    return [
+        with_gradients(
+            getattr(scatterops, score), attention_inputs(score, edges, *shape), edges=edges
+        )
+        for score in SCORES
+        for shape in ((3, 8), (1, 32), (1, 131))
+    ]
+
+
+def dropout(device):
+    """The devices draw different masks, but both drop a fifth of the weights."""
+    ids, ones = torch.arange(3000, device=device), torch.ones(3000, 3, 8, device=device).half()
+    attend = partial(scatterops.dot_attention, ones, ones, edges=Edges(ids, ids, 3000), dropout=0.2)
+    return [
+        (one == 0).float().mean().round(decimals=1)
+        for one in with_gradients(attend, {"value": ones})
+    ]
+
+
+def messages_by_feature(device):
+    edges = Graph("", 2500, 30, 40, hubs=True, left_out=True).edges(device)
+    return [
+        with_gradients(
+            partial(scatterops.gather_scatter, edges=edges, activation="relu"),
+            {
+                name: torch.randn(rows, width).to(device)
+                for name, rows in (("x", 30), ("weight", 2500), ("bias", 2500))
+            },
+        )
+        for width in (7, 32)
+    ]
 
 
 def long_rows(device):
@@ -112,6 +150,9 @@ CALLS = {
         for call in (
             by_offsets,
             heads,
+            attention,
+            dropout,
+            messages_by_feature,
             long_rows,
             means,
             many_means,

@@ -129,6 +129,27 @@ def _messages(ops, src, ids, size):
     return total + ops.gather_scatter(x, edges, "max", weight=src[:, 0].cos())
 
 
+def _by_feature(ops, src, ids, size):
+    edges, x = ops.Edges(ids.flip(0), ids, size), src[:size, :, None] * src[:size, None, :2]
+    dots = ops.edge_dot(x, x.cos(), edges)
+    total = ops.gather_scatter(
+        x, edges, "mean", weight=src[:, None, :2], bias=dots, activation="relu"
+    )
+    rows = ops.gather_scatter(src[:size], edges, weight=src.sin())
+    return total + rows[..., None] + ops.gather_scatter(x, edges, "min", bias=src)
+
+
+def _attention(ops, src, ids, size):
+    edges, features = ops.Edges(ids.flip(0), ids, size), src[:, :, None] * src[:, None, :2]
+    x, scores = features[:size].sin(), src[:size]
+    x = x + ops.gat_attention(x, scores, scores.cos(), edges, bias=src)
+    x = x + ops.gatv2_attention(x, x.cos(), features[0], edges, edge_features=features)
+    out, weights = ops.dot_attention(
+        x.sin(), x.cos(), x, edges, bias=src, edge_features=features, return_weights=True
+    )
+    return out * weights[:size, :, None]
+
+
 def _statistics(ops, src, ids, size):
     by_group = ops.scatter_logsumexp(src, ids, 0, size).exp() + ops.scatter_std(src, ids, 0, size)
     shares = ops.scatter_softmax(src, ops.Groups(ids, size)) * ops.gather(by_group, ids)
@@ -155,6 +176,8 @@ MODELS = {
     "binned": _binned,
     "paired": _paired,
     "messages": _messages,
+    "by_feature": _by_feature,
+    "attention": _attention,
     "statistics": _statistics,
 }
 each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)

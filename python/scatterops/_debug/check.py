@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ R = TypeVar("R")
 ENABLED = os.environ.get("SCATTEROPS_CHECK", "0") not in ("", "0")
 
 _RESULT_NAMES = {
+    **dict.fromkeys(tolerances.ATTENTION, ("the result", "weights")),
     "histogram": ("counts", "edges"),
     "to_padded": ("padded", "counts"),
     "points_to_voxels": ("voxels", "coords", "counts"),
@@ -87,12 +89,20 @@ def run(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     given = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
     name = function.__qualname__.removesuffix(".__init__")
     given = before_call(name, given)
-    result = function(*args, **kwargs)
+    with _undrawn(given):
+        result = function(*args, **kwargs)
     faults.check()
     with torch.no_grad():
         given.pop("cls", None)
         compare(name, given.pop("self", result), given)
     return result
+
+
+def _undrawn(given: dict[str, Any]) -> AbstractContextManager[None]:
+    """Takes back what dropout draws, so that the reference draws the same."""
+    device = getattr(given.get("edges"), "device", None)
+    devices = [device] if device is not None and device.type == "cuda" else []
+    return torch.random.fork_rng(devices, enabled="dropout" in given)
 
 
 def _compare_groups(name: str, got: Any, given: dict[str, Any]) -> None:
@@ -122,8 +132,9 @@ def compare(name: str, result: Any, given: dict[str, Any]) -> None:
     parts = _RESULT_NAMES.get(
         name, ("values", "arg") if isinstance(result, tuple) else ("the result",)
     )
-    for part, got, want in zip(parts, _items(result), _items(wanted), strict=True):
-        _require(f"{name}: {part}", got, want, tolerance if part == parts[0] else None)
+    bounds = dict(zip(parts, _items(tolerance), strict=False))  # the later parts are exact
+    for at, (got, want) in enumerate(zip(_items(result), _items(wanted), strict=True)):
+        _require(f"{name}: {parts[at]}", got, want, bounds.get(parts[at]))
 
 
 def _require(what: str, got: Tensor, want: Tensor, tolerance: Tensor | None) -> None:

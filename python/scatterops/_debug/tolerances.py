@@ -14,10 +14,13 @@ from scatterops.reference.indexing import REDUCTIONS, as_scatter
 
 _STATISTICS = ("scatter_softmax", "scatter_log_softmax", "scatter_logsumexp", "scatter_std")
 _STATISTIC_ROUNDINGS = 256  # a softmax that is not 0 has an exponent above -128
+ATTENTION = ("gat_attention", "gatv2_attention", "dot_attention")
+_DOT_ROUNDINGS = 256
+_SCORE_ROUNDINGS = 16
 
 
-def bound(name: str, given: dict[str, Any], result: Any) -> Tensor | None:
-    """For each element of the result's first part, or None where that is exact.
+def bound(name: str, given: dict[str, Any], result: Any) -> Tensor | tuple[Tensor, ...] | None:
+    """For each element of the result, or of its first parts. None says that it is exact.
 
     `given` holds the operation's arguments, with any target as it was before the call.
     """
@@ -48,12 +51,80 @@ def bound(name: str, given: dict[str, Any], result: Any) -> Tensor | None:
         sums = {"src": given["weight"], "index": given["index"], "dim_size": len(result)}
         return _if_rounded("scatter", sums | options, result.dtype)
     if name == "gather_scatter":
-        rows = {"src": messages(given["x"], given["edges"], given.get("weight"))}
+        rows = {"src": messages(given["x"], given["edges"], given.get("weight"), given.get("bias"))}
         rows |= {"index": given["edges"].dst, "reduce": given.get("reduce", "sum")}
-        return _if_rounded("scatter", rows, result.dtype)
+        rounded = _if_rounded("scatter", rows, result.dtype)
+        if given.get("weight") is None or given.get("bias") is None:
+            return rounded
+        # A product may be rounded, or not, before the bias cancels it.
+        products = messages(given["x"], given["edges"], given["weight"]).abs()
+        eps = torch.finfo(products.dtype).eps
+        return eps * reference.scatter(products.double(), given["edges"].dst) + (
+            0 if rounded is None else rounded
+        )
+    if name == "edge_dot":
+        sizes = reference.edge_dot(_size(given["at_src"]), _size(given["at_dst"]), given["edges"])
+        return _DOT_ROUNDINGS * _accumulator_eps(result.dtype) * sizes + _least(result.dtype)
+    if name in ATTENTION:
+        return _of_attention(
+            name, given, (result[0] if isinstance(result, tuple) else result).dtype
+        )
     if name in _STATISTICS:
         return _of_statistic(name, given["src"], result)
     return _of_histogram(given, *result) if name == "histogram" else None
+
+
+def _size(tensor: Tensor) -> Tensor:
+    return tensor.double().abs()
+
+
+def _accumulator_eps(dtype: torch.dtype) -> float:
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+
+
+def _least(dtype: torch.dtype) -> float:
+    """What may be lost by underflow."""
+    return max(
+        torch.finfo(dtype).eps * torch.finfo(dtype).tiny,
+        torch.finfo(torch.promote_types(dtype, torch.float32)).tiny,
+    )
+
+
+def _of_attention(name: str, given: dict[str, Any], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """For the result and the weights. A score's rounding error, which follows the sizes of its
+    terms, is a relative error of its weight, and a little of the target's other weights."""
+    edges = given["edges"]
+    exact = {key: one.double() if isinstance(one, Tensor) else one for key, one in given.items()}
+    _, weights = getattr(reference, name)(**exact | {"dropout": 0, "return_weights": True})
+
+    def size(argument: str, end: Any = None) -> Any:
+        if given.get(argument) is None:
+            return 0
+        return (
+            _size(given[argument]) if end is None else reference.gather(_size(given[argument]), end)
+        )
+
+    features, slope = size("edge_features"), max(abs(given.get("negative_slope", 0)), 1)
+    if name == "gat_attention":
+        values = size("value", edges.src)
+        scores = slope * (
+            size("src_score", edges.src) + size("dst_score", edges.dst) + size("bias")
+        )
+    elif name == "gatv2_attention":
+        values = size("at_src", edges.src)
+        scores = slope * (size("vector") * (values + size("at_dst", edges.dst) + features)).sum(-1)
+    else:
+        values, scale = size("value", edges.src) + features, abs(given.get("scale") or 1)
+        products = size("query", edges.dst) * (size("key", edges.src) + features)
+        scores = scale * products.sum(-1) + size("bias")
+    own = (weights * scores).nan_to_num(0, 0)
+    shared = weights * reference.gather(reference.scatter(own, edges.dst), edges.dst)
+    by_edge = _accumulator_eps(dtype) * (
+        _STATISTIC_ROUNDINGS * weights + _SCORE_ROUNDINGS * (own + shared)
+    )
+    by_edge = by_edge + _least(torch.promote_types(dtype, torch.float32))
+    by_target = reference.scatter((by_edge[..., None] * values).nan_to_num(0, 0), edges.dst)
+    return by_target / (1 - given.get("dropout", 0) or 1) + _least(dtype), by_edge + _least(dtype)
 
 
 def _of_statistic(name: str, src: Tensor, result: Tensor) -> Tensor:

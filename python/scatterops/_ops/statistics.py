@@ -1,7 +1,6 @@
 """Softmax, logsumexp and the standard deviation by group."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -73,9 +72,8 @@ def scatter_std(
     correction: float = 1,
 ) -> Tensor:
     """Each group's standard deviation; 0 for one with at most `correction` entries."""
-    if not isinstance(correction, (int, float, numbers.Real)):
-        raise TypeError(f"scatter_std: correction is {correction!r}, but needs to be a number")
-    return _by_group("std", src, index, dim, dim_size, float(correction))
+    correction = checks.real("scatter_std", "correction", correction)
+    return _by_group("std", src, index, dim, dim_size, correction)
 
 
 def _by_group(
@@ -88,11 +86,15 @@ def _by_group(
 ) -> Tensor:
     name = f"scatter_{kind}"
     dim = checks.dim(name, dim, checks.tensor(name, "src", src))
-    if src.dtype not in checks.FLOAT_TYPES:
-        raise TypeError(f"{name}: src is {src.dtype}, but needs a float type of 16 bits or more")
+    checks.float_type(name, "src", src)
     ids, size = index_and_size(name, src, index, dim, dim_size, "dim_size")
     size = checks.count(name, "dim_size", size, MAX_LENGTH)
     return _forward_op(src, _Statistic(dim, size, kind, correction), name, ids)
+
+
+def softmax_rows(src: Tensor, size: int, index: Index) -> Tensor:
+    """`scatter_softmax` along dimension 0, without checks or faults."""
+    return _forward_op(src, _Statistic(0, size, "softmax", 0.0), NO_FAULTS, index)
 
 
 # ---- Operators ----

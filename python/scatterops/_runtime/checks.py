@@ -73,6 +73,12 @@ def number_type(operation: str, src: Tensor, purpose: str, name: str = "src") ->
         raise TypeError(f"{operation}: {name} is {src.dtype}, but {purpose} needs one of {types}")
 
 
+def float_type(operation: str, name: str, given: Tensor, purpose: str = "") -> None:
+    if given.dtype not in FLOAT_TYPES:
+        need = f"a float type of 16 bits or more{purpose}"
+        raise TypeError(f"{operation}: {name} is {given.dtype}, but needs {need}")
+
+
 def _integer(operation: str, name: str, value: Any) -> int:
     if type(value) is int or isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]
@@ -149,6 +155,12 @@ def choice(operation: str, name: str, value: object, choices: Collection[str]) -
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{operation}: {name} is {value!r}, but needs to be one of {listed}")
+
+
+def real(operation: str, name: str, value: object) -> float:
+    if not isinstance(value, (int, float, torch.SymInt, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{operation}: {name} is {value!r}, but needs to be a number")
+    return float(value)
 
 
 def reals(operation: str, name: str, value: Any, size: int) -> tuple[float, ...]:
@@ -310,6 +322,23 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     if not dtype.is_floating_point:
         return torch.int64
     return torch.float32 if dtype in _HALF_TYPES else dtype
+
+
+def promoted(one: torch.dtype, other: torch.dtype) -> torch.dtype:
+    """`torch.promote_types` of two float types; see `accumulator`."""
+    if one == other:
+        return one
+    return torch.float64 if torch.float64 in (one, other) else torch.float32
+
+
+def weighted_dtype(features: torch.dtype, weight: torch.dtype) -> torch.dtype:
+    """As `promoted`, but float32 weights leave a half type as it is."""
+    return features if weight == torch.float32 else promoted(features, weight)
+
+
+def converted(given: Tensor, dtype: torch.dtype) -> Tensor:
+    """`given.to(dtype)`, but faster where that does nothing."""
+    return given if given.dtype == dtype else given.to(dtype)
 
 
 def output_accepts(out: torch.dtype, src: torch.dtype) -> bool:

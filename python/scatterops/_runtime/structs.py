@@ -66,6 +66,7 @@ def packer(name: str) -> Callable[..., bytes]:
 pack_array = packer("scatterops_array")
 pack_index = packer("scatterops_index")
 _pack_scalar = packer("scatterops_scalar")
+ABSENT = bytes(ffi.sizeof("scatterops_array"))  # an optional array within another struct
 
 
 def address_of(packed: Any) -> int:
@@ -153,6 +154,30 @@ def reads_little(elements: int, rows: int, length: int) -> bool:
 def array_along(tensor: Tensor | None, dim: int = 0) -> tuple[Tensor | None, Any]:
     """`array`, with the rows along `dim`. None gives `NULL`."""
     return (None, NULL) if tensor is None else array(tensor, *split_shape(tensor.shape, dim))
+
+
+def array_by_heads(tensor: Tensor | None, split: int = 2) -> tuple[Tensor | None, bytes]:
+    """A tensor of [rows, heads..., width...] as heads x rows x width, where the width starts at
+    dimension `split`. It is copied as by `array`. None gives `ABSENT`."""
+    if tensor is None:
+        return None, ABSENT
+    address, (code, itemsize, _) = tensor.data_ptr(), _ELEMENTS[tensor.dtype]
+    if address % itemsize or tensor.is_neg():
+        return array_by_heads(tensor.clone(), split)
+    rows, heads, width = _rows_heads_width(tensor.shape, split)
+    if tensor.is_contiguous():
+        return tensor, pack_array(address, code, heads, rows, width, width, heads * width, 1)
+    tensor = tensor.reshape(rows, heads, width)
+    row_stride, head_stride, stride = tensor.stride()
+    return tensor, pack_array(
+        tensor.data_ptr(), code, heads, rows, width, head_stride, row_stride, stride
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _rows_heads_width(shape: tuple[int, ...], split: int) -> tuple[int, int, int]:
+    sizes = tuple(shape)
+    return sizes[0], math.prod(sizes[1:split]), math.prod(sizes[split:])
 
 
 def result(tensor: Tensor, dim: int = 0) -> Any:

@@ -3,7 +3,8 @@
 Float reductions are taken in float64 and rounded at the end.
 """
 
-from .edges import Edges, gather_scatter
+from .attention import dot_attention, gat_attention, gatv2_attention
+from .edges import Edges, edge_dot, gather_scatter
 from .gather import gather
 from .groups import Groups, group_rank
 from .histogram import bincount, histogram
@@ -23,11 +24,15 @@ __all__ = [
     "add_many_",
     "bincount",
     "copy_many_",
+    "dot_attention",
+    "edge_dot",
     "from_padded",
+    "gat_attention",
     "gather",
     "gather_elements",
     "gather_nd",
     "gather_scatter",
+    "gatv2_attention",
     "group_rank",
     "histogram",
     "points_to_voxels",

@@ -1,0 +1,341 @@
+/* Messages with a weight or a bias for each feature, as policies of the tile kernel. A thread takes
+ * the columns of one byte of the mask, in every type. `Node` is the number type of the arrays by
+ * node, and `Edge` that of the arrays by edge. */
+#include "cuda/heads.cuh"
+#include "cuda/reduce.cuh"
+
+enum { V = SO_MASK_COLUMNS };
+
+struct message_shape {
+    int heads, width;
+
+    __device__ so_pack_place place_of(const thread_position &self) const {
+        return so_place_of<V>(self.outer, self.pack, heads, width);
+    }
+};
+
+static __device__ __forceinline__ uint8_t *mask_byte(const so_head_rows &mask, so_pack_place place,
+                                                     uint32_t edge) {
+    return (uint8_t *)so_address(mask, place.head, edge, place.first / V);
+}
+
+/* Reads the packs of a batch of edges, or repeats `otherwise` if the array is absent. */
+template <typename Edge>
+static __device__ __forceinline__ void read_by_edge(so_stored<Edge, V> (&packs)[SO_TILE_BATCH],
+                                                    const so_head_rows &array, so_pack_place place,
+                                                    const row_batch &edges, float otherwise) {
+    if (array.data)
+        return so_read_packs<SO_READ_ONCE>(packs, array, place, edges.at);
+#pragma unroll
+    for (int at = 0; at < SO_TILE_BATCH; ++at)
+        packs[at] = so_repeated<typename Edge::stored, V>(Edge::narrow(otherwise));
+}
+
+static __device__ __forceinline__ void read_masks(uint32_t (&bits)[SO_TILE_BATCH],
+                                                  const so_head_rows &mask, so_pack_place place,
+                                                  const row_batch &edges) {
+#pragma unroll
+    for (int at = 0; at < SO_TILE_BATCH; ++at)
+        bits[at] = mask.data ? __ldg(mask_byte(mask, place, edges.at[at])) : UINT8_MAX;
+}
+
+/* ---- Policies ---- */
+
+/* The Loader of the forward pass. */
+template <typename Node, typename Edge, typename Reducer>
+struct messages : unprepared_loader {
+    typedef so_partial<Node, Reducer, V> partial;
+    typedef tile_index<true> index;
+    static constexpr int blocks_per_sm =
+        SO_MESSAGE_BLOCKS_PER_SM - (sizeof(typename Node::stored) > sizeof(float));
+
+    message_shape shape;
+    so_head_rows x, weight, bias;
+    so_head_rows given_mask, relu_mask; /* the one is read, and the other written */
+    bool relu;
+
+    template <typename Team>
+    __device__ __forceinline__ void reduce(Team &team, const shared &) const {
+        const so_pack_place place = shape.place_of(team.self);
+        row_batch edges;
+        so_stored<Node, V> rows[SO_TILE_BATCH];
+        so_stored<Edge, V> weights[SO_TILE_BATCH], biases[SO_TILE_BATCH];
+        uint32_t masks[SO_TILE_BATCH];
+        const auto load = [&](int first, row_batch sources) {
+            edges = *(const row_batch *)&team.tile.edges[first];
+            read_by_edge<Edge>(weights, weight, place, edges, 1);
+            read_by_edge<Edge>(biases, bias, place, edges, 0);
+            so_read_packs(rows, x, place, sources.at);
+            read_masks(masks, given_mask, place, edges);
+        };
+        reduce_entry_by_entry(team, load, [&](int first, int at, uint32_t) {
+            so_values<Node, V> message;
+            uint32_t positive = 0;
+#pragma unroll
+            for (int column = 0; column < V; ++column) {
+                message.at[column] =
+                    fma(Edge::widen(weights[at].at[column]), Node::widen(rows[at].at[column]),
+                        Edge::widen(biases[at].at[column]));
+                positive |= !(message.at[column] <= 0) << column; /* a NaN passes */
+            }
+            const uint32_t passes = relu ? positive : masks[at];
+#pragma unroll
+            for (int column = 0; column < V; ++column)
+                message.at[column] = passes >> column & 1 ? message.at[column] : 0;
+            if (relu_mask.data && first + at < team.tile.length)
+                *mask_byte(relu_mask, place, edges.at[at]) =
+                    team.tile.id(first + at) < 0 ? 0 : positive & ((1 << place.count) - 1);
+            return partial::of_entry(message, edges.at[at]);
+        });
+    }
+};
+
+/* The Loader of the backward pass, which goes by source. On its way it writes those gradients by
+ * edge that have all the heads and columns. */
+template <typename Node, typename Edge>
+struct masked_gradients {
+    typedef so_partial<Node, so_reducer_SUM, V> partial;
+    typedef tile_index<true> index;
+    typedef typename Node::accumulator A;
+    static constexpr int blocks_per_sm = messages<Node, Edge, so_reducer_SUM>::blocks_per_sm;
+
+    message_shape shape;
+    so_head_rows grad, x, weight, mask, grad_weight, grad_bias;
+    so_group_sizes divisors;
+
+    struct shared {
+        A reciprocals[SO_TILE_ENTRIES];
+    };
+
+    __device__ __forceinline__ void prepare(shared &prepared, const thread_position &,
+                                            const index &tile, int count) const {
+        if (so_has_sizes(divisors))
+            load_reciprocals(prepared.reciprocals, divisors, tile, count);
+    }
+
+    template <typename Team>
+    __device__ __forceinline__ void reduce(Team &team, const shared &prepared) const {
+        const so_pack_place place = shape.place_of(team.self);
+        row_batch edges;
+        so_stored<Node, V> grads[SO_TILE_BATCH], rows[SO_TILE_BATCH] = {};
+        so_stored<Edge, V> weights[SO_TILE_BATCH];
+        uint32_t masks[SO_TILE_BATCH];
+        const auto load = [&](int first, row_batch targets) {
+            edges = *(const row_batch *)&team.tile.edges[first];
+            read_by_edge<Edge>(weights, weight, place, edges, 1);
+            read_masks(masks, mask, place, edges);
+            so_read_packs(grads, grad, place, targets.at);
+            if (grad_weight.data) {
+                uint32_t sources[SO_TILE_BATCH];
+#pragma unroll
+                for (int at = 0; at < SO_TILE_BATCH; ++at)
+                    sources[at] = max(team.tile.id(first + at), 0);
+                so_read_packs(rows, x, place, sources);
+            }
+        };
+        reduce_entry_by_entry(team, load, [&](int first, int at, uint32_t) {
+            const bool is_left_out = team.tile.id(first + at) < 0;
+            const uint32_t passes = is_left_out ? 0 : masks[at];
+            so_values<Node, V> to_x, to_weight;
+            so_values<Node, V> to_bias = so_scale<Node, V>(
+                grads[at], so_has_sizes(divisors) ? prepared.reciprocals[first + at] : 1);
+#pragma unroll
+            for (int column = 0; column < V; ++column) {
+                const bool is_kept = passes >> column & 1;
+                const A value = to_bias.at[column];
+                to_x.at[column] = is_kept ? value * Edge::widen(weights[at].at[column]) : 0;
+                to_weight.at[column] = is_kept ? value * Node::widen(rows[at].at[column]) : 0;
+                to_bias.at[column] = is_kept ? value : 0;
+            }
+            if (first + at < team.tile.length) {
+                so_write_pack(grad_weight, place, edges.at[at], so_narrow<Edge, V>(to_weight));
+                so_write_pack(grad_bias, place, edges.at[at], so_narrow<Edge, V>(to_bias));
+            }
+            return partial::of_entry(to_x, 0);
+        });
+    }
+};
+
+/* The Writer of both passes. */
+struct message_writer : overwriting_writer {
+    message_shape shape;
+    so_head_rows out, arg;
+    bool mean;
+
+    template <typename Node, typename Reducer>
+    __device__ __forceinline__ void write(const thread_position &self, int64_t id,
+                                          so_partial<Node, Reducer, V> run) const {
+        const so_pack_place place = shape.place_of(self);
+        if (!Reducer::selects && mean)
+            run.divide_by_count();
+        so_write_pack(out, place, id, so_narrow<Node, V>(run.values));
+        if (Reducer::selects)
+            so_write_pack(arg, place, id, run.wide_args());
+    }
+};
+
+/* ---- The gradient of a weight or bias that was broadcast ---- */
+
+struct broadcast_plan {
+    message_shape shape, out_shape;
+    so_head_rows out, grad, mask;
+    so_head_rows x; /* optional: a factor, read at the edge's source */
+    so_adjacency by_src;
+    so_group_sizes divisors;
+    int lanes; /* a power of two */
+};
+
+/* A team takes one head of `out` for one edge. */
+template <typename Node, typename Edge>
+static __global__ void __launch_bounds__(SO_BLOCK)
+    sum_broadcast_gradient(const __grid_constant__ broadcast_plan plan) {
+    typedef typename Node::accumulator A;
+    const auto [heads, width] = plan.shape;
+    const int lane = threadIdx.x % plan.lanes;
+    const int64_t item = so_thread() / plan.lanes, position = item / plan.out_shape.heads;
+    const bool exists = position < plan.by_src.runs.length;
+    const int64_t place = exists ? position : 0;
+    const int first_head = (int)(item - position * plan.out_shape.heads);
+    const int64_t source = so_node_at(&plan.by_src, place);
+    const int last_head = source < 0 ? 0 : plan.out_shape.heads == 1 ? heads : first_head + 1;
+    const uint32_t edge = so_edge_at(&plan.by_src, place);
+    const uint32_t sources[] = {(uint32_t)source},
+                   targets[] = {(uint32_t)so_neighbour_at(&plan.by_src, place)};
+    const A reciprocal =
+        so_has_sizes(plan.divisors) ? 1 / (A)so_mean_divisor(plan.divisors, targets[0]) : 1;
+    double total = 0; /* which does not drift on a long row */
+    for (int64_t pack = lane; exists && pack * V < width; pack += plan.lanes) {
+        so_values<Node, V> sums = {};
+        for (int head = first_head; head < last_head; ++head) {
+            const so_pack_place at = so_place_of<V>(head, pack, heads, width);
+            so_stored<Node, V> grad[1],
+                x[1] = {so_repeated<typename Node::stored, V>(Node::narrow(1))};
+            so_read_packs(grad, plan.grad, at, targets);
+            if (plan.x.data)
+                so_read_packs(x, plan.x, at, sources);
+            const uint32_t passes = plan.mask.data ? *mask_byte(plan.mask, at, edge) : UINT8_MAX;
+#pragma unroll
+            for (int column = 0; column < V; ++column)
+                if (passes >> column & 1)
+                    sums.at[column] +=
+                        reciprocal * Node::widen(grad[0].at[column]) * Node::widen(x[0].at[column]);
+        }
+        if (plan.out_shape.width == width)
+            so_write_pack(plan.out, so_place_of<V>(first_head, pack, heads, width), edge,
+                          so_narrow<Edge, V>(sums));
+        total += (sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]);
+    }
+    A sum = (A)total;
+    for (int distance = plan.lanes / 2; distance > 0; distance /= 2)
+        sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
+    if (exists && lane == 0 && plan.out_shape.width != width)
+        *(typename Edge::stored *)so_address(plan.out, first_head, edge) = Edge::narrow(sum);
+}
+
+/* ---- Launchers ---- */
+
+static message_shape shape_of(const scatterops_array &array) {
+    return {(int)array.outer, (int)array.inner};
+}
+
+template <typename Loader>
+static scatterops_status launch_messages(so_call *call, const so_message_job *job,
+                                         const Loader &loader) {
+    const int64_t packs = so_ceil_div(job->x.inner, V), columns = job->x.outer * packs;
+    const int slab = slab_lanes(job->x, job->edges.runs.length, V * so_element_bytes(job->x.dtype),
+                                SO_MESSAGE_SLAB_BYTES);
+    const tile_plan plan = {.runs = job->edges.runs,
+                            .sources = so_ids_at(job->edges.neighbours, false),
+                            .source_rows = job->edges.other_nodes,
+                            .packs = packs,
+                            .columns = columns,
+                            .lanes = slab ? slab : so_lanes(columns, SO_TILE_LANES),
+                            .fills_empty = true,
+                            .in_slabs = slab > 0};
+    const message_writer writer = {{},
+                                   loader.shape,
+                                   so_head_rows_of(job->out, V),
+                                   so_head_rows_of(job->arg, V),
+                                   job->reduce == SCATTEROPS_MEAN};
+    return launch_tiles(call, plan, columns, loader, writer);
+}
+
+template <typename Node, typename Edge, typename Reducer>
+static scatterops_status launch_reduced_by(so_call *call, const so_message_job *job) {
+    messages<Node, Edge, Reducer> loader = {{},
+                                            shape_of(job->x),
+                                            so_head_rows_of(job->x, V),
+                                            so_head_rows_of(job->weight, V),
+                                            so_head_rows_of(job->bias, V)};
+    (job->relu ? loader.relu_mask : loader.given_mask) = so_head_rows_of(job->mask);
+    loader.relu = job->relu;
+    return launch_messages(call, job, loader);
+}
+
+template <typename Node, typename Edge>
+static scatterops_status launch(so_call *call, const so_message_job *job) {
+#define SELECTING(REDUCE, ...)                                                                     \
+    if (job->reduce == SCATTEROPS_##REDUCE)                                                        \
+        return launch_reduced_by<Node, Edge, so_reducer_##REDUCE>(call, job);
+    SO_SELECTING_REDUCTIONS(SELECTING, )
+#undef SELECTING
+    return launch_reduced_by<Node, Edge, so_reducer_SUM>(call, job);
+}
+
+template <typename Node, typename Edge>
+static scatterops_status launch(so_call *call, const so_message_gradient_job *job) {
+    const so_message_job *to_x = &job->to_x;
+    masked_gradients<Node, Edge> loader = {.shape = shape_of(to_x->x),
+                                           .grad = so_head_rows_of(to_x->x, V),
+                                           .x = so_head_rows_of(job->x, V),
+                                           .weight = so_head_rows_of(to_x->weight, V),
+                                           .mask = so_head_rows_of(to_x->mask),
+                                           .divisors = to_x->divisors};
+    for (const bool is_weight : {true, false}) {
+        const scatterops_array &out = is_weight ? job->grad_weight : job->grad_bias;
+        if (!out.data)
+            continue;
+        if (out.outer == to_x->x.outer && out.inner == to_x->x.inner) {
+            (is_weight ? loader.grad_weight : loader.grad_bias) = so_head_rows_of(out, V);
+            continue;
+        }
+        const broadcast_plan plan = {
+            .shape = loader.shape,
+            .out_shape = shape_of(out),
+            .out = so_head_rows_of(out, V),
+            .grad = loader.grad,
+            .mask = loader.mask,
+            .x = is_weight ? loader.x : so_head_rows(),
+            .by_src = to_x->edges,
+            .divisors = to_x->divisors,
+            .lanes = so_power_of_two_lanes(so_ceil_div(to_x->x.inner, 2 * V), SO_WARP)};
+        SO_TRY(so_launch(call, sum_broadcast_gradient<Node, Edge>,
+                         so_blocks(out.rows * out.outer * plan.lanes, SO_BLOCK), SO_BLOCK, plan));
+    }
+    if (!to_x->out.data && !loader.grad_weight.data && !loader.grad_bias.data)
+        return SCATTEROPS_OK;
+    return launch_messages(call, to_x, loader);
+}
+
+template <typename Job>
+static scatterops_status launch_for_types(so_call *call, const Job *job,
+                                          const so_message_job *types) {
+#define NUMBER(NAME, name, ...)                                                                    \
+    if (types->edge_dtype == SCATTEROPS_##NAME) {                                                  \
+        typedef std::conditional_t<so_##name::is_half, so_float32, so_##name> Wide;                \
+        if (types->x.dtype != types->edge_dtype)                                                   \
+            return launch<Wide, so_##name>(call, job);                                             \
+        return launch<so_##name, so_##name>(call, job);                                            \
+    }
+    SO_FLOATS(NUMBER)
+#undef NUMBER
+    __builtin_unreachable(); /* the API layer checked both */
+}
+
+scatterops_status so_cuda_reduce_messages(so_call *call, const so_message_job *job) {
+    return launch_for_types(call, job, job);
+}
+
+scatterops_status so_cuda_message_gradients(so_call *call, const so_message_gradient_job *job) {
+    return launch_for_types(call, job, &job->to_x);
+}

@@ -1,0 +1,2 @@
+"""Attention along edges. `functions` is public, `operators` calls C, and `unfused` has the
+derivatives that the kernels lack."""

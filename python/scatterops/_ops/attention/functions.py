@@ -1,0 +1,176 @@
+"""`gat_attention`, `gatv2_attention` and `dot_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scatterops._ops import public
+from scatterops._ops.attention.operators import Options, attention_op
+from scatterops._ops.edges.graph import Edges, checked_graph
+from scatterops._runtime import checks
+
+# A Tensor, or with `return_weights` two.
+Result = Any
+
+# An argument: its name, its value, and its dimensions, by the letters of `_DIMENSIONS`.
+_Argument = tuple[str, Tensor | None, str]
+_DIMENSIONS = {"S": "sources", "T": "targets", "E": "edges", "H": "heads", "D": "width"}
+_UNUSED = ("", None, "")
+
+
+@public
+def gat_attention(
+    value: Tensor,
+    src_score: Tensor,
+    dst_score: Tensor,
+    edges: Edges,
+    *,
+    bias: Tensor | None = None,
+    negative_slope: float = 0.2,
+    dropout: float = 0.0,
+    return_weights: bool = False,
+) -> Result:
+    """For each target, the sum of `value[source]` over its edges, weighted by the softmax of
+    `leaky_relu(src_score[source] + dst_score[target] + bias)`.
+
+    `value` is [sources, H, D], the scores are [nodes, H] and `bias` is [E, H]. The result is
+    [targets, H, D]. `dropout` applies to the weights, in every call; pass 0 to evaluate.
+    `return_weights` also returns the [E, H] weights, before dropout.
+    """
+    name = "gat_attention"
+    arguments = (
+        ("value", value, "SHD"),
+        ("src_score", src_score, "SH"),
+        ("dst_score", dst_score, "TH"),
+        _UNUSED,
+        ("bias", bias, "EH"),
+        _UNUSED,
+    )
+    slope = checks.real(name, "negative_slope", negative_slope)
+    return _attend("gat", arguments, edges, slope, dropout, return_weights)
+
+
+@public
+def gatv2_attention(
+    at_src: Tensor,
+    at_dst: Tensor,
+    vector: Tensor,
+    edges: Edges,
+    *,
+    edge_features: Tensor | None = None,
+    negative_slope: float = 0.2,
+    dropout: float = 0.0,
+    return_weights: bool = False,
+) -> Result:
+    """For each target, the sum of `at_src[source]` over its edges, weighted by the softmax of
+    `(vector * leaky_relu(at_src[source] + at_dst[target] + edge_features)).sum(-1)`.
+
+    `at_src` and `at_dst` are [nodes, H, D], `vector` is [H, D] and `edge_features` is [E, H, D].
+    The rest is as in `gat_attention`.
+    """
+    name = "gatv2_attention"
+    arguments = (
+        ("at_src", at_src, "SHD"),
+        _UNUSED,
+        ("at_dst", at_dst, "THD"),
+        ("vector", vector, "HD"),
+        _UNUSED,
+        ("edge_features", edge_features, "EHD"),
+    )
+    slope = checks.real(name, "negative_slope", negative_slope)
+    return _attend("gatv2", arguments, edges, slope, dropout, return_weights)
+
+
+@public
+def dot_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    edges: Edges,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    edge_features: Tensor | None = None,
+    dropout: float = 0.0,
+    return_weights: bool = False,
+) -> Result:
+    """For each target, the sum of `value[source] + edge_features` over its edges, weighted by the
+    softmax of `scale * (query[target] * (key[source] + edge_features)).sum(-1) + bias`.
+
+    `query`, `key` and `value` are [nodes, H, D], `bias` is [E, H] and `edge_features` is [E, H, D].
+    `scale` defaults to `D ** -0.5`. The rest is as in `gat_attention`.
+    """
+    arguments = (
+        ("value", value, "SHD"),
+        ("key", key, "SHD"),
+        ("query", query, "THD"),
+        _UNUSED,
+        ("bias", bias, "EH"),
+        ("edge_features", edge_features, "EHD"),
+    )
+    factor = None if scale is None else checks.real("dot_attention", "scale", scale)
+    return _attend("dot", arguments, edges, factor, dropout, return_weights)
+
+
+def _attend(
+    score: str,
+    arguments: tuple[_Argument, ...],
+    edges: Edges,
+    factor: float | None,
+    dropout: float,
+    return_weights: bool,
+) -> Result:
+    """`arguments` are in the order of the operator's."""
+    name, (value_name, first, _) = f"{score}_attention", arguments[0]
+    value = checks.tensor(name, value_name, first)
+    graph = checked_graph(name, edges, value.device)
+    if value.ndim != 3:
+        need = "[sources, heads, width]; for a single head, pass it with unsqueeze(1)"
+        raise checks.wrong_shape(name, value_name, value, need)
+    _, heads, width = value.shape
+    sizes = {
+        "S": graph.by_src.nodes(),
+        "T": graph.by_dst.nodes(),
+        "E": graph.length(),
+        "H": heads,
+        "D": width,
+    }
+    dtype = _checked_dtype(name, arguments, sizes, value)
+    dropout = checks.real(name, "dropout", dropout)
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"{name}: dropout is {dropout}, but needs to be from 0 to 1")
+    return_weights = checks.flag(name, "return_weights", return_weights)
+
+    wide = checks.accumulator(dtype)
+    inputs: list[Any] = [
+        None if given is None else checks.converted(given, dtype if len(dims) == 3 else wide)
+        for _, given, dims in arguments
+    ]
+    # PyTorch draws the seed, so it follows `manual_seed`, checkpointing and graph replays.
+    seed = torch.randint(2**62, (), device=value.device) if dropout > 0 else None
+    factor = max(int(width), 1) ** -0.5 if factor is None else factor
+    out, weights, _ = attention_op(
+        *inputs, seed, Options(score, factor, dropout, return_weights), graph
+    )  # type: ignore[call-arg]
+    return (out, checks.converted(weights, dtype)) if return_weights else out
+
+
+def _checked_dtype(
+    name: str, arguments: tuple[_Argument, ...], sizes: dict[str, int], value: Tensor
+) -> torch.dtype:
+    """Checks each tensor, and returns the dtype of the result."""
+    dtype, device = value.dtype, value.device
+    for argument, given, dims in arguments:
+        if given is None and dims[:1] in ("", "E"):  # only the tensors by edge are optional
+            continue
+        given = checks.tensor(name, argument, given, device)
+        checks.float_type(name, argument, given)
+        wanted = tuple([sizes[dim] for dim in dims])
+        if given.ndim != len(wanted) or checks.differ(given.shape, wanted):
+            meaning = ", ".join([_DIMENSIONS[dim] for dim in dims])
+            raise checks.wrong_shape(name, argument, given, f"[{meaning}], which is {list(wanted)}")
+        if given.dtype != dtype:
+            promote = checks.promoted if len(dims) == 3 else checks.weighted_dtype
+            dtype = promote(dtype, given.dtype)
+    return dtype
