@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import GATConv, GCNConv, SAGEConv
+from torch_geometric.nn import GATConv, GATv2Conv, GCNConv, SAGEConv, TransformerConv
 from torch_geometric.utils import add_self_loops, remove_self_loops, to_torch_csr_tensor
 
 from benchmarks.rows import Case, Inputs, Row, captured, compiled, extra_bytes
@@ -32,7 +32,10 @@ KINDS: dict[str, tuple[Any, Any, Callable[[Tensor, Tensor], tuple[Any, ...]]]] =
     "GCN": (layers.GCN, GCNConv, gcn_graph),
     "GraphSAGE": (layers.GraphSAGE, SAGEConv, lambda ends, x: (Edges(*ends, len(x)),)),
     "GAT": (layers.GAT, GATConv, lambda ends, x: (layers.with_self_loops(ends, len(x)),)),
+    "GATv2": (layers.GATv2, GATv2Conv, lambda ends, x: (layers.with_self_loops(ends, len(x)),)),
+    "Transformer": (layers.Transformer, TransformerConv, lambda ends, x: (Edges(*ends, len(x)),)),
 }
+ATTENDING = ("GAT", "GATv2", "Transformer")
 
 
 class Network(nn.Module):
@@ -52,7 +55,9 @@ def both_networks(
 ) -> list[Network]:
     """Ours and PyG's, with the same weights."""
     layer, conv, _ = KINDS[kind]
-    ours, theirs = (Network(one, kind == "GAT", width) for one in (layer, partial(conv, **options)))
+    ours, theirs = (
+        Network(one, kind in ATTENDING, width) for one in (layer, partial(conv, **options))
+    )
     ours.load_state_dict(theirs.state_dict())
     return [ours.to(device), theirs.to(device)]
 
@@ -85,8 +90,9 @@ def pyg_steps(inputs: Inputs, kind: str, planned: bool) -> dict[str, Callable[[]
     """PyG's ways to take a step. If `planned`, it prepares the graph beforehand as ours does:
     GCNConv caches its weights, GATConv is given its self loops, and the sparse matrix exists."""
     x, ends, labels = graph(inputs)
-    options = {"GCN": {"cached": True}, "GAT": {"add_self_loops": False}}.get(kind, {})
-    if planned and kind == "GAT":
+    adds_loops = kind in ("GAT", "GATv2")
+    options = {"cached": True} if kind == "GCN" else {"add_self_loops": False} if adds_loops else {}
+    if planned and adds_loops:
         ends = add_self_loops(remove_self_loops(ends)[0], num_nodes=len(x))[0]
 
     def network() -> Network:  # each has its own, as a GCNConv's cache holds one form of the graph
@@ -103,7 +109,7 @@ def pyg_steps(inputs: Inputs, kind: str, planned: bool) -> dict[str, Callable[[]
         f"PyG{suffix}": partial(step, way, x, ends, labels)
         for suffix, way in compiled(dense, inputs).items()
         # In PyTorch 2.11, a compiled GATConv that adds its own self loops crashes the GPU.
-        if planned or kind != "GAT" or not suffix
+        if planned or not adds_loops or not suffix
     }
     steps["PyG, sparse"] = lambda: step(sparse, x, matrix if planned else adjacency(), labels)
     return steps
@@ -159,6 +165,8 @@ def rows(kind: str) -> list[Row]:
         name, workload = kind.lower() + suffix, f"{kind} training step{how}"
         return Row(name, workload, partial(build, kind=kind), wall=True, in_manual=in_manual)
 
+    if kind in ("GATv2", "Transformer"):
+        return [row("", "", training, True)]
     shown = kind == "GraphSAGE"  # the manual has the variants of one network
     return [
         row("", "", training, True),

@@ -16,6 +16,7 @@ from torch import Tensor
 import scatterops
 
 K, M = 1 << 10, 1 << 20
+SKEWS = {"Zipf": 1, "skewed": 0.8, "hubs": 0.7}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Inputs:
         return torch.randn(self.count(rows), width, dtype=dtype, device=self.device)
 
     def ids(self, length: int, size: int, spread: str = "uniform") -> Tensor:
-        """Under "Zipf", the r-th most popular id has weight 1/r, and under "skewed" 1/r^0.8."""
+        """Under a spread of `SKEWS`, the r-th most popular id has weight 1/r^skew."""
         length, size = self.count(length), self.count(size)
         if spread == "uniform":
             return torch.randint(size, (length,), device=self.device)
@@ -45,7 +46,7 @@ class Inputs:
         if spread == "permutation":
             return shuffled
         ranks = torch.arange(1, size + 1, dtype=torch.float64, device=self.device)
-        bounds = (ranks ** -{"Zipf": 1, "skewed": 0.8}[spread]).cumsum(0)
+        bounds = (ranks ** -SKEWS[spread]).cumsum(0)
         draws = torch.rand(length, dtype=torch.float64, device=self.device) * bounds[-1]
         return shuffled[torch.searchsorted(bounds, draws)]
 

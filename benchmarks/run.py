@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 import scatterops
 from benchmarks import (
+    attention,
     drop_ins,
     edges,
     gather,
@@ -38,6 +39,7 @@ FAMILIES = {
     "Scatter": scatter,
     "Groups": groups,
     "Edges": edges,
+    "Attention and messages": attention,
     "Statistics": statistics,
     "Padding": padding,
     "Voxels": voxels,

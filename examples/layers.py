@@ -1,17 +1,16 @@
-"""GCN, GraphSAGE and GAT layers that make no tensor of the edges' features.
+"""Graph layers that never store their messages.
 
 Their parameters have the names of PyG's, so each loads the `state_dict` of its counterpart.
 """
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu
 
-from scatterops import Edges, gather, gather_scatter, scatter_softmax
+from scatterops import Edges, dot_attention, gat_attention, gather, gather_scatter, gatv2_attention
 
 
 def with_self_loops(edge_index: Tensor, nodes: int) -> Edges:
-    """One loop at each node, in place of any that it has. GCN and GAT take such edges."""
+    """One loop at each node, in place of any that it has, for GCN, GAT and GATv2."""
     src, dst = edge_index
     loops = torch.arange(nodes, dtype=src.dtype, device=src.device)
     return Edges(torch.cat([src.where(src != dst, -1), loops]), torch.cat([dst, loops]), nodes)
@@ -63,7 +62,83 @@ class GAT(nn.Module):
         weights = self.lin.weight.unflatten(0, self.att_src.shape[1:])
         vectors = torch.cat([self.att_src, self.att_dst])
         of_src, of_dst = (x @ (vectors[..., None] * weights).sum(2).flatten(0, 1).T).chunk(2, 1)
-        scores = gather(of_src, edges.src) + gather(of_dst, edges.dst)
         x = self.lin(x).unflatten(1, weights.shape[:2])
-        attention = scatter_softmax(leaky_relu(scores, 0.2), edges.dst)
-        return gather_scatter(x, edges, weight=attention).flatten(1) + self.bias
+        return gat_attention(x, of_src, of_dst, edges).flatten(1) + self.bias
+
+
+class GATv2(nn.Module):
+    """As `GATv2Conv`. With `edge_dim`, it takes that many features for each of its `edges`."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        heads: int = 1,
+        dropout: float = 0.0,
+        edge_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.lin_l = nn.Linear(inputs, heads * outputs)
+        self.lin_r = nn.Linear(inputs, heads * outputs)
+        if edge_dim is not None:
+            self.lin_edge = nn.Linear(edge_dim, heads * outputs, bias=False)
+        self.att = nn.Parameter(torch.randn(1, heads, outputs) / outputs**0.5)
+        self.bias = nn.Parameter(torch.zeros(heads * outputs))
+
+    def forward(self, x: Tensor, edges: Edges, edge_attr: Tensor | None = None) -> Tensor:
+        vector = self.att.squeeze(0)
+        at_src, at_dst = (lin(x).unflatten(1, vector.shape) for lin in (self.lin_l, self.lin_r))
+        features = (
+            None if edge_attr is None else self.lin_edge(edge_attr).unflatten(1, vector.shape)
+        )
+        dropout = self.dropout if self.training else 0.0
+        out = gatv2_attention(
+            at_src, at_dst, vector, edges, edge_features=features, dropout=dropout
+        )
+        return out.flatten(1) + self.bias
+
+
+class Transformer(nn.Module):
+    """As `TransformerConv`, with the arguments of `GATv2`."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        heads: int = 1,
+        dropout: float = 0.0,
+        edge_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.shape, self.dropout = (heads, outputs), dropout
+        self.lin_query, self.lin_key, self.lin_value, self.lin_skip = (
+            nn.Linear(inputs, heads * outputs) for _ in range(4)
+        )
+        if edge_dim is not None:
+            self.lin_edge = nn.Linear(edge_dim, heads * outputs, bias=False)
+
+    def forward(self, x: Tensor, edges: Edges, edge_attr: Tensor | None = None) -> Tensor:
+        query, key, value = (
+            lin(x).unflatten(1, self.shape)
+            for lin in (self.lin_query, self.lin_key, self.lin_value)
+        )
+        features = None if edge_attr is None else self.lin_edge(edge_attr).unflatten(1, self.shape)
+        dropout = self.dropout if self.training else 0.0
+        out = dot_attention(query, key, value, edges, edge_features=features, dropout=dropout)
+        return out.flatten(1) + self.lin_skip(x)
+
+
+class GINE(nn.Module):
+    """As `GINEConv`. `inputs` is the width of `x`, which `edge_attr` has too without `edge_dim`."""
+
+    def __init__(self, network: nn.Module, inputs: int, edge_dim: int | None = None) -> None:
+        super().__init__()
+        self.nn = network
+        self.lin = nn.Identity() if edge_dim is None else nn.Linear(edge_dim, inputs)
+        self.eps: Tensor
+        self.register_buffer("eps", torch.zeros(1))
+
+    def forward(self, x: Tensor, edges: Edges, edge_attr: Tensor) -> Tensor:
+        total = gather_scatter(x, edges, bias=self.lin(edge_attr), activation="relu")
+        return self.nn(total + (1 + self.eps) * x)

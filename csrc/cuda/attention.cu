@@ -4,19 +4,20 @@
 
 #include "cuda/attention.cuh"
 
-enum { BATCH = SO_ATTENTION_BATCH };
-
-/* The argument is at most 0, where the fast float32 form is accurate enough. */
+/* exp, for an argument of at most 0. There the hardware's form is accurate enough, and it does no
+ * harm that it flushes subnormal results. */
 static __device__ __forceinline__ float power(float exponent) {
-    return __expf(exponent);
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent * (float)M_LOG2E));
+    return result;
 }
 
 static __device__ __forceinline__ double power(double exponent) {
     return exp(exponent);
 }
 
-template <typename A, int V>
-static __device__ __forceinline__ A weight_of(const scored_edge<A, V> &edge) {
+template <typename A>
+static __device__ __forceinline__ A weight_of(const slot_edge<A> &edge) {
     return power(edge.score.value - edge.terms.largest) * edge.terms.reciprocal;
 }
 
@@ -86,6 +87,8 @@ struct attention_pass : overwriting_writer {
     typedef Score score;
     typedef Number number;
     static constexpr bool is_backward = IS_BACKWARD, by_source = BY_SOURCE;
+    static constexpr int blocks_per_sm = SO_ATTENTION_BLOCKS_PER_SM + !Score::scores_rows -
+                                         (Number::is_half || (Score::has_vector && BY_SOURCE));
 };
 
 template <typename Score, typename Number>
@@ -102,27 +105,22 @@ struct forward_pass : attention_pass<Score, Number, false, false> {
         return partial::of_empty_group();
     }
 
-    template <bool GENERAL, typename Edges>
-    __device__ __forceinline__ void add_batch(partial &run, const thread_position &self, int count,
-                                              Edges edge_at) const {
-        A largest = run.values.largest;
+    template <typename Batch>
+    __device__ __forceinline__ void add_batch(partial &run, const thread_position &self,
+                                              const Batch &rows, const slot_edge<A> &edge) const {
+        if (!Batch::plain && scores.data && edge.exists && layout.leads_slot(self))
+            *(A *)so_address(scores, self.outer, edge.number) = edge.score.value;
+        run.raise_to(max_of_slots(edge.exists ? edge.score.value : run.values.largest));
+        const A term = edge.exists ? power(edge.score.value - run.values.largest) : 0;
+        run.values.total += sum_of_slots(term);
+        A *sums = run.values.sums.at;
 #pragma unroll
-        for (int at = 0; at < BATCH; ++at)
-            largest = at < count ? fmax(largest, edge_at(at).score.value) : largest;
-        run.raise_to(largest);
+        for (int slot = 0; slot < BATCH; ++slot) {
+            const A kept = from_slot(term * edge.dropout, slot);
 #pragma unroll
-        for (int at = 0; at < BATCH; ++at) {
-            const scored_edge<A, V> edge = edge_at(at);
-            const A term = power(edge.score.value - largest), kept = term * edge.dropout;
-            if (at >= count)
-                continue;
-            run.values.total += term;
-#pragma unroll
-            for (int column = 0; column < V; ++column)
-                run.values.sums.at[column] =
-                    fma(kept, Score::message(edge.columns[column]), run.values.sums.at[column]);
-            if (GENERAL && scores.data && layout.leads(self))
-                *(A *)so_address(scores, self.outer, edge.number) = edge.score.value;
+            for (int at = 0; at < V; ++at)
+                if (slot < rows.count)
+                    sums[at] = fma(kept, Score::message(rows.column(slot, at)), sums[at]);
         }
     }
 
@@ -201,24 +199,31 @@ struct pass_by_target : attention_pass<Score, Number, true, false> {
         return {};
     }
 
-    template <bool GENERAL, typename Edges>
-    __device__ __forceinline__ void add_batch(partial &run, const thread_position &, int count,
-                                              Edges edge_at) const {
+    template <typename Batch>
+    __device__ __forceinline__ void add_batch(partial &run, const thread_position &,
+                                              const Batch &rows, const slot_edge<A> &edge) const {
         A *sums = run.values.at;
+        const A weight = weight_of(edge);
+        const A second = edge.exists ? weight * edge.score.slope : 0;
+        const A first = edge.exists ? second * edge.weight_grad : 0;
+        sums[MEAN_GRAD] += sum_of_slots(edge.exists ? weight * edge.weight_grad : 0);
+        if constexpr (Score::scores_rows) {
 #pragma unroll
-        for (int at = 0; at < BATCH; ++at) {
-            const scored_edge<A, V> edge = edge_at(at);
-            const A weight = weight_of(edge), second = weight * edge.score.slope;
-            const A first = second * edge.weight_grad;
-            if (at >= count)
-                continue;
-            sums[MEAN_GRAD] = fma(weight, edge.weight_grad, sums[MEAN_GRAD]);
+            for (int slot = 0; slot < BATCH; ++slot) {
+                const A first_factor = from_slot(first, slot),
+                        second_factor = from_slot(second, slot);
 #pragma unroll
-            for (int column = 0; column < QUERY; ++column) {
-                const A by_query = Score::by_query(edge.columns[column]);
-                sums[column] = fma(first, by_query, sums[column]);
-                sums[SECOND + column] = fma(second, by_query, sums[SECOND + column]);
+                for (int at = 0; at < V; ++at) {
+                    const A by_query = Score::by_query(rows.column(slot, at));
+                    if (slot < rows.count) {
+                        sums[at] = fma(first_factor, by_query, sums[at]);
+                        sums[SECOND + at] = fma(second_factor, by_query, sums[SECOND + at]);
+                    }
+                }
             }
+        } else {
+            sums[0] += sum_of_slots(first);
+            sums[SECOND] += sum_of_slots(second);
         }
     }
 
@@ -248,52 +253,43 @@ struct pass_by_source : attention_pass<Score, Number, true, true> {
         return {};
     }
 
-    template <bool GENERAL, typename Edges>
-    __device__ __forceinline__ void add_batch(partial &run, const thread_position &self, int count,
-                                              Edges edge_at) const {
+    template <typename Batch>
+    __device__ __forceinline__ void add_batch(partial &run, const thread_position &self,
+                                              const Batch &rows, const slot_edge<A> &edge) const {
         A *sums = run.values.at;
-#pragma unroll
-        for (int at = 0; at < BATCH; ++at) {
-            const scored_edge<A, V> edge = edge_at(at);
-            const A weight = weight_of(edge), kept = weight * edge.dropout;
-            const A to_score = weight * (edge.weight_grad - edge.terms.mean_grad);
-            const A to_key = to_score * edge.score.slope;
-            if (at >= count)
-                continue;
-#pragma unroll
-            for (int column = 0; column < V; ++column) {
-                const edge_column<A> &values = edge.columns[column];
-                sums[column] = fma(kept, values.grad, sums[column]);
-                if constexpr (Score::has_vector) {
-                    sums[column] = fma(to_key, Score::by_key(values), sums[column]);
-                    sums[V + column] = fma(to_score, Score::by_vector(values), sums[V + column]);
-                } else if (column < KEY) {
-                    sums[V + column] = fma(to_key, Score::by_key(values), sums[V + column]);
-                }
-            }
-            if (GENERAL)
-                write_edge(self, edge, to_score, kept);
-        }
-    }
-
-    __device__ __forceinline__ void write_edge(const thread_position &self,
-                                               const scored_edge<A, V> &edge, A to_score,
-                                               A kept) const {
-        if (grad_bias.data && layout.leads(self))
+        const A weight = weight_of(edge);
+        const A to_score = weight * (edge.weight_grad - edge.terms.mean_grad);
+        const A to_key = to_score * edge.score.slope;
+        if (!Batch::plain && grad_bias.data && edge.exists && layout.leads_slot(self))
             *(A *)so_address(grad_bias, self.outer, edge.number) =
                 edge.is_left_out ? 0 : to_score * edge.score.by_bias;
-        if (!grad_features.data)
-            return;
-        so_values<Number, V> grads;
+        if (!Score::scores_rows)
+            sums[V] += sum_of_slots(edge.exists ? to_key : 0);
 #pragma unroll
-        for (int column = 0; column < V; ++column) {
-            const edge_column<A> &values = edge.columns[column];
-            const A by_score = to_score * edge.score.slope * Score::by_key(values);
-            const A total = Score::has_vector ? by_score : fma(kept, values.grad, by_score);
-            grads.at[column] = edge.is_left_out ? 0 : total;
+        for (int slot = 0; slot < BATCH; ++slot) {
+            const A kept = from_slot(weight * edge.dropout, slot);
+            const A factor = Score::scores_rows ? from_slot(to_key, slot) : 0;
+            if (slot >= rows.count)
+                continue;
+            so_values<Number, V> to_features = {};
+#pragma unroll
+            for (int at = 0; at < V; ++at) {
+                const edge_column<A> column = rows.column(slot, at);
+                sums[at] = fma(kept, column.grad, sums[at]);
+                if constexpr (Score::has_vector) {
+                    sums[at] = fma(factor, Score::by_key(column), sums[at]);
+                    sums[V + at] = fma(factor, Score::by_vector(column), sums[V + at]);
+                    to_features.at[at] = factor * Score::by_key(column);
+                } else if constexpr (Score::scores_rows) {
+                    sums[V + at] = fma(factor, Score::by_key(column), sums[V + at]);
+                    to_features.at[at] = fma(factor, Score::by_key(column), kept * column.grad);
+                }
+            }
+            if (!Batch::plain && Score::scores_rows)
+                so_write_pack(grad_features, layout.template place_of<V>(self), rows.edges[slot],
+                              edge.is_left_out ? so_stored<Number, V>()
+                                               : so_narrow<Number, V>(to_features));
         }
-        so_write_pack(grad_features, layout.template place_of<V>(self), edge.number,
-                      so_narrow<Number, V>(grads));
     }
 
     __device__ __forceinline__ void write(const thread_position &self, int64_t id,
@@ -307,7 +303,7 @@ struct pass_by_source : attention_pass<Score, Number, true, true> {
 /* Puts what the pass by source needs of each target and head into one load. */
 template <typename A>
 static __global__ void __launch_bounds__(SO_BLOCK)
-    start_target_terms(const __grid_constant__ attention_inputs in, int64_t targets,
+    start_target_terms(const __grid_constant__ attention_inputs<A> in, int64_t targets,
                        bool with_query) {
     const int64_t target = so_thread() / in.layout.heads,
                   head = so_thread() - target * in.layout.heads;
@@ -321,9 +317,12 @@ static __global__ void __launch_bounds__(SO_BLOCK)
 
 /* ---- Launchers ---- */
 
-static attention_inputs inputs_of(const so_attention &attention, int vector) {
+template <typename Number, typename A = typename Number::accumulator>
+static attention_inputs<A> inputs_of(const so_attention &attention) {
+    constexpr int vector = Number::vector;
     const scatterops_attention_arrays &arrays = attention.inputs;
-    const int64_t packs = so_max(so_ceil_div(arrays.value.inner, vector), 1);
+    const int64_t packs = so_max(so_ceil_div(arrays.value.inner, vector), BATCH);
+    const int key_vector = attention.score == SCATTEROPS_GAT ? 1 : vector;
     const int head_lanes = so_power_of_two_lanes(packs, SO_WARP);
     return {.layout = {.heads = (int)arrays.value.outer,
                        .width = (int)arrays.value.inner,
@@ -332,47 +331,49 @@ static attention_inputs inputs_of(const so_attention &attention, int vector) {
                                                            SO_ATTENTION_LANES / head_lanes),
                        .chunks = (int)so_ceil_div(packs, head_lanes)},
             .value = so_head_rows_of(arrays.value, vector),
-            .key = so_head_rows_of(arrays.key, vector),
-            .query = so_head_rows_of(arrays.query, vector),
+            .key = so_head_rows_of(arrays.key, key_vector),
+            .query = so_head_rows_of(arrays.query, key_vector),
             .vector = so_head_rows_of(arrays.vector, vector),
             .bias = so_head_rows_of(arrays.bias),
             .features = so_head_rows_of(arrays.edge_features, vector),
             .normalizers = so_head_rows_of(attention.normalizers),
-            .factor = attention.factor,
-            .dropout = attention.dropout};
+            .dropout = attention.dropout,
+            .factor = (A)attention.factor,
+            .dropout_scale = (A)attention.dropout.scale};
 }
 
 template <typename Pass>
-static scatterops_status launch_pass(so_call *call, const attention_inputs &in,
+static scatterops_status launch_pass(so_call *call, const attention_inputs<typename Pass::A> &in,
                                      const so_adjacency &edges, const Pass &pass,
                                      bool writes_edges) {
     const head_layout &layout = in.layout;
     const int lanes = layout.team_heads * layout.head_lanes;
     const int64_t packs = (int64_t)layout.chunks * layout.head_lanes;
     /* The columns are padded, so that every thread takes part in the shuffles. */
-    const tile_plan plan = {.runs = edges.runs,
-                            .sources = so_ids_at(edges.neighbours, false),
-                            .source_rows = edges.other_nodes,
-                            .packs = packs,
-                            .columns = so_ceil_div(layout.heads * packs, lanes) * lanes,
-                            .lanes = lanes,
-                            .fills_empty = true,
-                            .in_slabs = true};
-    const bool is_packed = in.value.is_packed && (!Pass::is_backward || in.grad.is_packed) &&
-                           (!Pass::score::scores_rows ||
-                            (in.query.is_packed && (Pass::score::has_vector || in.key.is_packed)));
-    const bool reads_edges = in.bias.data || in.features.data || in.grad_weights.data;
-    /* float64 has only the general form, which shortens the build. */
+    tile_plan plan = {.runs = edges.runs,
+                      .sources = so_ids_at(edges.neighbours, false),
+                      .source_rows = edges.other_nodes,
+                      .packs = packs,
+                      .columns = so_ceil_div(layout.heads * packs, lanes) * lanes,
+                      .lanes = lanes,
+                      .fills_empty = true,
+                      .in_slabs = true};
+    const bool has_edge_arrays =
+        writes_edges || in.bias.data || in.features.data || in.grad_weights.data;
+    if (!has_edge_arrays && !in.dropout.seed)
+        plan.runs.entry.data = nullptr; /* the edges' numbers need not be read */
+    /* float64 has no plain form, which shortens the build. */
     if constexpr (sizeof(typename Pass::A) == sizeof(float))
-        if (is_packed && layout.chunks == 1 && !reads_edges && !writes_edges)
-            return launch_tiles(call, plan, plan.columns, attended_edges<Pass, false>{in}, pass);
-    return launch_tiles(call, plan, plan.columns, attended_edges<Pass, true>{in}, pass);
+        if (!has_edge_arrays && layout.width > 0 && layout.chunks == 1 &&
+            so_are_plain({in.value, in.key, in.query, in.grad}))
+            return launch_tiles(call, plan, plan.columns, attended_edges<Pass, true>{{}, in}, pass);
+    return launch_tiles(call, plan, plan.columns, attended_edges<Pass, false>{{}, in}, pass);
 }
 
 template <typename Score, typename Number>
 static scatterops_status launch(so_call *call, const so_attention_job *job) {
     const so_adjacency &by_dst = job->attention.by_dst;
-    const attention_inputs in = inputs_of(job->attention, Number::vector);
+    const auto in = inputs_of<Number>(job->attention);
     const forward_pass<Score, Number> pass = {{},
                                               in.layout,
                                               so_head_rows_of(job->out, Number::vector),
@@ -394,12 +395,13 @@ static scatterops_status launch(so_call *call, const so_attention_gradient_job *
     constexpr int64_t term_bytes = sizeof(target_terms<A>);
     const scatterops_attention_arrays &grads = job->grads;
     const int64_t targets = job->attention.by_dst.runs.size;
-    attention_inputs in = inputs_of(job->attention, V);
+    auto in = inputs_of<Number>(job->attention);
     in.grad = so_head_rows_of(job->grad, V);
     in.grad_weights = so_head_rows_of(job->grad_weights);
     in.terms = {.data = (char *)so_take_workspace(call, in.layout.heads * targets * term_bytes),
                 .head_stride = targets * term_bytes,
-                .row_stride = term_bytes};
+                .row_stride = term_bytes,
+                .narrow_row_stride = term_bytes};
     SO_TRY(so_launch(call, start_target_terms<A>, so_blocks(in.layout.heads * targets, SO_BLOCK),
                      SO_BLOCK, in, targets, !Score::scores_rows));
 

@@ -24,15 +24,6 @@ static __device__ __forceinline__ void so_get_many(int64_t (&values)[N], so_ids 
     }
 }
 
-/* The same, for ids that are known to be contiguous int32. */
-template <int N>
-static __device__ __forceinline__ void so_get_many(int32_t (&values)[N], so_ids ids,
-                                                   const int32_t (&places)[N]) {
-#pragma unroll
-    for (int at = 0; at < N; ++at)
-        values[at] = __ldcs((const int32_t *)ids.data + places[at]);
-}
-
 /* Part of a sorted vector. */
 struct so_window {
     so_ids sorted;

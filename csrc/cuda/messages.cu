@@ -14,94 +14,115 @@ struct message_shape {
     }
 };
 
+template <bool PLAIN>
 static __device__ __forceinline__ uint8_t *mask_byte(const so_head_rows &mask, so_pack_place place,
                                                      uint32_t edge) {
-    return (uint8_t *)so_address(mask, place.head, edge, place.first / V);
+    return (uint8_t *)so_row_address<PLAIN>(mask, place.head, edge, place.first / V);
 }
 
-/* Reads the packs of a batch of edges, or repeats `otherwise` if the array is absent. */
-template <typename Edge>
-static __device__ __forceinline__ void read_by_edge(so_stored<Edge, V> (&packs)[SO_TILE_BATCH],
-                                                    const so_head_rows &array, so_pack_place place,
-                                                    const row_batch &edges, float otherwise) {
-    if (array.data)
-        return so_read_packs<SO_READ_ONCE>(packs, array, place, edges.at);
+/* Reads the weights or biases of a batch, or repeats `if_absent`. */
+template <typename Edge, bool PLAIN>
+static __device__ __forceinline__ void
+read_operands(so_stored<Edge, V> (&packs)[SO_TILE_BATCH], bool is_given, const so_head_rows &array,
+              so_pack_place place, const row_batch &edges, float if_absent) {
+    if (is_given)
+        return so_read_packs<PLAIN, SO_READ_ONCE>(packs, array, place, edges.at);
 #pragma unroll
     for (int at = 0; at < SO_TILE_BATCH; ++at)
-        packs[at] = so_repeated<typename Edge::stored, V>(Edge::narrow(otherwise));
+        packs[at] = so_repeated<typename Edge::stored, V>(Edge::narrow(if_absent));
 }
 
-static __device__ __forceinline__ void read_masks(uint32_t (&bits)[SO_TILE_BATCH],
+template <bool PLAIN>
+static __device__ __forceinline__ void read_masks(uint32_t (&bits)[SO_TILE_BATCH], bool is_given,
                                                   const so_head_rows &mask, so_pack_place place,
                                                   const row_batch &edges) {
 #pragma unroll
     for (int at = 0; at < SO_TILE_BATCH; ++at)
-        bits[at] = mask.data ? __ldg(mask_byte(mask, place, edges.at[at])) : UINT8_MAX;
+        bits[at] = is_given ? __ldg(mask_byte<PLAIN>(mask, place, edges.at[at])) : UINT8_MAX;
 }
 
 /* ---- Policies ---- */
 
-/* The Loader of the forward pass. */
-template <typename Node, typename Edge, typename Reducer>
-struct messages : unprepared_loader {
-    typedef so_partial<Node, Reducer, V> partial;
-    typedef tile_index<true> index;
-    static constexpr int blocks_per_sm =
-        SO_MESSAGE_BLOCKS_PER_SM - (sizeof(typename Node::stored) > sizeof(float));
+/* The two commonest kinds of message have kernels of their own, for arrays of which so_are_plain
+ * holds. They need fewer registers, and so keep more loads in flight. */
+enum message_form {
+    WEIGHTED, /* weight * x, as in SchNet */
+    BIASED,   /* x + bias, with or without a ReLU, as in GINE */
+    GENERAL
+};
 
+struct message_inputs {
     message_shape shape;
     so_head_rows x, weight, bias;
     so_head_rows given_mask, relu_mask; /* the one is read, and the other written */
     bool relu;
+};
+
+/* The Loader of the forward pass. */
+template <typename Node, typename Edge, typename Reducer, message_form FORM>
+struct messages : message_inputs, unprepared_loader {
+    typedef so_partial<Node, Reducer, V> partial;
+    typedef tile_index<true> index;
+    static constexpr bool PLAIN = FORM != GENERAL;
+    static constexpr int blocks_per_sm = PLAIN ? SO_MESSAGE_BLOCKS_PER_SM : 2;
 
     template <typename Team>
     __device__ __forceinline__ void reduce(Team &team, const shared &) const {
         const so_pack_place place = shape.place_of(team.self);
+        const int length = team.tile.length;
         row_batch edges;
         so_stored<Node, V> rows[SO_TILE_BATCH];
         so_stored<Edge, V> weights[SO_TILE_BATCH], biases[SO_TILE_BATCH];
         uint32_t masks[SO_TILE_BATCH];
         const auto load = [&](int first, row_batch sources) {
             edges = *(const row_batch *)&team.tile.edges[first];
-            read_by_edge<Edge>(weights, weight, place, edges, 1);
-            read_by_edge<Edge>(biases, bias, place, edges, 0);
-            so_read_packs(rows, x, place, sources.at);
-            read_masks(masks, given_mask, place, edges);
+            read_operands<Edge, PLAIN>(weights, PLAIN ? FORM == WEIGHTED : !!weight.data, weight,
+                                       place, edges, 1);
+            read_operands<Edge, PLAIN>(biases, PLAIN ? FORM == BIASED : !!bias.data, bias, place,
+                                       edges, -0.0f);
+            so_read_packs<PLAIN>(rows, x, place, sources.at);
+            read_masks<PLAIN>(masks, !PLAIN && given_mask.data, given_mask, place, edges);
         };
         reduce_entry_by_entry(team, load, [&](int first, int at, uint32_t) {
             so_values<Node, V> message;
-            uint32_t positive = 0;
+            uint32_t passed = 0;
 #pragma unroll
             for (int column = 0; column < V; ++column) {
-                message.at[column] =
+                const auto value =
                     fma(Edge::widen(weights[at].at[column]), Node::widen(rows[at].at[column]),
                         Edge::widen(biases[at].at[column]));
-                positive |= !(message.at[column] <= 0) << column; /* a NaN passes */
+                /* A NaN passes the ReLU. */
+                const bool passes =
+                    FORM != WEIGHTED && relu ? !(value <= 0) : masks[at] >> column & 1;
+                message.at[column] = passes ? value : 0;
+                passed |= passes << column;
             }
-            const uint32_t passes = relu ? positive : masks[at];
-#pragma unroll
-            for (int column = 0; column < V; ++column)
-                message.at[column] = passes >> column & 1 ? message.at[column] : 0;
-            if (relu_mask.data && first + at < team.tile.length)
-                *mask_byte(relu_mask, place, edges.at[at]) =
-                    team.tile.id(first + at) < 0 ? 0 : positive & ((1 << place.count) - 1);
+            if (FORM != WEIGHTED && relu_mask.data && first + at < length) {
+                const uint32_t columns = team.tile.id(first + at) < 0 ? 0 : (1 << place.count) - 1;
+                so_store((char *)mask_byte<PLAIN>(relu_mask, place, edges.at[at]),
+                         (uint8_t)(passed & columns));
+            }
             return partial::of_entry(message, edges.at[at]);
         });
     }
 };
 
-/* The Loader of the backward pass, which goes by source. On its way it writes those gradients by
- * edge that have all the heads and columns. */
-template <typename Node, typename Edge>
-struct masked_gradients {
-    typedef so_partial<Node, so_reducer_SUM, V> partial;
-    typedef tile_index<true> index;
-    typedef typename Node::accumulator A;
-    static constexpr int blocks_per_sm = messages<Node, Edge, so_reducer_SUM>::blocks_per_sm;
-
+struct gradient_arguments {
     message_shape shape;
     so_head_rows grad, x, weight, mask, grad_weight, grad_bias;
     so_group_sizes divisors;
+};
+
+/* The Loader of the backward pass, which goes by source. On its way it writes those gradients by
+ * edge that have all the heads and columns. */
+template <typename Node, typename Edge, message_form FORM>
+struct masked_gradients : gradient_arguments {
+    typedef so_partial<Node, so_reducer_SUM, V> partial;
+    typedef tile_index<true> index;
+    typedef typename Node::accumulator A;
+    static constexpr bool PLAIN = FORM != GENERAL;
+    /* The weighted form holds three rows an edge. */
+    static constexpr int blocks_per_sm = PLAIN ? SO_MESSAGE_BLOCKS_PER_SM - (FORM == WEIGHTED) : 2;
 
     struct shared {
         A reciprocals[SO_TILE_ENTRIES];
@@ -116,26 +137,27 @@ struct masked_gradients {
     template <typename Team>
     __device__ __forceinline__ void reduce(Team &team, const shared &prepared) const {
         const so_pack_place place = shape.place_of(team.self);
+        const int length = team.tile.length;
         row_batch edges;
         so_stored<Node, V> grads[SO_TILE_BATCH], rows[SO_TILE_BATCH] = {};
         so_stored<Edge, V> weights[SO_TILE_BATCH];
         uint32_t masks[SO_TILE_BATCH];
         const auto load = [&](int first, row_batch targets) {
             edges = *(const row_batch *)&team.tile.edges[first];
-            read_by_edge<Edge>(weights, weight, place, edges, 1);
-            read_masks(masks, mask, place, edges);
-            so_read_packs(grads, grad, place, targets.at);
-            if (grad_weight.data) {
+            read_operands<Edge, PLAIN>(weights, PLAIN ? FORM == WEIGHTED : !!weight.data, weight,
+                                       place, edges, 1);
+            read_masks<PLAIN>(masks, FORM != WEIGHTED && mask.data, mask, place, edges);
+            so_read_packs<PLAIN>(grads, grad, place, targets.at);
+            if (FORM != BIASED && grad_weight.data) {
                 uint32_t sources[SO_TILE_BATCH];
 #pragma unroll
                 for (int at = 0; at < SO_TILE_BATCH; ++at)
                     sources[at] = max(team.tile.id(first + at), 0);
-                so_read_packs(rows, x, place, sources);
+                so_read_packs<PLAIN>(rows, x, place, sources);
             }
         };
         reduce_entry_by_entry(team, load, [&](int first, int at, uint32_t) {
-            const bool is_left_out = team.tile.id(first + at) < 0;
-            const uint32_t passes = is_left_out ? 0 : masks[at];
+            const uint32_t passes = team.tile.id(first + at) < 0 ? 0 : masks[at];
             so_values<Node, V> to_x, to_weight;
             so_values<Node, V> to_bias = so_scale<Node, V>(
                 grads[at], so_has_sizes(divisors) ? prepared.reciprocals[first + at] : 1);
@@ -147,10 +169,11 @@ struct masked_gradients {
                 to_weight.at[column] = is_kept ? value * Node::widen(rows[at].at[column]) : 0;
                 to_bias.at[column] = is_kept ? value : 0;
             }
-            if (first + at < team.tile.length) {
-                so_write_pack(grad_weight, place, edges.at[at], so_narrow<Edge, V>(to_weight));
-                so_write_pack(grad_bias, place, edges.at[at], so_narrow<Edge, V>(to_bias));
-            }
+            if (FORM != BIASED && first + at < length)
+                so_write_pack<PLAIN>(grad_weight, place, edges.at[at],
+                                     so_narrow<Edge, V>(to_weight));
+            if (FORM != WEIGHTED && first + at < length)
+                so_write_pack<PLAIN>(grad_bias, place, edges.at[at], so_narrow<Edge, V>(to_bias));
             return partial::of_entry(to_x, 0);
         });
     }
@@ -210,10 +233,11 @@ static __global__ void __launch_bounds__(SO_BLOCK)
             const so_pack_place at = so_place_of<V>(head, pack, heads, width);
             so_stored<Node, V> grad[1],
                 x[1] = {so_repeated<typename Node::stored, V>(Node::narrow(1))};
-            so_read_packs(grad, plan.grad, at, targets);
+            so_read_packs<false>(grad, plan.grad, at, targets);
             if (plan.x.data)
-                so_read_packs(x, plan.x, at, sources);
-            const uint32_t passes = plan.mask.data ? *mask_byte(plan.mask, at, edge) : UINT8_MAX;
+                so_read_packs<false>(x, plan.x, at, sources);
+            const uint32_t passes =
+                plan.mask.data ? *mask_byte<false>(plan.mask, at, edge) : UINT8_MAX;
 #pragma unroll
             for (int column = 0; column < V; ++column)
                 if (passes >> column & 1)
@@ -260,61 +284,73 @@ static scatterops_status launch_messages(so_call *call, const so_message_job *jo
     return launch_tiles(call, plan, columns, loader, writer);
 }
 
-template <typename Node, typename Edge, typename Reducer>
-static scatterops_status launch_reduced_by(so_call *call, const so_message_job *job) {
-    messages<Node, Edge, Reducer> loader = {{},
-                                            shape_of(job->x),
-                                            so_head_rows_of(job->x, V),
-                                            so_head_rows_of(job->weight, V),
-                                            so_head_rows_of(job->bias, V)};
-    (job->relu ? loader.relu_mask : loader.given_mask) = so_head_rows_of(job->mask);
-    loader.relu = job->relu;
-    return launch_messages(call, job, loader);
-}
-
 template <typename Node, typename Edge>
 static scatterops_status launch(so_call *call, const so_message_job *job) {
+    const so_head_rows mask = so_head_rows_of(job->mask), absent = {};
+    const message_inputs in = {.shape = shape_of(job->x),
+                               .x = so_head_rows_of(job->x, V),
+                               .weight = so_head_rows_of(job->weight, V),
+                               .bias = so_head_rows_of(job->bias, V),
+                               .given_mask = job->relu ? absent : mask,
+                               .relu_mask = job->relu ? mask : absent,
+                               .relu = job->relu};
 #define SELECTING(REDUCE, ...)                                                                     \
     if (job->reduce == SCATTEROPS_##REDUCE)                                                        \
-        return launch_reduced_by<Node, Edge, so_reducer_##REDUCE>(call, job);
+        return launch_messages(call, job, messages<Node, Edge, so_reducer_##REDUCE, GENERAL>{in});
     SO_SELECTING_REDUCTIONS(SELECTING, )
 #undef SELECTING
-    return launch_reduced_by<Node, Edge, so_reducer_SUM>(call, job);
+    /* float64 has only the general form, which shortens the build. */
+    if constexpr (sizeof(typename Node::stored) <= sizeof(float)) {
+        const bool is_plain = so_are_plain({in.x, in.weight, in.bias, mask}) && !in.given_mask.data;
+        if (is_plain && in.weight.data && !in.bias.data && !in.relu)
+            return launch_messages(call, job, messages<Node, Edge, so_reducer_SUM, WEIGHTED>{in});
+        if (is_plain && in.bias.data && !in.weight.data)
+            return launch_messages(call, job, messages<Node, Edge, so_reducer_SUM, BIASED>{in});
+    }
+    return launch_messages(call, job, messages<Node, Edge, so_reducer_SUM, GENERAL>{in});
 }
 
 template <typename Node, typename Edge>
 static scatterops_status launch(so_call *call, const so_message_gradient_job *job) {
     const so_message_job *to_x = &job->to_x;
-    masked_gradients<Node, Edge> loader = {.shape = shape_of(to_x->x),
-                                           .grad = so_head_rows_of(to_x->x, V),
-                                           .x = so_head_rows_of(job->x, V),
-                                           .weight = so_head_rows_of(to_x->weight, V),
-                                           .mask = so_head_rows_of(to_x->mask),
-                                           .divisors = to_x->divisors};
+    gradient_arguments arrays = {.shape = shape_of(to_x->x),
+                                 .grad = so_head_rows_of(to_x->x, V),
+                                 .x = so_head_rows_of(job->x, V),
+                                 .weight = so_head_rows_of(to_x->weight, V),
+                                 .mask = so_head_rows_of(to_x->mask),
+                                 .divisors = to_x->divisors};
     for (const bool is_weight : {true, false}) {
         const scatterops_array &out = is_weight ? job->grad_weight : job->grad_bias;
         if (!out.data)
             continue;
         if (out.outer == to_x->x.outer && out.inner == to_x->x.inner) {
-            (is_weight ? loader.grad_weight : loader.grad_bias) = so_head_rows_of(out, V);
+            (is_weight ? arrays.grad_weight : arrays.grad_bias) = so_head_rows_of(out, V);
             continue;
         }
         const broadcast_plan plan = {
-            .shape = loader.shape,
+            .shape = arrays.shape,
             .out_shape = shape_of(out),
             .out = so_head_rows_of(out, V),
-            .grad = loader.grad,
-            .mask = loader.mask,
-            .x = is_weight ? loader.x : so_head_rows(),
+            .grad = arrays.grad,
+            .mask = arrays.mask,
+            .x = is_weight ? arrays.x : so_head_rows(),
             .by_src = to_x->edges,
             .divisors = to_x->divisors,
             .lanes = so_power_of_two_lanes(so_ceil_div(to_x->x.inner, 2 * V), SO_WARP)};
         SO_TRY(so_launch(call, sum_broadcast_gradient<Node, Edge>,
                          so_blocks(out.rows * out.outer * plan.lanes, SO_BLOCK), SO_BLOCK, plan));
     }
-    if (!to_x->out.data && !loader.grad_weight.data && !loader.grad_bias.data)
+    if (!to_x->out.data && !arrays.grad_weight.data && !arrays.grad_bias.data)
         return SCATTEROPS_OK;
-    return launch_messages(call, to_x, loader);
+    if constexpr (sizeof(typename Node::stored) <= sizeof(float)) {
+        const bool is_plain = so_are_plain({arrays.grad, arrays.x, arrays.weight, arrays.mask,
+                                            arrays.grad_weight, arrays.grad_bias});
+        if (is_plain && arrays.weight.data && !arrays.mask.data && !arrays.grad_bias.data)
+            return launch_messages(call, to_x, masked_gradients<Node, Edge, WEIGHTED>{arrays});
+        if (is_plain && !arrays.weight.data && !arrays.grad_weight.data)
+            return launch_messages(call, to_x, masked_gradients<Node, Edge, BIASED>{arrays});
+    }
+    return launch_messages(call, to_x, masked_gradients<Node, Edge, GENERAL>{arrays});
 }
 
 template <typename Job>

@@ -32,14 +32,6 @@ struct gat_score {
         const A slope = sum + bias > 0 ? 1 : factor;
         return {(sum + bias) * slope, slope, slope};
     }
-    template <typename A>
-    static __device__ A by_key(edge_column<A>) {
-        return 1;
-    }
-    template <typename A>
-    static __device__ A by_query(edge_column<A>) {
-        return 1;
-    }
 };
 
 /* Its key is its value. */

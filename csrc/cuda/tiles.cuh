@@ -90,7 +90,6 @@ typedef so_pack<uint32_t, SO_TILE_BATCH> row_batch;
  * tile also holds each edge's position in the caller's order. */
 template <bool OF_EDGES, int CAPACITY = SO_TILE_ENTRIES>
 struct tile_index {
-    static constexpr bool of_edges = OF_EDGES;
     static constexpr int capacity = CAPACITY;
     typedef std::conditional_t<OF_EDGES, int32_t, int64_t> id_type;
 
@@ -100,8 +99,7 @@ struct tile_index {
     alignas(row_batch) uint32_t edges[OF_EDGES ? CAPACITY : 1];
     id_type ids_around[CAPACITY + 2];
     uint32_t carry_in_counts[MAX_TEAMS];
-    int length; /* The last tile is padded past this, with copies of an entry that are in no group.
-                 */
+    int length; /* of a tile of edges; the last is padded with entries that are in no group */
 
     /* The id at position `at` of the tile, which may be from -1 to one past its end. */
     __device__ id_type id(int at) const {
@@ -112,23 +110,60 @@ struct tile_index {
     }
 };
 
-/* Loads a tile's ids and rows into shared memory. */
-template <typename Tile>
-static __device__ __forceinline__ void load_tile_index(Tile &tile, const tile_plan &plan,
-                                                       int64_t start, int count) {
+/* Loads a tile of a graph's edges into shared memory. `edges` is filled only if the runs have an
+ * order. */
+template <int CAPACITY>
+static __device__ __forceinline__ void
+load_tile_index(tile_index<true, CAPACITY> &tile, const tile_plan &plan, int64_t start, int count) {
+    constexpr int N = CAPACITY / SO_BLOCK;
+    const int remaining = (int)(plan.runs.length - start), length = min(count, remaining);
+    const int32_t *groups = (const int32_t *)plan.runs.group.data + start;
+    const int32_t *sources = (const int32_t *)plan.sources.data + start;
+    const int32_t *order = (const int32_t *)plan.runs.entry.data;
+    const auto valid_or = [](int32_t value, int64_t bound, int32_t otherwise) {
+        return (uint32_t)value < (uint32_t)bound ? value : otherwise;
+    };
+    int32_t ids[N], next_ids[N], rows[N], edges[N];
+#pragma unroll
+    for (int turn = 0; turn < N; ++turn) {
+        const int at = turn * SO_BLOCK + threadIdx.x;
+        ids[turn] = at < length ? __ldcs(groups + at) : -1;
+        next_ids[turn] = at < length && at + 1 < remaining ? __ldcs(groups + at + 1) : -1;
+        rows[turn] = at < length ? __ldcs(sources + at) : 0;
+        edges[turn] = at < length && order ? __ldcs(order + start + at) : 0;
+    }
+    if (threadIdx.x == 0) {
+        tile.length = length;
+        tile.ids_around[0] = start > 0 ? valid_or(groups[-1], plan.runs.size, -1) : -1;
+    }
+#pragma unroll
+    for (int turn = 0; turn < N; ++turn) {
+        const int at = turn * SO_BLOCK + threadIdx.x;
+        const int32_t id = valid_or(ids[turn], plan.runs.size, -1);
+        if (at == 0)
+            tile.ids_around[1] = id;
+        tile.ids_around[at + 2] = valid_or(next_ids[turn], plan.runs.size, -1);
+        tile.rows_to_read[at] = (id < 0 ? 0 : valid_or(rows[turn], plan.source_rows, 0)) |
+                                (id >= 0 && id == next_ids[turn] ? 0 : ENDS_RUN);
+        tile.edges[at] = valid_or(edges[turn], plan.runs.length, 0);
+    }
+    __syncthreads();
+}
+
+/* The same for any index. */
+static __device__ __forceinline__ void
+load_tile_index(tile_index<false> &tile, const tile_plan &plan, int64_t start, int count) {
     const so_entries &runs = plan.runs;
-    constexpr int N = Tile::capacity / SO_BLOCK + 1;
+    constexpr int N = SO_TILE_ENTRIES / SO_BLOCK + 1;
     int32_t places[N];
-    typename Tile::id_type ids[N], rows[N];
+    int64_t ids[N], rows[N];
 #pragma unroll
     for (int at = 0; at < N; ++at) {
         const int64_t place = start - 1 + min(at * SO_BLOCK + (int)threadIdx.x, count + 1);
         places[at] = (int32_t)so_max(0, so_min(place, runs.length - 1));
     }
-    if (Tile::of_edges && threadIdx.x == 0)
-        tile.length = (int)so_min(count, runs.length - start);
     so_get_many(rows, plan.sources, places);
-    if (Tile::of_edges || runs.group.data) {
+    if (runs.group.data) {
         so_get_many(ids, runs.group, places);
     } else {
         const so_window offsets = so_offsets_near(runs, start - 1, start + count);
@@ -136,15 +171,6 @@ static __device__ __forceinline__ void load_tile_index(Tile &tile, const tile_pl
         for (int at = 0; at < N; ++at)
             if (at * SO_BLOCK + (int)threadIdx.x < count + 2)
                 ids[at] = so_group_at(offsets, places[at], runs.size);
-    }
-    if constexpr (Tile::of_edges) {
-        int32_t edges[N];
-        so_get_many(edges, runs.entry, places);
-#pragma unroll
-        for (int at = 0; at < N; ++at)
-            if (so_within(at * SO_BLOCK + (int)threadIdx.x - 1, count))
-                tile.edges[at * SO_BLOCK + threadIdx.x - 1] =
-                    (uint32_t)so_safe_entry(edges[at], runs.length);
     }
 #pragma unroll
     for (int at = 0; at < N; ++at) {

@@ -102,15 +102,13 @@ enum {
     SO_SDDMM_BATCH = 2,
 
     /* messages.cu */
-    SO_MESSAGE_BLOCKS_PER_SM = 3, /* one fewer for float64 */
+    SO_MESSAGE_BLOCKS_PER_SM = 4,
     SO_MESSAGE_SLAB_BYTES = 256, /* the narrowest slab: the rows of edges come from DRAM in these */
 
     /* attention.cuh */
-    SO_ATTENTION_BATCH = 4,
-    SO_ATTENTION_ENTRIES = 2048, /* the most edges in a tile */
-    SO_ATTENTION_LANES = 8,      /* narrow heads share a team of up to this many threads */
-    SO_ATTENTION_BLOCKS_PER_SM = 3,
-    SO_ATTENTION_HALF_BLOCKS_PER_SM = 2, /* a thread has twice the columns of a half type */
+    SO_ATTENTION_ENTRIES = 2048,    /* the most edges in a tile */
+    SO_ATTENTION_LANES = 8,         /* narrow heads share a team of up to this many threads */
+    SO_ATTENTION_BLOCKS_PER_SM = 3, /* one more for GAT, and one fewer for half types */
 
     /* reduce.cuh */
     SO_SLAB_BYTES = 128,          /* the narrowest slab of a row: one cache line */

@@ -8,11 +8,13 @@ from functools import partial
 import pytest
 import torch
 from torch.testing import assert_close
+from torch_geometric import nn as pyg
 
 import scatterops
 from benchmarks import networks
 from benchmarks.rows import extra_bytes, memory_limit
 from cases import CASES, FLOATS, NUMBERS, assert_same, layouts
+from examples import layers
 from scatterops import Edges, gather_scatter, reference
 
 each_reduction = pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"])
@@ -223,6 +225,54 @@ def test_layers_agree_with_pyg(kind, length, device):
     got = networks.step(ours, x, networks.KINDS[kind][2](ends, x), labels)
     want = networks.step(theirs, x, ends, labels)
     assert_close(networks.named(ours, got), networks.named(theirs, want))
+
+
+def gine_layers(edge_dim):
+    networks = (torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.Tanh()) for _ in range(2))
+    return layers.GINE(next(networks), 6, edge_dim), pyg.GINEConv(
+        next(networks), 0.3, edge_dim=edge_dim
+    )
+
+
+LAYERS_WITH_EDGE_FEATURES = {
+    "GATv2": lambda: (
+        layers.GATv2(6, 4, 2, dropout=0.5, edge_dim=6),
+        pyg.GATv2Conv(6, 4, 2, dropout=0.5, edge_dim=6, add_self_loops=False),
+    ),
+    "Transformer": lambda: (
+        layers.Transformer(6, 4, 2, dropout=0.5, edge_dim=6),
+        pyg.TransformerConv(6, 4, 2, dropout=0.5, edge_dim=6),
+    ),
+    "GINE": partial(gine_layers, None),
+    "GINE_with_edge_dim": partial(gine_layers, 6),
+}
+
+
+@pytest.mark.parametrize("build", LAYERS_WITH_EDGE_FEATURES.values(), ids=LAYERS_WITH_EDGE_FEATURES)
+def test_layers_with_edge_features_agree_with_pyg(build, device):
+    ours, theirs = (layer.to(device).double().eval() for layer in build())
+    ours.load_state_dict(theirs.state_dict())
+    ends = torch.randint(25, (2, 300), device=device)
+    inputs = {
+        name: torch.randn(rows, 6, device=device).double().requires_grad_()
+        for name, rows in (("x", 30), ("edge_attr", 300))
+    }
+
+    def results(layer, edges):
+        out, leaves = (
+            layer(inputs["x"], edges, inputs["edge_attr"]),
+            inputs | dict(layer.named_parameters()),
+        )
+        return out, dict(
+            zip(leaves, torch.autograd.grad(out.sin().sum(), list(leaves.values())), strict=True)
+        )
+
+    edges = Edges(*ends, 30)
+    want = results(theirs, ends)
+    assert_close(results(ours, edges), want)
+    with torch.autocast(device.type, torch.bfloat16):
+        out = ours.float()(inputs["x"].float(), edges, inputs["edge_attr"].float())
+    assert_close(out.double(), want[0], rtol=0.05, atol=0.1)
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -66,8 +66,9 @@ def test_by_hand(device):
 @each_dtype
 def test_every_graph(graph, reduce, activation, dtype, device):
     edges = graph.edges(device)
-    tensors = message_inputs(edges, (12,), dtype, weight=(12,), bias=(12,))
-    assert_agrees(tensors, edges, reduce=reduce, activation=activation)
+    for weight, bias in (((12,), (12,)), ((12,), None), (None, (12,))):
+        tensors = message_inputs(edges, (12,), dtype, weight=weight, bias=bias)
+        assert_agrees(tensors, edges, reduce=reduce, activation=activation)
 
 
 @each_reduction
@@ -106,7 +107,7 @@ def test_real_graphs(name, data, device):
 
 
 @pytest.mark.parametrize(
-    "by_edge", [{}, {"weight": ()}, {"weight": (128,), "bias": (128,)}], ids=str
+    "by_edge", [{}, {"weight": ()}, {"weight": (128,)}, {"bias": (128,)}], ids=str
 )
 def test_rows_that_are_read_in_slabs(by_edge, cuda):
     edges = Graph("", 300_000, 60_000, 61_000, hubs=True, left_out=True).edges(cuda)
