@@ -122,6 +122,7 @@ int main(void) {
     test_edges();
 #ifndef RELEASE_0_1
     test_gradients();
+    test_attention();
 #endif
     end_tests();
     return 0;

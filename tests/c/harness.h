@@ -52,5 +52,6 @@ void test_histograms(void);
 void test_pairs(void);
 void test_edges(void);
 void test_gradients(void);
+void test_attention(void);
 
 #endif

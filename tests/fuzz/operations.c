@@ -1,128 +1,5 @@
 /* libFuzzer's entry point: each input is one call of the C ABI, after those that prepare it. */
-#include "inputs.h"
-
-enum { FLOAT32 = SCATTEROPS_FLOAT32, INT32 = SCATTEROPS_INT32, INT64 = SCATTEROPS_INT64 };
-
-/* A struct that starts with its size, and lasts as long as the input does. Now and then it claims
- * to lack its last field, as that of an earlier release may. */
-#define NEW(type, name)                                                                            \
-    type *const name = scratch(sizeof(type));                                                      \
-    (name)->struct_size = (size_t)mostly((int64_t)sizeof(type) - (pick(64) == 63 ? 8 : 0))
-
-/* What most operations draw first. */
-typedef struct shape {
-    int64_t length, size, outer, inner;
-    int32_t dtype;
-} shape;
-
-static int64_t plus_one(int64_t count) {
-    return (int64_t)((uint64_t)count + 1);
-}
-
-static int64_t times(int64_t a, int64_t b) {
-    return (int64_t)((uint64_t)a * (uint64_t)b);
-}
-
-static scatterops_array *rows_of(shape of, int64_t rows) {
-    return any_array(of.dtype, of.outer, rows, of.inner, 100);
-}
-
-static scatterops_array *integers(int64_t rows, int64_t inner, int64_t bound) {
-    return any_array(pick_integers(), 1, rows, inner, bound);
-}
-
-static scatterops_array *offsets_for(int64_t size, int64_t length) {
-    scatterops_array *offsets = integers(plus_one(size), 1, plus_one(length));
-    put_in_order(offsets);
-    return offsets;
-}
-
-/* ---- Indices and options ---- */
-
-static scatterops_index *plain_index(shape of, bool sorted) {
-    NEW(scatterops_index, index);
-    const scatterops_array *ids = integers(of.length, 1, of.size);
-    if (sorted)
-        put_in_order(ids);
-    index->length = ids->rows;
-    index->size = mostly(of.size);
-    index->ids = ids->outer > 0 && ids->inner > 0 ? ids->data : NULL;
-    index->dtype = ids->dtype;
-    index->stride = ids->row_stride;
-    imaginary |= ids->outer != 1 || ids->inner != 1;
-    return index;
-}
-
-/* Its contents are any numbers, as those of a damaged file would be. */
-static scatterops_index *buffers(shape of, bool with_ids, bool with_order) {
-    NEW(scatterops_index, groups);
-    *groups = (scatterops_index){groups->struct_size,
-                                 of.length,
-                                 of.size,
-                                 NULL,
-                                 INT32,
-                                 1,
-                                 NULL,
-                                 NULL,
-                                 vector(INT32, plus_one(of.size), plus_one(of.length))};
-    groups->ids = groups->sorted_ids = with_ids ? vector(INT32, of.length, of.size) : NULL;
-    if (with_order) {
-        groups->sorted_ids = vector(INT32, of.length, of.size);
-        groups->order = vector(INT32, of.length, of.length);
-    }
-    return groups;
-}
-
-static scatterops_index *any_index(shape of) {
-    const int form = pick(8);
-    if (form < 3)
-        return plain_index(of, false);
-    damaged = form == 3;
-    if (damaged)
-        return buffers(of, pick(2), pick(2));
-    scatterops_index *groups = buffers(of, form != 4, form > 5);
-    if (form == 4) {
-        const scatterops_array *offsets = offsets_for(of.size, of.length);
-        RUN(group_offsets, groups, offsets);
-    } else if (form == 5) {
-        const scatterops_index *index = plain_index(of, true);
-        RUN(group_sorted, groups, index);
-    } else {
-        const scatterops_index *index = plain_index(of, false);
-        RUN(group, groups, index);
-    }
-    damaged = !succeeded;
-    return groups;
-}
-
-static scatterops_scalar *any_alpha(int32_t dtype) {
-    if (pick(4) < 3)
-        return NULL;
-    scatterops_scalar *alpha = scratch(sizeof *alpha);
-    alpha->real = pick_real();
-    alpha->integer = pick_count();
-    const bool narrow = dtype != SCATTEROPS_FLOAT64 && dtype < INT32;
-    alpha->data = pick(2) ? vector(narrow ? FLOAT32 : SCATTEROPS_FLOAT64, 1, 0) : NULL;
-    return alpha;
-}
-
-static scatterops_scatter_options *any_options(shape of) {
-    NEW(scatterops_scatter_options, options);
-    options->reduce = (int32_t)mostly(pick(6));
-    options->mode = (int32_t)mostly(pick(3));
-    options->deterministic = pick(2);
-    options->alpha = any_alpha(of.dtype);
-    options->arg = pick(4) == 3 ? any_array(INT64, of.outer, of.size, of.inner, 0) : NULL;
-    options->counts = pick(8) == 7 ? vector(INT32, of.size, of.length) : NULL;
-    return options;
-}
-
-static scatterops_array *output(shape of, int64_t rows) {
-    of.dtype = pick(8) == 7 ? FLOAT32 : of.dtype;
-    return rows_of(of, rows);
-}
-
-/* ---- Operations ---- */
+#include "arguments.h"
 
 static void gather(shape of) {
     const scatterops_index *index = any_index(of);
@@ -152,42 +29,6 @@ static void rank(shape of) {
     const scatterops_index *index = any_index(of);
     const scatterops_array *out = any_array(INT64, 1, of.length, 1, 0);
     RUN(group_rank, out, index);
-}
-
-static scatterops_edges *edges_for(shape of) {
-    NEW(scatterops_edges, edges);
-    edges->groups = *buffers(of, true, true);
-    edges->neighbours = vector(INT32, of.length, of.size);
-    return edges;
-}
-
-static void messages(shape of) {
-    of.outer = 1;
-    imaginary |= (double)of.length * (double)of.inner > 1e6; /* no memory bounds this work */
-    shape sources = of;
-    sources.size = pick_count();
-    const scatterops_edges *by_src = edges_for(sources);
-    const scatterops_edges *by_dst = edges_for(of);
-    const scatterops_index *src = plain_index(sources, false);
-    const scatterops_index *dst = plain_index(of, false);
-    RUN(group_edges, by_src, by_dst, src, dst);
-    damaged = !succeeded;
-    const scatterops_array *at_dst = rows_of(of, of.size);
-    const scatterops_array *x = rows_of(of, sources.size);
-    const scatterops_array *weight = any_array(pick(6), 1, of.length, pick(4), 5);
-    const scatterops_scatter_options *options = any_options(of);
-    const int choice = pick(4);
-    if (choice == 3) {
-        const scatterops_array *to_x = pick(4) ? rows_of(of, sources.size) : NULL;
-        const scatterops_array *to_weight =
-            pick(2) ? any_array(weight->dtype, 1, of.length, weight->inner, 5) : NULL;
-        const scatterops_array *given = pick(2) ? weight : NULL;
-        RUN(gather_scatter_backward, to_x, to_weight, at_dst, x, given, by_src, by_dst,
-            options->reduce);
-    } else if (choice)
-        RUN(gather_scatter, at_dst, x, by_dst, choice == 1 ? weight : NULL, options);
-    else
-        RUN(edge_dots, weight, at_dst, x, by_dst);
 }
 
 static void statistics(shape of) {
@@ -351,9 +192,9 @@ static void voxels(shape of) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
-    static void (*const operations[])(shape) = {gather,     scatter,  rank,       messages,
-                                                statistics, indexing, histograms, pairs,
-                                                keys,       padding,  voxels};
+    static void (*const operations[])(shape) = {
+        gather, scatter, rank,    messages, statistics,          indexing, histograms,
+        pairs,  keys,    padding, voxels,   messages_by_feature, attention};
     begin_input(bytes, count);
     const int operation = pick(COUNT(operations));
     shape of;
