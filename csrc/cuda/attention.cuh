@@ -120,7 +120,7 @@ struct edge_batch {
     int32_t node; /* of the run; -1 for an edge that is left out */
     uint32_t sources[SOURCES], targets[TARGETS], edges[BATCH];
 
-    so_stored<Number, V> value[SOURCES], key[SOURCES], query[TARGETS], grad[TARGETS],
+    so_held_pack<Number, V> value[SOURCES], key[SOURCES], query[TARGETS], grad[TARGETS],
         features[BATCH];
     so_values<Number, V> vector[1];
     A factor;
@@ -137,12 +137,12 @@ struct edge_batch {
     }
 
     __device__ __forceinline__ edge_column<A> column(int slot, int at) const {
-        return {.value = Number::widen(value[slot % SOURCES].at[at]),
-                .key = Number::widen(key[slot % SOURCES].at[at]),
-                .query = Number::widen(query[slot % TARGETS].at[at]),
-                .features = by_edge(Number::widen(features[slot].at[at])),
+        return {.value = value[slot % SOURCES][at],
+                .key = key[slot % SOURCES][at],
+                .query = query[slot % TARGETS][at],
+                .features = by_edge(features[slot][at]),
                 .vector = vector[0].at[at],
-                .grad = Number::widen(grad[slot % TARGETS].at[at]),
+                .grad = grad[slot % TARGETS][at],
                 .factor = factor};
     }
 

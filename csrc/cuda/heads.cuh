@@ -87,6 +87,32 @@ static __device__ __forceinline__ void so_read_packs(so_pack<T, V> (&packs)[N],
     }
 }
 
+/* A pack that stays in registers for a while. Half types are kept two to a register, which the
+ * compiler does not do for a pack of 16-bit elements. */
+template <typename Number, int V>
+struct so_held_pack {
+    typedef std::conditional_t<Number::is_half, uint32_t, typename Number::stored> word;
+    word words[Number::is_half ? V / 2 : V];
+
+    __device__ __forceinline__ typename Number::accumulator operator[](int at) const {
+        if constexpr (std::is_same_v<Number, so_bfloat16>)
+            return __uint_as_float(at % 2 ? words[at / 2] & 0xffff0000U : words[at / 2] << 16);
+        else if constexpr (Number::is_half)
+            return Number::widen(words[at / 2] >> at % 2 * 16);
+        else
+            return words[at];
+    }
+};
+
+template <bool PLAIN, so_reuse REUSE = SO_READ_AGAIN, typename Number, int V, int N>
+static __device__ __forceinline__ void so_read_packs(so_held_pack<Number, V> (&held)[N],
+                                                     const so_head_rows &array, so_pack_place place,
+                                                     const uint32_t (&rows)[N]) {
+    so_stored<Number, V> packs[N];
+    so_read_packs<PLAIN, REUSE>(packs, array, place, rows);
+    memcpy(held, packs, sizeof packs);
+}
+
 /* Stores a thread's pack of one row. Does nothing for an absent array. */
 template <bool PLAIN = false, typename T, int V>
 static __device__ __forceinline__ void so_write_pack(const so_head_rows &array, so_pack_place place,
