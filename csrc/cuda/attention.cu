@@ -87,8 +87,10 @@ struct attention_pass : overwriting_writer {
     typedef Score score;
     typedef Number number;
     static constexpr bool is_backward = IS_BACKWARD, by_source = BY_SOURCE;
-    static constexpr int blocks_per_sm = SO_ATTENTION_BLOCKS_PER_SM + !Score::scores_rows -
-                                         (Number::is_half || (Score::has_vector && BY_SOURCE));
+    /* These passes hold the most rows and sums, and would spill registers. */
+    static constexpr bool is_heavy =
+        IS_BACKWARD && Score::scores_rows && (BY_SOURCE || Number::is_half || !Score::has_vector);
+    static constexpr int blocks_per_sm = SO_ATTENTION_BLOCKS_PER_SM - is_heavy;
 };
 
 template <typename Score, typename Number>
@@ -277,9 +279,10 @@ struct pass_by_source : attention_pass<Score, Number, true, true> {
                 const edge_column<A> column = rows.column(slot, at);
                 sums[at] = fma(kept, column.grad, sums[at]);
                 if constexpr (Score::has_vector) {
-                    sums[at] = fma(factor, Score::by_key(column), sums[at]);
-                    sums[V + at] = fma(factor, Score::by_vector(column), sums[V + at]);
-                    to_features.at[at] = factor * Score::by_key(column);
+                    const A sloped = Score::times_slope(factor, column);
+                    sums[at] = fma(sloped, column.vector, sums[at]);
+                    sums[V + at] = fma(sloped, Score::summed(column), sums[V + at]);
+                    to_features.at[at] = sloped * column.vector;
                 } else if constexpr (Score::scores_rows) {
                     sums[V + at] = fma(factor, Score::by_key(column), sums[V + at]);
                     to_features.at[at] = fma(factor, Score::by_key(column), kept * column.grad);
@@ -317,6 +320,22 @@ static __global__ void __launch_bounds__(SO_BLOCK)
 
 /* ---- Launchers ---- */
 
+/* A team's heads are a slab. It takes as many as stay in the cache together, or as many as fit a
+ * warp if slabs do not pay. */
+static int heads_of_a_team(const so_attention &attention, int head_lanes) {
+    const scatterops_array &value = attention.inputs.value;
+    const int64_t nodes = so_max(value.rows, attention.inputs.query.rows);
+    const int64_t head_bytes =
+        nodes * so_row_bytes(&value) * (attention.score == SCATTEROPS_DOT ? 2 : 1);
+    const int64_t most = so_power_of_two_lanes(value.outer, SO_WARP / head_lanes);
+    if (!so_slabs_pay(nodes, attention.by_dst.runs.length, SO_SLAB_BYTES))
+        return (int)most;
+    int64_t heads = so_max(1, SO_SLAB_BYTES / SO_VECTOR_BYTES / head_lanes);
+    while (heads < most && 2 * heads * head_bytes <= SO_CACHE_BYTES)
+        heads *= 2;
+    return (int)so_min(heads, most);
+}
+
 template <typename Number, typename A = typename Number::accumulator>
 static attention_inputs<A> inputs_of(const so_attention &attention) {
     constexpr int vector = Number::vector;
@@ -327,8 +346,7 @@ static attention_inputs<A> inputs_of(const so_attention &attention) {
     return {.layout = {.heads = (int)arrays.value.outer,
                        .width = (int)arrays.value.inner,
                        .head_lanes = head_lanes,
-                       .team_heads = so_power_of_two_lanes(arrays.value.outer,
-                                                           SO_ATTENTION_LANES / head_lanes),
+                       .team_heads = heads_of_a_team(attention, head_lanes),
                        .chunks = (int)so_ceil_div(packs, head_lanes)},
             .value = so_head_rows_of(arrays.value, vector),
             .key = so_head_rows_of(arrays.key, key_vector),
@@ -398,10 +416,11 @@ static scatterops_status launch(so_call *call, const so_attention_gradient_job *
     auto in = inputs_of<Number>(job->attention);
     in.grad = so_head_rows_of(job->grad, V);
     in.grad_weights = so_head_rows_of(job->grad_weights);
-    in.terms = {.data = (char *)so_take_workspace(call, in.layout.heads * targets * term_bytes),
-                .head_stride = targets * term_bytes,
-                .row_stride = term_bytes,
-                .narrow_row_stride = term_bytes};
+    in.terms = so_head_rows{
+        .data = (char *)so_take_workspace(call, in.layout.heads * targets * term_bytes),
+        .head_stride = targets * term_bytes,
+        .row_stride = term_bytes,
+        .narrow_row_stride = term_bytes};
     SO_TRY(so_launch(call, start_target_terms<A>, so_blocks(in.layout.heads * targets, SO_BLOCK),
                      SO_BLOCK, in, targets, !Score::scores_rows));
 

@@ -259,7 +259,7 @@ static scatterops_status divide_and_gather(so_call *call, const so_copy_rows_job
     const scatterops_array quotients = {memory, src.dtype, 1, src.rows, src.inner, 0, src.inner, 1};
     so_copy_rows_job divide = *job, gather = *job;
     divide.out = gather.src = quotients;
-    divide.entries = {.length = src.rows, .size = src.rows}; /* each group, in order */
+    divide.entries = so_entries{.length = src.rows, .size = src.rows}; /* each group, in order */
     gather.divisors = {};
     SO_TRY(so_cuda_copy_rows(call, &divide));
     return so_cuda_copy_rows(call, &gather);

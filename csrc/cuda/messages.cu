@@ -266,8 +266,10 @@ template <typename Loader>
 static scatterops_status launch_messages(so_call *call, const so_message_job *job,
                                          const Loader &loader) {
     const int64_t packs = so_ceil_div(job->x.inner, V), columns = job->x.outer * packs;
-    const int slab = slab_lanes(job->x, job->edges.runs.length, V * so_element_bytes(job->x.dtype),
-                                SO_MESSAGE_SLAB_BYTES);
+    const int pack_bytes = V * so_element_bytes(job->x.dtype);
+    const bool has_mask = job->relu || job->mask.data;
+    const int slab = slab_lanes(job->x, job->edges.runs.length, pack_bytes,
+                                has_mask ? SO_MASK_SLAB_BYTES * pack_bytes : SO_MESSAGE_SLAB_BYTES);
     const tile_plan plan = {.runs = job->edges.runs,
                             .sources = so_ids_at(job->edges.neighbours, false),
                             .source_rows = job->edges.other_nodes,

@@ -54,8 +54,8 @@ static __device__ __forceinline__ void load_reciprocals(A *reciprocals, so_group
 static inline int slab_lanes(const scatterops_array &src, int64_t edges, int pack_bytes,
                              int narrowest) {
     const int64_t row_bytes = src.outer * so_row_bytes(&src);
-    if (row_bytes % narrowest || row_bytes == narrowest || src.rows * row_bytes <= SO_CACHE_BYTES ||
-        src.rows * narrowest > SO_SLAB_MAX_BYTES || edges < src.rows * SO_SLAB_MIN_DEGREE)
+    if (row_bytes % SO_SLAB_BYTES || row_bytes <= narrowest ||
+        src.rows * row_bytes <= SO_CACHE_BYTES || !so_slabs_pay(src.rows, edges, narrowest))
         return 0;
     int bytes = narrowest;
     while (2 * bytes * src.rows <= SO_CACHE_BYTES && row_bytes % (2 * bytes) == 0)

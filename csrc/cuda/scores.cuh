@@ -34,7 +34,7 @@ struct gat_score {
     }
 };
 
-/* Its key is its value. */
+/* Its key is its value, and a score has the same derivative by that as by the query. */
 struct gatv2_score {
     static constexpr bool scores_rows = true, has_vector = true;
 
@@ -46,25 +46,22 @@ struct gatv2_score {
     static __device__ A summed(edge_column<A> column) {
         return column.value + column.query + column.features;
     }
+    /* Multiplies a number by the slope that the leaky ReLU has at `summed`. */
+    template <typename A>
+    static __device__ A times_slope(A number, edge_column<A> column) {
+        return summed(column) > 0 ? number : number * column.factor;
+    }
     template <typename A>
     static __device__ A add_term(A sum, edge_column<A> column) {
-        return fma(by_key(column), summed(column), sum);
+        return fma(by_query(column), summed(column), sum);
     }
     template <typename A>
     static __device__ edge_score<A> finish(A sum, A, A) {
         return {sum, 1, 0};
     }
     template <typename A>
-    static __device__ A by_key(edge_column<A> column) {
-        return summed(column) > 0 ? column.vector : column.vector * column.factor;
-    }
-    template <typename A>
     static __device__ A by_query(edge_column<A> column) {
-        return by_key(column);
-    }
-    template <typename A>
-    static __device__ A by_vector(edge_column<A> column) {
-        return summed(column) > 0 ? summed(column) : summed(column) * column.factor;
+        return times_slope(column.vector, column);
     }
 };
 

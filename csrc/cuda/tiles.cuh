@@ -462,6 +462,11 @@ static __global__ void __launch_bounds__(SO_BLOCK)
 
 /* ---- Launchers ---- */
 
+/* Whether it pays to read a source of this many rows in slabs of this width. */
+static inline bool so_slabs_pay(int64_t rows, int64_t edges, int slab_bytes) {
+    return rows * slab_bytes <= SO_SLAB_MAX_BYTES && edges >= rows * SO_SLAB_MIN_DEGREE;
+}
+
 /* Chooses the sizes of tiles for teams of `plan->lanes`. They fix the order of a sum, so the lanes
  * and `chunks` must depend on shapes, and not on alignment. */
 static void choose_tiles(tile_plan *plan, int64_t chunks, int capacity) {

@@ -102,15 +102,16 @@ enum {
     SO_SDDMM_BATCH = 2,
 
     /* messages.cu */
-    SO_MESSAGE_BLOCKS_PER_SM = 4,
+    SO_MESSAGE_BLOCKS_PER_SM = 3,
     SO_MESSAGE_SLAB_BYTES = 256, /* the narrowest slab: the rows of edges come from DRAM in these */
+    SO_MASK_SLAB_BYTES =
+        32, /* a slab takes this much of a row of the ReLU's mask: a whole sector */
 
     /* attention.cuh */
     SO_ATTENTION_ENTRIES = 2048,    /* the most edges in a tile */
-    SO_ATTENTION_LANES = 8,         /* narrow heads share a team of up to this many threads */
-    SO_ATTENTION_BLOCKS_PER_SM = 3, /* one more for GAT, and one fewer for half types */
+    SO_ATTENTION_BLOCKS_PER_SM = 3, /* one fewer for most backward passes */
 
-    /* reduce.cuh */
+    /* Slabs */
     SO_SLAB_BYTES = 128,          /* the narrowest slab of a row: one cache line */
     SO_SLAB_MIN_DEGREE = 4,       /* slabs pay only if the average source row is read this often */
     SO_SLAB_MAX_BYTES = 96 << 20, /* and if enough of the narrowest slab stays in the cache */

@@ -102,12 +102,19 @@ def test_real_graphs(score, name, data, device):
 
 @each_score
 def test_a_hub_of_many_full_tiles(score, cuda):
-    edges = Graph("", 1 << 21, 3000, 5000, hubs=True).edges(cuda)
-    tensors = attention_inputs(score, edges, 4, 32)
+    edges = Graph("", 1 << 22, 3000, 5000, hubs=True).edges(cuda)
+    tensors = attention_inputs(score, edges, 2, 8)
     assert_agrees(score, tensors, edges)
     runs = [with_gradients(getattr(scatterops, score), tensors, edges=edges) for _ in range(5)]
     for run in runs[1:]:
         assert_same(run, runs[0])
+
+
+@each_score
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_heads_that_are_read_in_slabs(score, dtype, cuda):
+    edges = Graph("", 400_000, 100_000, 90_000, hubs=True, left_out=True).edges(cuda)
+    assert_agrees(score, attention_inputs(score, edges, 3, 32, dtype), edges)
 
 
 def dense_attention(score, is_edge, **inputs):

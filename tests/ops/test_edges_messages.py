@@ -107,11 +107,12 @@ def test_real_graphs(name, data, device):
 
 
 @pytest.mark.parametrize(
-    "by_edge", [{}, {"weight": ()}, {"weight": (128,)}, {"bias": (128,)}], ids=str
+    "by_edge", [{}, {"weight": ()}, {"weight": (160,)}, {"bias": (160,)}], ids=str
 )
-def test_rows_that_are_read_in_slabs(by_edge, cuda):
-    edges = Graph("", 300_000, 60_000, 61_000, hubs=True, left_out=True).edges(cuda)
-    assert_agrees(message_inputs(edges, (128,), **by_edge), edges)
+@each_activation
+def test_rows_that_are_read_in_slabs(by_edge, activation, cuda):
+    edges = Graph("", 200_000, 45_000, 46_000, hubs=True, left_out=True).edges(cuda)
+    assert_agrees(message_inputs(edges, (160,), **by_edge), edges, activation=activation)
 
 
 @pytest.mark.parametrize("shape", [(), (8,)], ids=["by_edge", "by_feature"])
