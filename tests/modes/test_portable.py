@@ -267,6 +267,15 @@ def test_what_cannot_be_traced_or_scripted_says_so():
 
 
 @needs_torchscript
+def test_dropout_is_refused_by_the_exporter_that_traces():
+    def model(x, ids):
+        return scatterops.dot_attention(x, x, x, scatterops.Edges(ids, ids, 3), dropout=0.5)
+
+    with pytest.raises(RuntimeError, match=r"dot_attention: .* cannot export dropout"):
+        shipping.onnx_by_tracing(model, (torch.randn(3, 1, 2), torch.arange(3)))
+
+
+@needs_torchscript
 def test_a_trace_keeps_groups_that_the_kernels_made():
     src, ids, size = inputs("cpu")
     groups = Groups(ids, size)

@@ -368,6 +368,13 @@ def assert_two_masks(first, second):
     assert not torch.equal(first[0], second[0])
 
 
+def test_each_sample_of_vmap_has_its_own_mask(device):
+    attend, _ = dropout_step(device)
+    values = torch.ones(2, 500, 2, 1, device=device, requires_grad=True)
+    outs = torch.vmap(attend, randomness="different")(values)
+    assert_two_masks(*zip(outs, *torch.autograd.grad(outs.sum(), values), strict=True))
+
+
 @pytest.mark.slow
 def test_compiled_dropout_draws_anew(device):
     attend, step = dropout_step(device)

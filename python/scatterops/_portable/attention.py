@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from scatterops._portable import core, statistics
+from scatterops._portable import core, onnx, statistics
 from scatterops._portable.edges import at_ends
 
 # Those of `so_dropout_keeps` in C, as int64, whose products wrap around in the same way.
@@ -49,6 +49,11 @@ def attention(
     options: Any,
     graph: Any,
 ) -> tuple[Tensor, Tensor, None]:
+    if seed is not None and onnx.in_export_by_tracing():
+        raise RuntimeError(
+            f"{options.score}_attention: torch.onnx.export with dynamo=False cannot export "
+            "dropout; pass dropout=0, or use dynamo=True"
+        )
     by_src, by_dst = graph
     messages, queries = at_ends(value, by_src), at_ends(query, by_dst)
     biases, features = without_left_out(bias, graph), without_left_out(edge_features, graph)
