@@ -6,7 +6,15 @@ Their parameters have the names of PyG's, so each loads the `state_dict` of its 
 import torch
 from torch import Tensor, nn
 
-from scatterops import Edges, dot_attention, gat_attention, gather, gather_scatter, gatv2_attention
+from scatterops import (
+    Edges,
+    dot_attention,
+    gat_attention,
+    gather,
+    gather_scatter,
+    gatv2_attention,
+    scatter,
+)
 
 
 def with_self_loops(edge_index: Tensor, nodes: int) -> Edges:
@@ -14,6 +22,12 @@ def with_self_loops(edge_index: Tensor, nodes: int) -> Edges:
     src, dst = edge_index
     loops = torch.arange(nodes, dtype=src.dtype, device=src.device)
     return Edges(torch.cat([src.where(src != dst, -1), loops]), torch.cat([dst, loops]), nodes)
+
+
+def with_loop_features(edge_attr: Tensor, edges: Edges) -> Tensor:
+    """Adds rows for the loops of `with_self_loops`: as in PyG, the mean of a node's other edges."""
+    targets = edges.dst.index[: edge_attr.shape[0]]
+    return torch.cat([edge_attr, scatter(edge_attr, targets, 0, edges.size[1], "mean")])
 
 
 def gcn_weights(edges: Edges, dtype: torch.dtype) -> Tensor:

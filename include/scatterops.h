@@ -357,8 +357,8 @@ scatterops_status scatterops_gather_scatter_backward_workspace(
 
 /* ---- Messages with a weight or a bias for each feature ----
  * Here an array is heads x rows x width, and a row is a node's or, in the caller's order, an
- * edge's. An optional array is left out by giving it null data. Results are the same in every
- * run. */
+ * edge's. An optional array is left out by a null pointer if it is an argument, and by null data if
+ * it is a field of a struct. Results are the same in every run. */
 
 typedef struct scatterops_message_options {
     size_t struct_size; /* sizeof(scatterops_message_options) */
@@ -375,8 +375,8 @@ typedef struct scatterops_message_options {
     scatterops_array arg;
 } scatterops_message_options;
 
-/* out[:, g, :] = the reduction of weight * x[:, neighbour, :] + bias over the edges of group g, or
- * 0 if it has none. `x` has a float type, and `out` the same. */
+/* out[:, g, :] = the reduction of weight * x[:, neighbour, :] + bias, after any ReLU or mask, over
+ * the edges of group g, or 0 if it has none. `x` has a float type, and `out` the same. */
 scatterops_status scatterops_reduce_messages(const scatterops_context *context,
                                              const scatterops_array *out, const scatterops_array *x,
                                              const scatterops_edges *edges,

@@ -19,7 +19,8 @@
 /* The size of each struct that can grow, in the release that first had it. */
 /* clang-format off */
 #define SO_FIRST_SIZE(pointer) _Generic(*(pointer),                                                \
-    scatterops_attention_arrays: SO_SIZE_UP_TO(scatterops_attention_arrays, edge_features.inner_stride), \
+    scatterops_attention_arrays:                                                                   \
+        SO_SIZE_UP_TO(scatterops_attention_arrays, edge_features.inner_stride),                    \
     scatterops_attention_options: SO_SIZE_UP_TO(scatterops_attention_options, seed),               \
     scatterops_bins: SO_SIZE_UP_TO(scatterops_bins, high),                                         \
     scatterops_cloud: SO_SIZE_UP_TO(scatterops_cloud, offsets),                                    \

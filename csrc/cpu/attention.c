@@ -11,10 +11,10 @@
 typedef struct rows {
     double *value, *key, *query, *vector, *bias, *features;
     double *grad, *grad_weights, *normalizers;
-    double *slopes;              /* under GATV2: the score's derivative by each column of the key */
-    double *sums, *more_sums;    /* over a node's edges */
-    double *totals;              /* one such sum for each head */
-    double *by_head, *by_column; /* results of one edge */
+    double *slopes;           /* under GATV2: the score's derivative by each column of the key */
+    double *sums, *more_sums; /* over a node's edges */
+    double *totals;           /* one such sum for each head */
+    double *per_head, *per_column; /* results of one edge */
 } rows;
 
 enum { ROW_COUNT = sizeof(rows) / sizeof(double *) };
@@ -100,11 +100,11 @@ static void read_edge(const pass *pass, const rows *rows, int64_t edge) {
     }
 }
 
-/* A score, and its derivatives: `slope` times the columns of `by_key` or of `by_query`, and
- * `by_bias`. */
+/* A score, and its derivatives: `slope` times the columns of `key_derivative` or of
+ * `query_derivative`, and `bias_derivative`. */
 typedef struct score {
-    double value, slope, by_bias;
-    const double *by_key, *by_query;
+    double value, slope, bias_derivative;
+    const double *key_derivative, *query_derivative;
 } score;
 
 static score score_of(const pass *pass, const rows *rows, int64_t head) {
@@ -168,10 +168,10 @@ SO_PREFETCHER prefetch_ahead(const pass *pass, int64_t place) {
 static void normalize_weights(const pass *pass, const rows *rows, so_run run) {
     for (int64_t place = run.first; place < run.last; ++place) {
         const int64_t edge = so_edge_at(pass->edges, place);
-        so_read_row(rows->by_head, &pass->forward->weights, edge);
+        so_read_row(rows->per_head, &pass->forward->weights, edge);
         for (int64_t head = 0; head < pass->heads; ++head)
-            rows->by_head[head] = weight_of(rows, head, rows->by_head[head]);
-        so_write_row(&pass->forward->weights, edge, rows->by_head);
+            rows->per_head[head] = weight_of(rows, head, rows->per_head[head]);
+        so_write_row(&pass->forward->weights, edge, rows->per_head);
     }
 }
 
@@ -186,7 +186,7 @@ static void attend(const pass *pass, const rows *rows, so_run run) {
         read_source(pass, rows, so_neighbour_at(pass->edges, place));
         read_edge(pass, rows, edge);
         for (int64_t head = 0; head < pass->heads; ++head) {
-            const double score = rows->by_head[head] = score_of(pass, rows, head).value;
+            const double score = rows->per_head[head] = score_of(pass, rows, head).value;
             double *largest = &rows->normalizers[2 * head];
             if (score > *largest) {
                 const double rescale = rows->totals[head] == 0 ? 0 : exp(*largest - score);
@@ -199,7 +199,7 @@ static void attend(const pass *pass, const rows *rows, so_run run) {
             add_scaled(rows->sums + head * width, power * dropout_factor(pass, edge, head),
                        rows->value + head * width, width);
         }
-        so_write_row(&pass->forward->weights, edge, rows->by_head);
+        so_write_row(&pass->forward->weights, edge, rows->per_head);
     }
     for (int64_t head = 0; head < pass->heads; ++head) {
         double *normalizers = rows->normalizers + 2 * head;
@@ -227,9 +227,10 @@ static void differentiate_target(const pass *pass, const rows *rows, so_run run)
             const double weight = weight_of(rows, head, score.value);
             const double grad = weight_gradient(pass, rows, head, dropout_factor(pass, edge, head));
             rows->totals[head] += weight * grad;
-            add_scaled(rows->sums + head * width, weight * score.slope * grad, score.by_query,
+            add_scaled(rows->sums + head * width, weight * score.slope * grad,
+                       score.query_derivative, width);
+            add_scaled(rows->more_sums + head * width, weight * score.slope, score.query_derivative,
                        width);
-            add_scaled(rows->more_sums + head * width, weight * score.slope, score.by_query, width);
         }
     }
     for (int64_t head = 0; head < pass->heads; ++head) {
@@ -256,19 +257,20 @@ static void differentiate_edge(const pass *pass, const rows *rows, int64_t edge,
     add_scaled(rows->sums + start, weight * dropout, rows->grad + start, width);
     if (attention->score == SCATTEROPS_GATV2) {
         const double negative_slope = attention->factor;
-        add_scaled(rows->sums + start, to_key, score.by_key, width);
+        add_scaled(rows->sums + start, to_key, score.key_derivative, width);
         for (int64_t at = start; at < start + width; ++at)
             rows->more_sums[at] +=
                 to_score * rows->key[at] * (rows->key[at] > 0 ? 1 : negative_slope);
     } else {
-        add_scaled(rows->more_sums + head * pass->key_width, to_key, score.by_key, pass->key_width);
+        add_scaled(rows->more_sums + head * pass->key_width, to_key, score.key_derivative,
+                   pass->key_width);
     }
-    rows->by_head[head] = to_score * score.by_bias;
+    rows->per_head[head] = to_score * score.bias_derivative;
     if (pass->backward->grads.edge_features.data) {
-        clear(rows->by_column + start, width);
-        add_scaled(rows->by_column + start, to_key, score.by_key, width);
+        clear(rows->per_column + start, width);
+        add_scaled(rows->per_column + start, to_key, score.key_derivative, width);
         if (attention->score == SCATTEROPS_DOT)
-            add_scaled(rows->by_column + start, weight * dropout, rows->grad + start, width);
+            add_scaled(rows->per_column + start, weight * dropout, rows->grad + start, width);
     }
 }
 
@@ -284,8 +286,8 @@ static void differentiate_source(const pass *pass, const rows *rows, so_run run)
         read_edge(pass, rows, edge);
         for (int64_t head = 0; head < pass->heads; ++head)
             differentiate_edge(pass, rows, edge, target, head);
-        so_write_row(&grads->bias, edge, rows->by_head);
-        so_write_row(&grads->edge_features, edge, rows->by_column);
+        so_write_row(&grads->bias, edge, rows->per_head);
+        so_write_row(&grads->edge_features, edge, rows->per_column);
     }
     so_write_row(&grads->value, run.group, rows->sums);
     so_write_row(grads->vector.data ? &grads->vector : &grads->key, run.group, rows->more_sums);

@@ -6,19 +6,19 @@
 
 /* exp, for an argument of at most 0. There the hardware's form is accurate enough, and it does no
  * harm that it flushes subnormal results. */
-static __device__ __forceinline__ float power(float exponent) {
+static __device__ __forceinline__ float fast_exp(float exponent) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent * (float)M_LOG2E));
     return result;
 }
 
-static __device__ __forceinline__ double power(double exponent) {
+static __device__ __forceinline__ double fast_exp(double exponent) {
     return exp(exponent);
 }
 
 template <typename A>
 static __device__ __forceinline__ A weight_of(const slot_edge<A> &edge) {
-    return power(edge.score.value - edge.terms.largest) * edge.terms.reciprocal;
+    return fast_exp(edge.score.value - edge.terms.largest) * edge.terms.reciprocal;
 }
 
 /* ---- Forward ---- */
@@ -58,7 +58,7 @@ struct softmax_partial {
 
     /* Makes `score` the largest, if it is larger. */
     __device__ __forceinline__ void raise_to(A score) {
-        const A largest = fmax(values.largest, score), rescale = power(values.largest - largest);
+        const A largest = fmax(values.largest, score), rescale = fast_exp(values.largest - largest);
         values.largest = largest;
         values.total *= rescale;
 #pragma unroll
@@ -113,7 +113,7 @@ struct forward_pass : attention_pass<Score, Number, false, false> {
         if (!Batch::plain && scores.data && edge.exists && layout.leads_slot(self))
             *(A *)so_address(scores, self.outer, edge.number) = edge.score.value;
         run.raise_to(max_of_slots(edge.exists ? edge.score.value : run.values.largest));
-        const A term = edge.exists ? power(edge.score.value - run.values.largest) : 0;
+        const A term = edge.exists ? fast_exp(edge.score.value - run.values.largest) : 0;
         run.values.total += sum_of_slots(term);
         A *sums = run.values.sums.at;
 #pragma unroll
@@ -160,7 +160,7 @@ static __global__ void __launch_bounds__(SO_BLOCK)
     const auto normalizer = [&](int which) {
         return so_load<A>(so_address(plan.normalizers, head, target, which));
     };
-    *weight = target < 0 ? 0 : power(*weight - normalizer(0)) * normalizer(1);
+    *weight = target < 0 ? 0 : fast_exp(*weight - normalizer(0)) * normalizer(1);
 }
 
 /* ---- Backward ---- */
@@ -169,13 +169,12 @@ static __global__ void __launch_bounds__(SO_BLOCK)
 template <typename Number, int COUNT>
 using sums_of = so_partial<Number, so_reducer_SUM, (COUNT < 4 ? 4 : COUNT)>;
 
-/* Writes the V sums from `first` on as a pack of a row or, if the score does not multiply rows, the
- * one sum there. */
-template <typename Score, typename Stored, int V, typename Partial>
+/* Writes the V sums from `first` on as a pack of a row, or else the one sum there. */
+template <bool IS_ROW, typename Stored, int V, typename Partial>
 static __device__ __forceinline__ void write_sums(const so_head_rows &out, head_layout layout,
                                                   const thread_position &self, int64_t id,
                                                   const Partial &run, int first) {
-    if constexpr (Score::scores_rows) {
+    if constexpr (IS_ROW) {
         so_values<Stored, V> pack;
 #pragma unroll
         for (int column = 0; column < V; ++column)
@@ -216,10 +215,10 @@ struct pass_by_target : attention_pass<Score, Number, true, false> {
                         second_factor = from_slot(second, slot);
 #pragma unroll
                 for (int at = 0; at < V; ++at) {
-                    const A by_query = Score::by_query(rows.column(slot, at));
+                    const A query_derivative = Score::query_derivative(rows.column(slot, at));
                     if (slot < rows.count) {
-                        sums[at] = fma(first_factor, by_query, sums[at]);
-                        sums[SECOND + at] = fma(second_factor, by_query, sums[SECOND + at]);
+                        sums[at] = fma(first_factor, query_derivative, sums[at]);
+                        sums[SECOND + at] = fma(second_factor, query_derivative, sums[SECOND + at]);
                     }
                 }
             }
@@ -235,7 +234,7 @@ struct pass_by_target : attention_pass<Score, Number, true, false> {
 #pragma unroll
         for (int column = 0; column < QUERY; ++column)
             sums[column] -= sums[MEAN_GRAD] * sums[SECOND + column];
-        write_sums<Score, Number, V>(grad_query, layout, self, id, run, 0);
+        write_sums<Score::scores_rows, Number, V>(grad_query, layout, self, id, run, 0);
         if (layout.leads(self))
             *(A *)so_address(mean_grads, self.outer, id) = sums[MEAN_GRAD];
     }
@@ -264,7 +263,7 @@ struct pass_by_source : attention_pass<Score, Number, true, true> {
         const A to_key = to_score * edge.score.slope;
         if (!Batch::plain && grad_bias.data && edge.exists && layout.leads_slot(self))
             *(A *)so_address(grad_bias, self.outer, edge.number) =
-                edge.is_left_out ? 0 : to_score * edge.score.by_bias;
+                edge.is_left_out ? 0 : to_score * edge.score.bias_derivative;
         if (!Score::scores_rows)
             sums[V] += sum_of_slots(edge.exists ? to_key : 0);
 #pragma unroll
@@ -284,8 +283,9 @@ struct pass_by_source : attention_pass<Score, Number, true, true> {
                     sums[V + at] = fma(sloped, Score::summed(column), sums[V + at]);
                     to_features.at[at] = sloped * column.vector;
                 } else if constexpr (Score::scores_rows) {
-                    sums[V + at] = fma(factor, Score::by_key(column), sums[V + at]);
-                    to_features.at[at] = fma(factor, Score::by_key(column), kept * column.grad);
+                    sums[V + at] = fma(factor, Score::key_derivative(column), sums[V + at]);
+                    to_features.at[at] =
+                        fma(factor, Score::key_derivative(column), kept * column.grad);
                 }
             }
             if (!Batch::plain && Score::scores_rows)
@@ -298,8 +298,8 @@ struct pass_by_source : attention_pass<Score, Number, true, true> {
     __device__ __forceinline__ void write(const thread_position &self, int64_t id,
                                           partial run) const {
         typedef std::conditional_t<Number::is_half && Score::has_vector, so_float32, Number> Second;
-        write_sums<dot_score, Number, V>(grad_value, layout, self, id, run, 0);
-        write_sums<Score, Second, V>(grad_key_or_vector, layout, self, id, run, V);
+        write_sums<true, Number, V>(grad_value, layout, self, id, run, 0);
+        write_sums<Score::scores_rows, Second, V>(grad_key_or_vector, layout, self, id, run, V);
     }
 };
 

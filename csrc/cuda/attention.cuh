@@ -7,8 +7,8 @@
  *
  * A batch is up to four edges of one run. So a team holds one row of the run's own node, and the
  * online softmax rescales once a batch. Every thread works on its columns of all four edges. But
- * what an edge has only one of, such as its score and weight, is computed by the thread whose
- * `slot` is that edge's, and passed to the others by shuffles. */
+ * what an edge has only one of, such as its score and weight, is computed by one thread, and
+ * passed to the others by shuffles. In this family, a `slot` is an edge's position in its batch. */
 #ifndef SO_CUDA_ATTENTION_CUH
 #define SO_CUDA_ATTENTION_CUH
 

@@ -1,8 +1,11 @@
 /* The score policies of attention, for one column of one edge and head.
  *
  * `add_term` adds a column's part to a sum over the head's columns. `finish` makes the score of
- * that sum. A score's derivative by a column of the key is `slope` times `by_key`, and likewise for
- * the query. `factor` is the negative slope, or the scale. */
+ * that sum. A score's derivative by a column of the key is `slope` times `key_derivative`, and
+ * likewise for the query. `factor` is the negative slope, or the scale.
+ *
+ * `scores_rows` says that the key and the query are rows, and not one number a head. `has_vector`
+ * says that the score takes GATv2's vector, and no key. */
 #ifndef SO_CUDA_SCORES_CUH
 #define SO_CUDA_SCORES_CUH
 
@@ -16,7 +19,7 @@ struct edge_column {
 
 template <typename A>
 struct edge_score {
-    A value, slope, by_bias;
+    A value, slope, bias_derivative;
 };
 
 /* Its key and query are one number a head. `finish` is given their sum. */
@@ -53,14 +56,14 @@ struct gatv2_score {
     }
     template <typename A>
     static __device__ A add_term(A sum, edge_column<A> column) {
-        return fma(by_query(column), summed(column), sum);
+        return fma(query_derivative(column), summed(column), sum);
     }
     template <typename A>
     static __device__ edge_score<A> finish(A sum, A, A) {
         return {sum, 1, 0};
     }
     template <typename A>
-    static __device__ A by_query(edge_column<A> column) {
+    static __device__ A query_derivative(edge_column<A> column) {
         return times_slope(column.vector, column);
     }
 };
@@ -74,18 +77,18 @@ struct dot_score {
     }
     template <typename A>
     static __device__ A add_term(A sum, edge_column<A> column) {
-        return fma(column.query, by_query(column), sum);
+        return fma(column.query, query_derivative(column), sum);
     }
     template <typename A>
     static __device__ edge_score<A> finish(A sum, A bias, A factor) {
         return {fma(factor, sum, bias), factor, 1};
     }
     template <typename A>
-    static __device__ A by_key(edge_column<A> column) {
+    static __device__ A key_derivative(edge_column<A> column) {
         return column.query;
     }
     template <typename A>
-    static __device__ A by_query(edge_column<A> column) {
+    static __device__ A query_derivative(edge_column<A> column) {
         return column.key + column.features;
     }
 };

@@ -57,7 +57,7 @@ struct tile_plan {
 
 /* What a thread works on. */
 struct thread_position {
-    unsigned block;
+    unsigned block; /* among those of its chunk: the tile's number in reduce_tiles */
     int lane, team, team_entries;
     int64_t column, outer, pack;
     bool active;

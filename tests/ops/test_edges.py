@@ -275,6 +275,19 @@ def test_layers_with_edge_features_agree_with_pyg(build, device):
     assert_close(out.double(), want[0], rtol=0.05, atol=0.1)
 
 
+def test_self_loops_get_the_features_that_pyg_gives_them(device):
+    ours, theirs = (
+        layer(6, 4, 2, edge_dim=3).to(device) for layer in (layers.GATv2, pyg.GATv2Conv)
+    )
+    ours.load_state_dict(theirs.state_dict())
+    ends = torch.randint(25, (2, 300), device=device)
+    x, edge_attr = torch.randn(30, 6, device=device), torch.randn(300, 3, device=device)
+    edges = layers.with_self_loops(ends, 30)
+    assert_close(
+        ours(x, edges, layers.with_loop_features(edge_attr, edges)), theirs(x, ends, edge_attr)
+    )
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_long_dot_product_does_not_drift(stride, device):
     x = torch.full((1, stride * 10**7), 0.1, device=device)[:, ::stride]

@@ -239,6 +239,13 @@ def test_the_checking_mode_accepts_it(reduce, device):
         assert_same(checked(**arguments), gather_scatter(**arguments))
 
 
+def test_an_expanded_weight_is_not_copied(cuda):
+    length = 1 << 18
+    edges, x = Graph("", length, 200, 200).edges(cuda), torch.ones(200, 8, 16, device=cuda)
+    weight = x.new_ones(length, 1, 16).expand(-1, 8, -1)
+    assert extra_bytes(partial(gather_scatter, x, edges, weight=weight)) <= 32 * length
+
+
 def test_a_relu_keeps_only_its_mask(cuda):
     length, width = 1 << 20, 64
     edges = Graph("", length, 2000, 2000).edges(cuda)

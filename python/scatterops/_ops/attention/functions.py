@@ -109,6 +109,11 @@ def dot_attention(
         ("bias", bias, "EH"),
         ("edge_features", edge_features, "EHD"),
     )
+    if isinstance(scale, Tensor):
+        raise TypeError(
+            "dot_attention: scale is a tensor, but needs to be a number; "
+            "multiply the query by it, and pass scale=1"
+        )
     factor = None if scale is None else checks.real("dot_attention", "scale", scale)
     return _attend("dot", arguments, edges, factor, dropout, return_weights)
 
@@ -137,6 +142,8 @@ def _attend(
         "D": width,
     }
     dtype = _checked_dtype(name, arguments, sizes, value)
+    if dropout is True:
+        raise TypeError(f"{name}: dropout is True, but needs to be a rate, such as 0.1")
     dropout = checks.real(name, "dropout", dropout)
     if not 0 <= dropout <= 1:
         raise ValueError(f"{name}: dropout is {dropout}, but needs to be from 0 to 1")
@@ -169,7 +176,8 @@ def _checked_dtype(
         wanted = tuple([sizes[dim] for dim in dims])
         if given.ndim != len(wanted) or checks.differ(given.shape, wanted):
             meaning = ", ".join([_DIMENSIONS[dim] for dim in dims])
-            raise checks.wrong_shape(name, argument, given, f"[{meaning}], which is {list(wanted)}")
+            need = f"[{meaning}], which is {list(wanted)} by the edges and {arguments[0][0]}"
+            raise checks.wrong_shape(name, argument, given, need)
         if given.dtype != dtype:
             promote = checks.promoted if len(dims) == 3 else checks.weighted_dtype
             dtype = promote(dtype, given.dtype)

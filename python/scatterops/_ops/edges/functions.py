@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scatterops._ops import public
 from scatterops._ops.edges.graph import Edges, Graph, checked_graph
-from scatterops._ops.edges.messages import Options, messages_op
+from scatterops._ops.edges.messages import MASK_COLUMNS, Options, messages_op
 from scatterops._ops.edges.spmm import sddmm_op, spmm_op
 from scatterops._ops.scatter.operators import MIN_MAX
 from scatterops._runtime import checks
@@ -49,7 +49,9 @@ def gather_scatter(
         if bias is None and activation is None and _suits_spmm(weight, x):
             weight = converted(weight, checks.accumulator(dtype))
             return spmm_op(converted(x, dtype), weight, reduce, name, graph)
-    checks.float_type(name, "x", x, " for a bias, an activation or weights that vary within a head")
+    checks.float_type(
+        name, "x", x, " for a bias, an activation or a weight that is shared by heads"
+    )
     if bias is not None:
         _check_by_edge("bias", bias, x, graph)
         dtype = promoted(dtype, bias.dtype)
@@ -75,7 +77,10 @@ def _check_by_edge(argument: str, given: Tensor, x: Tensor, graph: Graph) -> Non
         fits = fits and (shape[dim] == 1 or not checks.differ(shape[dim], x.shape[dim]))
     if not fits:
         whole = [length, *x.shape[1:]]
-        need = f"a row for each edge: {whole}, or that with sizes set to 1 or left off at its end"
+        need = (
+            f"a row for each edge: {whole}, where any size but the first may be 1, "
+            "and the last ones may be left out"
+        )
         raise checks.wrong_shape(name, argument, given, need)
 
 
@@ -117,7 +122,10 @@ def _reduce_messages(
     splits = [
         at for at in range(1, x.ndim + 1) if all([_fits_split(one, x, at) for one in by_edge])
     ]
-    split = splits[0] if splits else 1
+    # The kernels are faster on rows of whole vectors, and merging H and D can make them so.
+    # Otherwise the two stay apart, as a merge would copy an expanded or transposed tensor.
+    keeps_heads = x.ndim == 3 and 2 in splits and x.shape[2] % MASK_COLUMNS == 0
+    split = 2 if keeps_heads else splits[0] if splits else 1
 
     def prepared(given: Tensor | None) -> Tensor | None:
         if given is None:

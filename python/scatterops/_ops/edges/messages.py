@@ -26,7 +26,7 @@ from scatterops._runtime.ffi import NO_FAULTS, call
 from scatterops._runtime.structs import ABSENT, NULL, new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
 
-_MASK_COLUMNS = 4  # that share a byte
+MASK_COLUMNS = 4  # that share a byte
 
 
 class Options(NamedTuple):
@@ -102,7 +102,7 @@ def _for_backward_op(
         return messages_op.kernel(x, weight, bias, None, options, graph, arg=arg), arg  # type: ignore[call-arg]
     heads, width = math.prod(x.shape[1 : options.split]), math.prod(x.shape[options.split :])
     mask = new_tensor(
-        x, (graph.length(), heads, (width + _MASK_COLUMNS - 1) // _MASK_COLUMNS), torch.uint8
+        x, (graph.length(), heads, (width + MASK_COLUMNS - 1) // MASK_COLUMNS), torch.uint8
     )
     return messages_op.kernel(x, weight, bias, mask, options, graph), mask
 
@@ -223,16 +223,23 @@ class _MessageGradients(Function):
         return run(grad, x, weight, mask, *rest)
 
     @staticmethod
-    def crossed(
-        ctx: Any, grad: Tensor, mask: Any, like_x: Any, like_weight: Any, weight_shape: Any
+    def cross_terms(
+        ctx: Any,
+        grad: Tensor,
+        mask: Any,
+        in_place_of_x: Any,
+        in_place_of_weight: Any,
+        weight_shape: Any,
     ) -> Any:
-        """The gradient of x with `like_weight` as the weight, and that of the weight with `like_x`
-        as x. Each is None if its factor is."""
-        if like_x is None and like_weight is None:
+        """The gradient of x is linear in the weight, and that of the weight in x. Gives the two
+        with those factors replaced. Each is None if its factor is."""
+        if in_place_of_x is None and in_place_of_weight is None:
             return None, None
-        shape = () if like_x is None else weight_shape
-        wanted = _Wanted(like_weight is not None, shape, (), ctx.wanted.edge_dtype)
-        return _backward_op(grad, like_x, like_weight, mask, wanted, ctx.options, ctx.graph)[:2]
+        shape = () if in_place_of_x is None else weight_shape
+        wanted = _Wanted(in_place_of_weight is not None, shape, (), ctx.wanted.edge_dtype)
+        return _backward_op(
+            grad, in_place_of_x, in_place_of_weight, mask, wanted, ctx.options, ctx.graph
+        )[:2]
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
@@ -243,7 +250,7 @@ class _MessageGradients(Function):
         return (
             None,
             to_grad,
-            *_MessageGradients.crossed(ctx, grad, mask, *factors, shape),
+            *_MessageGradients.cross_terms(ctx, grad, mask, *factors, shape),
             *NO_GRADS,
         )
 
@@ -254,7 +261,7 @@ class _MessageGradients(Function):
         of_grad = torch.zeros_like(grad) if of_grad is None else of_grad
         terms = _backward_op(of_grad, x, weight, mask, wanted, ctx.options, ctx.graph)
         factors = of_x if wanted.weight_shape else None, of_weight if wanted.x else None
-        more = *_MessageGradients.crossed(ctx, grad, mask, *factors, wanted.weight_shape), None
+        more = *_MessageGradients.cross_terms(ctx, grad, mask, *factors, wanted.weight_shape), None
         return tuple(
             one if other is None else one + other for one, other in zip(terms, more, strict=True)
         )
