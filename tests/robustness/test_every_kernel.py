@@ -43,11 +43,14 @@ def heads(device):
 
 
 def attention(device):
-    """Both forms of each pass, with hubs that span tiles."""
+    """Both forms of each pass, with hubs that span tiles. The general form returns weights."""
     edges = Graph("", 2500, 30, 40, hubs=True, left_out=True).edges(device)
     return [
         with_gradients(
-            getattr(scatterops, score), attention_inputs(score, edges, *shape), edges=edges
+            getattr(scatterops, score),
+            attention_inputs(score, edges, *shape),
+            edges=edges,
+            return_weights=shape[1] > 128,
         )
         for score in SCORES
         for shape in ((3, 8), (1, 32), (1, 131))
