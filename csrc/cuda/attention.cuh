@@ -190,6 +190,7 @@ struct attended_edges : unprepared_loader {
     typedef edge_batch<Number, Pass::by_source, PLAIN> batch;
     static constexpr int V = Number::vector;
     static constexpr int blocks_per_sm = PLAIN ? Pass::blocks_per_sm : 2;
+    static constexpr bool can_use_slabs = true;
     static constexpr bool has_dots = Score::scores_rows || Pass::is_backward;
 
     attention_inputs<A> in;

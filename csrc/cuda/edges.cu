@@ -11,6 +11,7 @@ struct weighted_rows {
     typedef typename Number::accumulator A;
     static constexpr int V = Partial::vector;
     static constexpr int blocks_per_sm = SO_TILE_BLOCKS_PER_SM - Partial::needs_more_registers;
+    static constexpr bool can_use_slabs = true;
     static constexpr bool can_divide = !Partial::selects && std::is_floating_point_v<A>;
 
     so_rows src, weights; /* the weights are optional */

@@ -65,6 +65,7 @@ struct messages : message_inputs, unprepared_loader {
     typedef tile_index<true> index;
     static constexpr bool PLAIN = FORM != GENERAL;
     static constexpr int blocks_per_sm = PLAIN ? SO_MESSAGE_BLOCKS_PER_SM : 2;
+    static constexpr bool can_use_slabs = true;
 
     template <typename Team>
     __device__ __forceinline__ void reduce(Team &team, const shared &) const {
@@ -123,6 +124,7 @@ struct masked_gradients : gradient_arguments {
     static constexpr bool PLAIN = FORM != GENERAL;
     /* The weighted form holds three rows an edge. */
     static constexpr int blocks_per_sm = PLAIN ? SO_MESSAGE_BLOCKS_PER_SM - (FORM == WEIGHTED) : 2;
+    static constexpr bool can_use_slabs = true;
 
     struct shared {
         A reciprocals[SO_TILE_ENTRIES];

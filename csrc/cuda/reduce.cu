@@ -9,6 +9,7 @@ struct scaled_rows : unprepared_loader {
     typedef typename Partial::number Number;
     static constexpr int V = Partial::vector;
     static constexpr int blocks_per_sm = SO_TILE_BLOCKS_PER_SM - Partial::needs_more_registers;
+    static constexpr bool can_use_slabs = true;
 
     so_rows src;
     scatterops_scalar alpha;

@@ -106,6 +106,7 @@ struct summarized_rows : unprepared_loader {
     typedef Partial partial;
     typedef tile_index<false> index;
     static constexpr int blocks_per_sm = SO_TILE_BLOCKS_PER_SM - Partial::needs_more_registers;
+    static constexpr bool can_use_slabs = false;
 
     so_rows src;
     int64_t grad_offset;

@@ -17,6 +17,7 @@
  * - `partial`: the type of a partial result, with the interface of so_partial;
  * - `index`: a tile_index, and `shared`: whatever else the loader keeps in shared memory;
  * - `blocks_per_sm`: caps the registers;
+ * - `can_use_slabs`: false saves the registers that the choice of `in_slabs` takes;
  * - `prepare(shared, self, tile, count)`: fills `shared`, and is called by the whole block;
  * - `reduce(team, shared)`: adds a team's entries to `team.run`, and calls `team.end_run` after the
  *   last entry of each run. Most loaders leave that loop to reduce_entry_by_entry.
@@ -310,7 +311,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_BLOCK, Loader::blocks_per_sm)
     __shared__ typename Loader::index tile;
     __shared__ typename Loader::shared prepared;
     __shared__ typename Partial::shared carry_ins;
-    const thread_position self = find_position(plan, plan.in_slabs);
+    const thread_position self = find_position(plan, Loader::can_use_slabs && plan.in_slabs);
     const int count = plan.teams * self.team_entries;
     const int64_t large_tiles = min(self.block, plan.first_small_tile);
     load_tile_index(
