@@ -12,12 +12,13 @@ bin := $(VENV)/bin
 library_sources := $(wildcard include/*.h csrc/*/*) csrc/Makefile csrc/cuda-targets.sh csrc/exports.map
 c_tests := $(wildcard tests/c/*.c)
 c_files := $(filter %.c %.h,$(library_sources)) $(wildcard tests/*/*.[ch] examples/*.c)
+tidy_targets := $(c_files:%=tidy/%)
 cuda_headers = $(dir $(realpath $(shell command -v nvcc)))../include
 address := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 thread := -O1 -g -fsanitize=thread
 
 .PHONY: demo test test-c test-c-address test-c-thread test-c-released test-c-cuda test-wheel \
-    sanitize fuzz lint benchmarks
+    sanitize fuzz lint $(tidy_targets) benchmarks
 
 demo: $(VENV)/.package
 	$(bin)/python -m scatterops
@@ -79,13 +80,15 @@ build/fuzz/%/operations: $(library_sources) $(wildcard tests/fuzz/* tests/c/*.h)
 	    -c $(abspath $(wildcard tests/fuzz/*.c))
 	clang $($*) -fsanitize=fuzzer $(@D)/*.o $(@D)/*/*.o -lm -o $@
 
-lint: $(VENV)/.installed
+lint: $(VENV)/.installed $(tidy_targets)
 	$(bin)/ruff check .
 	$(bin)/ruff format --check .
 	$(bin)/mypy
 	clang-format --dry-run --Werror $(c_files) $(wildcard csrc/cuda/*.cu csrc/cuda/*.cuh examples/*.cpp)
-	printf '%s\n' $(c_files) | xargs -I{} clang-tidy --quiet {} -- -x c -std=c11 -Iinclude -Icsrc \
-	    -isystem $(cuda_headers)
+
+# One target for each file, so that `make -j` checks several at once.
+$(tidy_targets): tidy/%:
+	clang-tidy --quiet $* -- -x c -std=c11 -Iinclude -Icsrc -isystem $(cuda_headers)
 
 # Measures every row, and rewrites the table and the plots in docs/.
 benchmarks: $(VENV)/.installed
