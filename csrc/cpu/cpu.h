@@ -9,10 +9,11 @@
 SO_STEPS(SO_STEP)
 #undef SO_STEP
 
-/* Compiles a function for each instruction set, and lets the loader pick one. Not under
- * ThreadSanitizer, as the loader picks before that has started, nor with clang, which cannot also
- * flatten such a function. */
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
+/* Compiles a function for each instruction set, and lets the loader pick one. There is one version
+ * under ThreadSanitizer, as the loader picks before that has started; under AddressSanitizer, which
+ * compiles slowly and would run only one; and with clang, which cannot also flatten a function. */
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__) &&      \
+    !defined(__clang__)
 #define SO_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define SO_VECTORISED
