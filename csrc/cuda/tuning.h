@@ -104,8 +104,8 @@ enum {
     /* messages.cu */
     SO_MESSAGE_BLOCKS_PER_SM = 3,
     SO_MESSAGE_SLAB_BYTES = 256, /* the narrowest slab: the rows of edges come from DRAM in these */
-    SO_MASK_SLAB_BYTES =
-        32, /* a slab takes this much of a row of the ReLU's mask: a whole sector */
+    /* A ReLU's mask has one byte for each pack. A slab covers this many of them: a whole sector. */
+    SO_MASK_SLAB_BYTES = 32,
 
     /* attention.cuh */
     SO_ATTENTION_ENTRIES = 2048,    /* the most edges in a tile */

@@ -49,9 +49,7 @@ def gather_scatter(
         if bias is None and activation is None and _suits_spmm(weight, x):
             weight = converted(weight, checks.accumulator(dtype))
             return spmm_op(converted(x, dtype), weight, reduce, name, graph)
-    checks.float_type(
-        name, "x", x, " for a bias, an activation or a weight that is shared by heads"
-    )
+    checks.float_type(name, "x", x, " for a bias, an activation or a weight such as [E, 1, D]")
     if bias is not None:
         _check_by_edge("bias", bias, x, graph)
         dtype = promoted(dtype, bias.dtype)
@@ -124,8 +122,10 @@ def _reduce_messages(
     ]
     # The kernels are faster on rows of whole vectors, and merging H and D can make them so.
     # Otherwise the two stay apart, as a merge would copy an expanded or transposed tensor.
-    keeps_heads = x.ndim == 3 and 2 in splits and x.shape[2] % MASK_COLUMNS == 0
-    split = 2 if keeps_heads else splits[0] if splits else 1
+    if x.ndim == 3 and 2 in splits and x.shape[2] % MASK_COLUMNS == 0:
+        split = 2
+    else:
+        split = splits[0] if splits else 1
 
     def prepared(given: Tensor | None) -> Tensor | None:
         if given is None:
