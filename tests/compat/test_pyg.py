@@ -1,4 +1,4 @@
-"""compat.patch_pyg, against PyG without it."""
+"""PyG's helpers under `patch_pyg`, and layers that only use those, against PyG without it."""
 
 import sys
 from functools import partial
@@ -105,10 +105,8 @@ def test_what_we_do_not_serve_is_left_to_pyg(calls):
 
 
 LAYERS = {
-    "GCN": lambda: pyg.nn.GCNConv(8, 8),
-    "GraphSAGE": lambda: pyg.nn.SAGEConv(8, 8),
-    "GAT": lambda: pyg.nn.GATConv(8, 4, heads=2),
-    "Transformer": lambda: pyg.nn.TransformerConv(8, 4, heads=2),
+    "TAG": lambda: pyg.nn.TAGConv(8, 8),
+    "AGNN": lambda: pyg.nn.AGNNConv(),
     "Edge": lambda: pyg.nn.EdgeConv(torch.nn.Linear(16, 8)),
     "several": lambda: pyg.nn.SAGEConv(8, 8, aggr=["max", "std", "softmax"]),
 }
@@ -121,12 +119,12 @@ def layer_and_inputs(name, device):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers_that_exist_already(name, calls, device):
+def test_unfused_layers_that_exist_already(name, calls, device):
     layer, x, ends = layer_and_inputs(name, device)
     by_target = pyg.EdgeIndex(ends, sparse_size=(NODES, NODES)).sort_by("col")[0]
     assert_unchanged(lambda: layer(x, ends), x, *layer.parameters())
     assert {"gather", "scatter"} <= set(calls)
-    assert ("scatter_softmax" in calls) == (name in ("GAT", "Transformer", "several"))
+    assert ("scatter_softmax" in calls) == (name in ("AGNN", "several"))
     assert_unchanged(lambda: layer(x, by_target), x)
 
 
@@ -134,8 +132,7 @@ def test_layers_that_exist_already(name, calls, device):
 def test_a_patched_model_still_compiles(mode):
     if mode == "script" and not hasattr(torch.jit, "save"):
         pytest.skip("needs TorchScript")
-    # PyG's GCN drops self-loops by a mask, which breaks the graph in PyTorch 2.6.
-    layer, x, ends = layer_and_inputs("GCN" if mode == "script" else "GraphSAGE", "cpu")
+    layer, x, ends = layer_and_inputs("TAG", "cpu")
     wanted = layer(x, ends)
     with patch_pyg():
         compiler = partial(torch.compile, fullgraph=True, backend="aot_eager")

@@ -3,6 +3,7 @@
 import functools
 import traceback
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx._pytree import register_pytree_flatten_spec
+from torch.nn.modules import module as _module
 from torch.utils import _pytree
 
 from scatterops._capi import ffi, lib
@@ -32,6 +34,7 @@ share_storage: Any = _C._is_alias_of  # type: ignore[attr-defined]
 increment_versions: Any = _C._increment_version  # type: ignore[attr-defined]
 
 is_view = Tensor._is_view
+version_of = attrgetter("_version")  # the number of writes to a tensor and its views
 
 # Inductor's generated code allocates with these, which skip the dispatcher.
 _empty_cpu: Any = _C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -87,6 +90,14 @@ def is_traced() -> Any:
     )
 
 
+def needs_plain_pytorch() -> Any:
+    """Whether a model is being exported, or is run under a tracer, a dispatch mode, a transform or
+    `portable`. Only `torch.compile` is none of these."""
+    if is_dynamo_compiling():
+        return this_thread.open_blocks or _dynamo_is_exporting()
+    return _dispatch_modes() or in_transform() or in_jit_trace() or this_thread.open_blocks
+
+
 def without_default_device(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls `function` outside the mode that `torch.set_default_device` installs, unless another
     function mode is active too."""
@@ -102,6 +113,20 @@ def without_default_device(function: Callable[..., Any], args: Any, kwargs: Any)
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def has_hooks(module: Any) -> Any:
+    """Whether calling a module runs more than its `forward`."""
+    return (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
 
 
 # ---- Autograd ----
@@ -205,6 +230,14 @@ def constant_in_graphs(function: Constant) -> Constant:
     """As `torch.compiler.assume_constant_result`, which would import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_in_graphs
+def _dynamo_is_exporting() -> bool:
+    """`torch.compiler.is_exporting` is absent from PyTorch 2.6, and later ones trace it as True."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().export)
 
 
 def in_legacy_load() -> bool:

@@ -1,11 +1,19 @@
-"""Stand-ins for torch_scatter, PyG's helpers, mmcv and spconv, over this library's operations."""
+"""Stand-ins for torch_scatter, PyG's layers, mmcv and spconv, over this library's operations."""
 
 import sys
 
 from scatterops.compat import mmcv, spconv, torch_scatter
-from scatterops.compat._pyg import patch_pyg, unpatch_pyg
+from scatterops.compat._pyg import fusion_report, patch_pyg, unpatch_pyg
 
-__all__ = ["install", "mmcv", "patch_pyg", "spconv", "torch_scatter", "unpatch_pyg"]
+__all__ = [
+    "fusion_report",
+    "install",
+    "mmcv",
+    "patch_pyg",
+    "spconv",
+    "torch_scatter",
+    "unpatch_pyg",
+]
 
 
 def install() -> None:

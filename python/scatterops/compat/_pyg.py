@@ -1,4 +1,7 @@
-"""PyG's `scatter`, `segment`, `softmax` and row lookup, on this library's kernels."""
+"""`patch_pyg`, and PyG's `scatter`, `segment`, `softmax` and row lookup on this library's kernels.
+
+Those four serve the layers that `_pyg_layers` does not fuse.
+"""
 
 import contextlib
 import sys
@@ -10,6 +13,7 @@ import torch
 from torch import Tensor
 
 import scatterops
+from scatterops._runtime import checks
 from scatterops._runtime.dispatch import PLAIN_CLASSES
 from scatterops._runtime.portable import has_kernels
 from scatterops._runtime.structs import NUMBER_TYPES
@@ -102,14 +106,23 @@ def _rebind(old: Callable[..., Tensor], new: Callable[..., Tensor]) -> None:
             names.update({name: new for name, value in list(names.items()) if value is old})
 
 
-def patch_pyg() -> contextlib.ExitStack:
-    """Sends PyG's aggregation, softmax and row lookup to this library, until `unpatch_pyg()`.
+def patch_pyg(*, cache: bool = True) -> contextlib.ExitStack:
+    """Runs PyG's common layers as fused operations, and its other layers' aggregation, softmax and
+    row lookup on this library's kernels, until `unpatch_pyg()`.
 
     Layers that exist already are reached too. As a `with` block, it undoes itself.
+
+    An `edge_index` is grouped once, and again when it changes. Pass `cache=False` if one on a GPU
+    is written behind PyTorch's back, as through `.data`: each layer then groups it anew.
     """
     from torch_geometric import nn, utils
 
+    from scatterops.compat._pyg_layers import cache as groupings
+    from scatterops.compat._pyg_layers import patching
+
     undo = contextlib.ExitStack()
+    if not checks.flag("patch_pyg", "cache", cache):
+        groupings.is_enabled = False
     if nn.MessagePassing._index_select is _index_select:
         return undo
     for ours in (scatter, segment, softmax):
@@ -118,15 +131,32 @@ def patch_pyg() -> contextlib.ExitStack:
         _rebind(theirs, ours)
     _originals["_index_select"] = nn.MessagePassing._index_select
     nn.MessagePassing._index_select = _index_select
+    patching.patch()
     undo.callback(unpatch_pyg)
     return undo
 
 
 def unpatch_pyg() -> None:
-    """Gives PyG its own functions back."""
+    """Gives PyG its own functions back, and frees the groupings that were kept."""
     if _originals:
         from torch_geometric.nn import MessagePassing
 
+        from scatterops.compat._pyg_layers import patching
+
+        patching.unpatch()
         MessagePassing._index_select = _originals["_index_select"]
         for ours in (scatter, segment, softmax):
             _rebind(ours, _originals[ours.__name__])
+
+
+def fusion_report(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, str]:
+    """For each of the model's PyG layers, by name: "fused", or why `patch_pyg()` leaves it to PyG.
+
+    That can also depend on a layer's inputs. If any arguments follow the model, it is called once
+    with them, eagerly, and the report tells what happened in that call.
+    """
+    from scatterops.compat._pyg_layers import patching
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"fusion_report: model is {type(model).__name__}, but needs to be a Module")
+    return patching.report(model, args, kwargs)

@@ -16,6 +16,7 @@ from scatterops._ops.buffers import (
     load_buffers,
     move_buffers,
     new_buffers,
+    trainable,
 )
 from scatterops._ops.groups import Groups
 from scatterops._portable import edges as portable_form
@@ -153,6 +154,25 @@ class Edges:
             "Edges", state, _FORMAT, _BUFFER_NAMES, _is_well_formed, _is_consistent
         )
         self._checked = None
+
+
+def edges_sorted_by_source(
+    src: Tensor, dst: Tensor, size: Sequence[int], then_reverse: bool = False
+) -> Edges:
+    """`Edges(src, dst, size)` for a sorted `src`, with one sort and not two. An edge with an end of
+    -1 must come last. `then_reverse` swaps the ends of the result."""
+    is_left_out = (src == -1) | (dst == -1)
+    sources = Groups.from_sorted(src.masked_fill(is_left_out, -1), size[0])._csr
+    targets: Any = Groups(dst.masked_fill(is_left_out, -1), size[1])._csr
+    in_order, at_source = trainable(
+        lambda: [
+            torch.arange(src.shape[0], dtype=torch.int32, device=src.device),
+            sources.ids.index_select(0, targets.order),
+        ]
+    )
+    by_src = sources.ids, sources.offsets, sources.ids, in_order, targets.ids
+    by_dst = *targets, at_source
+    return Edges._of((*by_dst, *by_src) if then_reverse else (*by_src, *by_dst))
 
 
 def _is_well_formed(*buffers: Any) -> bool:

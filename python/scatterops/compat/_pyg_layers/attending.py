@@ -1,0 +1,271 @@
+"""Attention layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, linear
+from torch_geometric import EdgeIndex, nn
+from torch_geometric.utils import loop
+
+from scatterops import Edges, dot_attention, gat_attention, gather_scatter, gatv2_attention, scatter
+from scatterops._runtime.checks import converted, promoted
+from scatterops.compat._pyg_layers.calls import (
+    Adapter,
+    Call,
+    call_of,
+    is_csr,
+    node_counts,
+    reduction,
+)
+from scatterops.compat._pyg_layers.dense import in_autocast, is_plain_linear, joint_linear, plus
+from scatterops.compat._pyg_layers.graphs import AS_GIVEN, REPLACE, grouping, rows_of
+
+# The `fill_value`s that are reductions of a node's other edges, and our names for them.
+_FILL_REDUCTIONS = {"add": "sum", "mul": "prod"} | {
+    name: name for name in ("sum", "mean", "min", "max")
+}
+# Before PyG 2.8, GAT and GATv2 tested only whether `return_attention_weights` is a bool.
+_FALSE_RETURNS_WEIGHTS = "bool" in nn.GATConv.forward.__code__.co_names
+
+
+# ---- What the layers share ----
+
+
+def _refusal(layer: Any, call: Call) -> str | None:
+    if reduction(layer) != "sum":
+        return "attention is fused only with a sum"
+    if not (call.return_weights is None or isinstance(call.return_weights, bool)):
+        return "return_attention_weights is not a bool"
+    if is_csr(call.edge_index) and call.return_weights is not None:
+        return "it is asked for attention weights as a sparse matrix"
+    if call.features is not None and call.features.ndim > 2:
+        return "edge_attr has more than two dimensions"
+    return None
+
+
+def _by_heads(layer: Any, rows: Tensor) -> Tensor:
+    return rows.view(-1, layer.heads, layer.out_channels)
+
+
+def _dropout_rate(layer: Any) -> Any:
+    return layer.dropout if layer.training else 0.0
+
+
+def _result_dtype(value: Tensor, vector: Tensor | None = None) -> torch.dtype:
+    """That of PyG's attention weights. Autocast on CUDA takes sums and exponentials in float32."""
+    dtype = value.dtype if vector is None else promoted(value.dtype, vector.dtype)
+    return promoted(dtype, torch.float32) if value.is_cuda and in_autocast(value) else dtype
+
+
+def _merged_heads(layer: Any, out: Tensor, dtype: torch.dtype) -> Tensor:
+    out = converted(out, dtype)
+    return out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
+
+
+# ---- What GATConv and GATv2Conv share ----
+
+
+def _returns_weights(call: Call) -> bool:
+    return call.return_weights or (call.return_weights is False and _FALSE_RETURNS_WEIGHTS)  # type: ignore[no-any-return]
+
+
+def _loops_refusal(layer: Any, call: Call) -> str | None:
+    if layer.add_self_loops:
+        fill = layer.fill_value
+        if call.features is not None and isinstance(fill, str) and fill not in _FILL_REDUCTIONS:
+            return f"fill_value={fill!r} is not fused"
+        if call.target is None and (type(call.edge_index) is EdgeIndex or is_csr(call.edge_index)):
+            return "self loops among targets without features are fused only for a plain edge_index"
+    return _refusal(layer, call)
+
+
+def _loop_features(layer: Any, call: Call) -> Any:
+    nodes, fill = min(node_counts(call)), layer.fill_value
+    if not isinstance(fill, str):
+        return loop.compute_loop_attr(call.edge_index, call.features, nodes, False, fill)
+    first, second = rows_of(call.edge_index)  # PyG reduces by the second, under either flow
+    ids = second.masked_fill(first == second, -1)
+    return scatter(call.features, ids, 0, nodes, _FILL_REDUCTIONS[fill])
+
+
+def _with_loops(layer: Any, call: Call) -> tuple[Edges, Any, Any]:
+    """The edges, a matrix of their features or None, and the `edge_index` of returned weights."""
+    features = None if layer.lin_edge is None else call.features
+    edge_index, loops = call.edge_index, REPLACE if layer.add_self_loops else AS_GIVEN
+    shows_edges = _returns_weights(call) or not (
+        features is None or is_plain_linear(layer.lin_edge)
+    )
+    if loops == REPLACE and shows_edges:
+        # The caller or a hook sees a row for each edge, so replaced loops must really be removed.
+        edge_index, features = loop.add_self_loops(
+            *loop.remove_self_loops(edge_index, features),
+            layer.fill_value,
+            min(node_counts(call)),
+        )
+        call, loops = Call(call.source, call.target, call.is_pair, edge_index, call.size), AS_GIVEN
+    elif loops == REPLACE and features is not None:
+        features = torch.cat([features, _loop_features(layer, call)])
+    if features is not None and features.ndim == 1:
+        features = features.unsqueeze(1)
+    return grouping(layer, call, loops).edges, features, edge_index
+
+
+def _attend(
+    layer: Any, call: Call, attention: Any, tensors: tuple[Any, ...], by_edge: dict[str, Any]
+) -> tuple[Tensor, Any]:
+    """The result and, if they are asked for, the weights. PyG returns those after dropout.
+    `tensors` are the operation's positional arguments, from the values to the edges."""
+    slope, rate = layer.negative_slope, _dropout_rate(layer)
+    if not _returns_weights(call):
+        return attention(*tensors, **by_edge, negative_slope=slope, dropout=rate), None
+    out, weights = attention(*tensors, **by_edge, negative_slope=slope, return_weights=True)
+    if rate > 0:
+        weights = dropout(weights, rate)
+        out = gather_scatter(tensors[0], tensors[-1], weight=weights)
+    return out, weights
+
+
+def _residual(layer: Any, call: Call) -> Any:
+    return None if layer.res is None or call.target is None else layer.res(call.target)
+
+
+def _finish(
+    layer: Any, attended: tuple[Tensor, Any], vector: Tensor, residual: Any, edge_index: Any
+) -> Any:
+    out, weights = attended
+    dtype = _result_dtype(out, vector)
+    out = plus(plus(_merged_heads(layer, out, dtype), residual), layer.bias)
+    return out if weights is None else (out, (edge_index, converted(weights, dtype)))
+
+
+# ---- GATConv ----
+
+
+def _read_gat(
+    _: Any,
+    x: Any,
+    edge_index: Any,
+    edge_attr: Any = None,
+    size: Any = None,
+    return_attention_weights: Any = None,
+) -> Call:
+    return call_of(
+        x, edge_index, size=size, features=edge_attr, return_weights=return_attention_weights
+    )
+
+
+def _scores(rows: Tensor, vectors: Tensor) -> Tensor:
+    """The dot products of `rows` [N, H * D] and `vectors` [K, H, D] in each head: [N, K * H]."""
+    if in_autocast(rows):  # a product of matrices would round them to a half type
+        return (rows.view(-1, 1, *vectors.shape[1:]) * vectors).sum(3).flatten(1)
+    block_diagonal = torch.diag_embed(vectors.transpose(1, 2), dim1=1, dim2=2)
+    return linear(rows, block_diagonal.view(-1, rows.shape[1]))
+
+
+def _edge_scores(layer: Any, features: Tensor) -> Tensor:
+    if not is_plain_linear(layer.lin_edge) or layer.lin_edge.bias is not None:
+        return _scores(layer.lin_edge(features), layer.att_edge)
+    # Scoring the weight's columns first saves a tensor of [E, H * D].
+    return features @ _scores(layer.lin_edge.weight.t().contiguous(), layer.att_edge)
+
+
+def _gat(layer: Any, call: Call) -> Any:
+    residual, shared, att_src = _residual(layer, call), layer.lin, layer.att_src
+    value = (layer.lin_src if shared is None else shared)(call.source)
+    if shared is not None and not call.is_pair:
+        src_score, dst_score = _scores(value, torch.cat([att_src, layer.att_dst])).chunk(2, 1)
+    else:
+        src_score = _scores(value, att_src)
+        if call.target is None:
+            dst_score = src_score.new_zeros(node_counts(call)[1], layer.heads)
+        else:
+            at_dst = (layer.lin_dst if shared is None else shared)(call.target)
+            dst_score = _scores(at_dst, layer.att_dst)
+    edges, features, edge_index = _with_loops(layer, call)
+    bias = None if features is None else _edge_scores(layer, features)
+    tensors = _by_heads(layer, value), src_score, dst_score, edges
+    attended = _attend(layer, call, gat_attention, tensors, {"bias": bias})
+    return _finish(layer, attended, att_src, residual, edge_index)
+
+
+# ---- GATv2Conv ----
+
+
+def _read(
+    _: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None
+) -> Call:
+    return call_of(x, edge_index, features=edge_attr, return_weights=return_attention_weights)
+
+
+def _gatv2_refusal(layer: Any, call: Call) -> str | None:
+    if call.target is None or (call.features is not None and layer.lin_edge is None):
+        return "it needs the targets' features, and an edge_dim for any edge_attr"
+    return _loops_refusal(layer, call)
+
+
+def _gatv2(layer: Any, call: Call) -> Any:
+    residual, vector = _residual(layer, call), layer.att
+    at_ends: Any = None
+    if not call.is_pair and layer.share_weights:
+        at_ends = [layer.lin_l(call.source)] * 2
+    elif not call.is_pair:
+        at_ends = joint_linear([layer.lin_l, layer.lin_r], call.source)
+    at_src, at_dst = at_ends or (layer.lin_l(call.source), layer.lin_r(call.target))
+    edges, features, edge_index = _with_loops(layer, call)
+    features = None if features is None else _by_heads(layer, layer.lin_edge(features))
+    tensors = _by_heads(layer, at_src), _by_heads(layer, at_dst), vector.squeeze(0), edges
+    attended = _attend(layer, call, gatv2_attention, tensors, {"edge_features": features})
+    return _finish(layer, attended, vector, residual, edge_index)
+
+
+# ---- TransformerConv ----
+
+
+def _transformer_refusal(layer: Any, call: Call) -> str | None:
+    if call.target is None or (call.features is None) != (layer.lin_edge is None):
+        return "it needs the targets' features, and edge_attr exactly if it has an edge_dim"
+    if call.features is not None and call.features.ndim != 2:
+        return "edge_attr is not a matrix"
+    return _refusal(layer, call)
+
+
+def _transformer(layer: Any, call: Call) -> Any:
+    modules = [layer.lin_query, layer.lin_key, layer.lin_value]
+    modules += [layer.lin_skip] if layer.root_weight else []
+    projected = None if call.is_pair else joint_linear(modules, call.source)
+    if projected is None:
+        projected = modules[0](call.target), modules[1](call.source), modules[2](call.source)
+    query, key, value = [_by_heads(layer, rows) for rows in projected[:3]]
+    features = None if call.features is None else _by_heads(layer, layer.lin_edge(call.features))
+    returns_weights = call.return_weights is not None  # even False, in this layer
+    result = dot_attention(
+        query,
+        key,
+        value,
+        grouping(layer, call).edges,
+        edge_features=features,
+        dropout=_dropout_rate(layer),
+        return_weights=returns_weights,
+    )
+    dtype = _result_dtype(value)
+    out = _merged_heads(layer, result[0] if returns_weights else result, dtype)
+    if layer.root_weight:
+        skip = projected[3] if len(projected) > 3 else layer.lin_skip(call.target)
+        if layer.lin_beta is None:
+            out = out + skip
+        else:
+            gate = layer.lin_beta(torch.cat([out, skip, out - skip], 1)).sigmoid()
+            out = gate * skip + (1 - gate) * out
+    return (out, (call.edge_index, converted(result[1], dtype))) if returns_weights else out
+
+
+def _adds_loops(layer: Any) -> Any:
+    return layer.add_self_loops
+
+
+ADAPTERS = [
+    Adapter(nn.GATConv, _read_gat, _gat, _loops_refusal, _adds_loops),
+    Adapter(nn.GATv2Conv, _read, _gatv2, _gatv2_refusal, _adds_loops),
+    Adapter(nn.TransformerConv, _read, _transformer, _transformer_refusal),
+]
