@@ -55,7 +55,7 @@ struct message_inputs {
     message_shape shape;
     so_head_rows x, weight, bias;
     so_head_rows given_mask, relu_mask; /* the one is read, and the other written */
-    bool relu;
+    bool relu, caches_mask;
 };
 
 /* The Loader of the forward pass. */
@@ -100,8 +100,11 @@ struct messages : message_inputs, unprepared_loader {
             }
             if (FORM != WEIGHTED && relu_mask.data && first + at < length) {
                 const uint32_t columns = team.tile.id(first + at) < 0 ? 0 : (1 << place.count) - 1;
-                so_store((char *)mask_byte<PLAIN>(relu_mask, place, edges.at[at]),
-                         (uint8_t)(passed & columns));
+                uint8_t *byte = mask_byte<PLAIN>(relu_mask, place, edges.at[at]);
+                if (caches_mask)
+                    *byte = passed & columns;
+                else
+                    so_store((char *)byte, (uint8_t)(passed & columns));
             }
             return partial::of_entry(message, edges.at[at]);
         });
@@ -288,6 +291,18 @@ static scatterops_status launch_messages(so_call *call, const so_message_job *jo
     return launch_tiles(call, plan, columns, loader, writer);
 }
 
+/* Writing a part of a sector that is not in the L2 cache makes the GPU read it from DRAM, and the
+ * mask is written in sorted order, so at random. If its rows are shorter than a sector, clearing it
+ * first brings it into the cache, where it then stays. */
+static bool pays_to_cache(const scatterops_array &mask) {
+    const int64_t row_bytes = mask.outer * mask.inner, bytes = mask.rows * row_bytes;
+    const bool has_no_gaps = mask.row_stride == row_bytes &&
+                             (mask.inner == 1 || mask.inner_stride == 1) &&
+                             (mask.outer == 1 || mask.outer_stride == mask.inner);
+    return has_no_gaps && row_bytes < SO_MASK_SLAB_BYTES && bytes >= SO_MASK_CACHE_MIN_BYTES &&
+           bytes <= SO_CACHE_BYTES;
+}
+
 template <typename Node, typename Edge>
 static scatterops_status launch(so_call *call, const so_message_job *job) {
     const so_head_rows mask = so_head_rows_of(job->mask), absent = {};
@@ -297,7 +312,10 @@ static scatterops_status launch(so_call *call, const so_message_job *job) {
                                .bias = so_head_rows_of(job->bias, V),
                                .given_mask = job->relu ? absent : mask,
                                .relu_mask = job->relu ? mask : absent,
-                               .relu = job->relu};
+                               .relu = job->relu,
+                               .caches_mask = job->relu && pays_to_cache(job->mask)};
+    if (in.caches_mask)
+        SO_TRY(so_clear(call, job->mask.data, job->mask.rows * job->mask.row_stride));
 #define SELECTING(REDUCE, ...)                                                                     \
     if (job->reduce == SCATTEROPS_##REDUCE)                                                        \
         return launch_messages(call, job, messages<Node, Edge, so_reducer_##REDUCE, GENERAL>{in});

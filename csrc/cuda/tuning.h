@@ -106,6 +106,7 @@ enum {
     SO_MESSAGE_SLAB_BYTES = 256, /* the narrowest slab: the rows of edges come from DRAM in these */
     /* A ReLU's mask has one byte for each pack. A slab covers this many of them: a whole sector. */
     SO_MASK_SLAB_BYTES = 32,
+    SO_MASK_CACHE_MIN_BYTES = 4 << 20, /* a smaller mask gains less than a launch costs */
 
     /* attention.cuh */
     SO_ATTENTION_ENTRIES = 2048,    /* the most edges in a tile */

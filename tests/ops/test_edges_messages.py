@@ -115,6 +115,12 @@ def test_rows_that_are_read_in_slabs(by_edge, activation, cuda):
     assert_agrees(message_inputs(edges, (160,), **by_edge), edges, activation=activation)
 
 
+@pytest.mark.parametrize("row", [(16,), (3, 8)], ids=str)
+def test_a_mask_that_is_kept_in_the_cache(row, cuda):
+    edges = Graph("", 1 << 20, 3000, 4000, left_out=True).edges(cuda)
+    assert_agrees(message_inputs(edges, row, bias=row), edges, activation="relu")
+
+
 @pytest.mark.parametrize("shape", [(), (8,)], ids=["by_edge", "by_feature"])
 @pytest.mark.parametrize(
     ("x", "weight", "bias", "result"),
