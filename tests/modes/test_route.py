@@ -38,6 +38,7 @@ STEPS = {
     "max": lambda x, ids, groups, edges: scatter(x, ids, 0, len(x), "max"),
     "assign": lambda x, ids, groups, edges: scatter(x, ids, 0, len(x), "assign"),
     "softmax": lambda x, ids, groups, edges: scatter_softmax(x, groups),
+    "along edges": lambda x, ids, groups, edges: gather_scatter(x, edges, "mean"),
     "messages": lambda x, ids, groups, edges: gather_scatter(x, edges, "mean", weight=x),
 }
 

@@ -3,11 +3,14 @@
 import io
 import math
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric import nn as pyg
 
 import scatterops
@@ -183,6 +186,37 @@ def test_edges_go_into_a_graph(device):
     assert_same(compiled(), x.new_ones(6, 5))
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_a_matrix_with_constant_weights(dtype, reduce, device):
+    """A contiguous one takes the short way, forward and backward, and the others do not."""
+    edges, weight = random_edges(500, 30, 20, device), small((500,), torch.float32, device)
+    x, grad = (small((nodes, 8), dtype, device) for nodes in edges.size)
+
+    def run(ops, x, weight, grad):
+        x = x.detach().requires_grad_()
+        out = checkpoint(ops.gather_scatter, x, edges, reduce, weight=weight, use_reentrant=False)
+        with FlopCounterMode(display=False) if grad is upstream[-1] else nullcontext():
+            return out, *torch.autograd.grad(out, x, grad)
+
+    upstream = [*layouts(grad), grad.clone()]
+    want = run(reference, x, weight, grad)
+    for given in (
+        *[(view, weight, grad) for view in layouts(x)],
+        *[(x, view, grad) for view in layouts(weight)],
+        *[(x, weight, view) for view in upstream],
+    ):
+        assert_close(run(scatterops, *given), want)
+
+
+def test_a_changed_weight_is_noticed_by_the_backward_pass(device):
+    x, weight = torch.ones(6, 2, device=device, requires_grad=True), torch.ones(40, device=device)
+    out = gather_scatter(x, random_edges(40, 6, 5, device), weight=weight)
+    weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 # Each takes x [6, 2, 3] and 40 edges from 6 sources.
 REFUSALS = [
     (lambda x, e: Edges(e.src.index, e.dst.index[1:], 6), ValueError, "that of src_index"),
@@ -192,6 +226,8 @@ REFUSALS = [
     (lambda x, e: Edges(e.src.index, e.dst.index, 2**31), ValueError, "size is 2147483648"),
     (lambda x, e: gather_scatter(x, e.dst), TypeError, "edges is Groups"),
     (lambda x, e: gather_scatter(x[1:], e), ValueError, "a row for each of 6 sources"),
+    (lambda x, e: gather_scatter(x.flatten(1)[1:], e), ValueError, r"shape \[5, 6\]"),
+    (lambda x, e: gather_scatter(x.flatten(1), e, weight=x.new_ones(41)), ValueError, r"\[41\]"),
     (lambda x, e: gather_scatter(x, x.long()), TypeError, r"pass Edges\(\*edge_index, n\)"),
     (lambda x, e: gather_scatter(x > 0, e), TypeError, "x is torch.bool"),
     (lambda x, e: gather_scatter(x.to("meta"), e), ValueError, "edges is on"),

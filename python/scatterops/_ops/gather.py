@@ -24,7 +24,7 @@ from scatterops._runtime.torch_private import Function, is_fake
 _INTEGERS = {one.itemsize: one for one in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
 # The gradient of a gather is a sum.
-_BY_IDS, _BY_GROUPS = (
+BY_IDS, _BY_GROUPS = (
     plans.LinearMap(
         plans.CCall(lib.scatterops_gather, "gather", (structs.NULL, structs.NULL)),
         plans.CCall(lib.scatterops_scatter, NO_FAULTS, planned_options("sum", None, kind)),
@@ -53,7 +53,7 @@ def gather(
         if type(index) is Groups:
             rows = plans.run(_BY_GROUPS, src, index._csr, dim, plans.GATHER)
         else:
-            rows = plans.run(_BY_IDS, src, index, dim, plans.GATHER)
+            rows = plans.run(BY_IDS, src, index, dim, plans.GATHER)
         if rows is not None:
             return rows
 

@@ -124,14 +124,14 @@ def _define(schema: str, kernel: Callable[..., Any], portable: Any, batch: batch
             tensor = arguments[at]
             if tensor is None:
                 continue
+            if isinstance(tensor, tuple):
+                tensor = tensor.offsets  # type: ignore[attr-defined]
             try:
                 has_memory = type(tensor) is Tensor and tensor.data_ptr() > LARGEST_OFFSET
             except RuntimeError:
                 has_memory = False
-            if not has_memory:
-                tensor = tensor.offsets if isinstance(tensor, tuple) else tensor  # type: ignore[attr-defined]
-                if not is_plain(tensor):
-                    return registered(*flatten(arguments))
+            if not (has_memory or is_plain(tensor)):
+                return registered(*flatten(arguments))
             if grad_enabled and tensor.requires_grad:
                 requires_grad = True
         if requires_grad and differentiate is not None:

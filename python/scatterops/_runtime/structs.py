@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -156,28 +156,36 @@ def array_along(tensor: Tensor | None, dim: int = 0) -> tuple[Tensor | None, Any
     return (None, NULL) if tensor is None else array(tensor, *split_shape(tensor.shape, dim))
 
 
-def array_by_heads(tensor: Tensor | None, split: int = 2) -> tuple[Tensor | None, bytes]:
-    """A tensor of [rows, heads..., width...] as heads x rows x width, where the width starts at
-    dimension `split`. It is copied as by `array`. None gives `ABSENT`."""
-    if tensor is None:
-        return None, ABSENT
-    address, (code, itemsize, _) = tensor.data_ptr(), _ELEMENTS[tensor.dtype]
-    if address % itemsize or tensor.is_neg():
-        return array_by_heads(tensor.clone(), split)
-    rows, heads, width = _rows_heads_width(tensor.shape, split)
-    if tensor.is_contiguous():
-        return tensor, pack_array(address, code, heads, rows, width, width, heads * width, 1)
-    tensor = tensor.reshape(rows, heads, width)
-    row_stride, head_stride, stride = tensor.stride()
-    return tensor, pack_array(
-        tensor.data_ptr(), code, heads, rows, width, head_stride, row_stride, stride
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _rows_heads_width(shape: tuple[int, ...], split: int) -> tuple[int, int, int]:
-    sizes = tuple(shape)
-    return sizes[0], math.prod(sizes[1:split]), math.prod(sizes[split:])
+def arrays_by_heads(tensors: Sequence[Any], split: int = 2) -> tuple[list[Any], list[bytes]]:
+    """Each tensor of [rows, heads..., width...] as heads x rows x width, where the width starts at
+    dimension `split`; None gives `ABSENT`. First comes what to keep alive: the tensors, and any
+    copies that are made as by `array`."""
+    kept, arrays = [*tensors], []
+    for tensor in tensors:
+        if tensor is None:
+            arrays.append(ABSENT)
+            continue
+        address, (code, itemsize, _) = tensor.data_ptr(), _ELEMENTS[tensor.dtype]
+        if address % itemsize or tensor.is_neg():
+            kept.append(tensor := tensor.clone())
+            address = tensor.data_ptr()
+        # The first two cases merge no dimensions, which saves a slow `reshape`.
+        shape = tensor.shape
+        if len(shape) == 3 and split == 2:
+            (rows, heads, width), (row_stride, head_stride, stride) = shape, tensor.stride()
+        elif len(shape) == 2:
+            (rows, columns), (row_stride, step) = shape, tensor.stride()
+            heads, width, head_stride, stride = (
+                (columns, 1, step, 1) if split == 2 else (1, columns, 0, step)
+            )
+        else:
+            rows, heads, width = shape[0], math.prod(shape[1:split]), math.prod(shape[split:])
+            kept.append(tensor := tensor.reshape(rows, heads, width))
+            address, (row_stride, head_stride, stride) = tensor.data_ptr(), tensor.stride()
+        arrays.append(
+            pack_array(address, code, heads, rows, width, head_stride, row_stride, stride)
+        )
+    return kept, arrays
 
 
 def result(tensor: Tensor, dim: int = 0) -> Any:

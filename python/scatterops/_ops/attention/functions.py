@@ -1,5 +1,6 @@
 """`gat_attention`, `gatv2_attention` and `dot_attention`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from scatterops._ops import public
 from scatterops._ops.attention.operators import Options, attention_op
-from scatterops._ops.edges.graph import Edges, checked_graph
+from scatterops._ops.edges.graph import Edges, Graph, checked_graph
 from scatterops._runtime import checks
 
 # A Tensor, or with `return_weights` two.
@@ -149,18 +150,25 @@ def _attend(
         raise ValueError(f"{name}: dropout is {dropout}, but needs to be from 0 to 1")
     return_weights = checks.flag(name, "return_weights", return_weights)
 
+    factor = max(int(width), 1) ** -0.5 if factor is None else factor
+    options = Options(score, factor, dropout, return_weights)
+    out, weights = attend_unchecked([given for _, given, _ in arguments], dtype, options, graph)
+    return (out, checks.converted(weights, dtype)) if return_weights else out
+
+
+def attend_unchecked(
+    tensors: Sequence[Any], dtype: torch.dtype, options: Options, graph: Graph
+) -> tuple[Tensor, Any]:
+    """A result of `dtype`, and the weights if they are asked for. `tensors` are the operator's
+    first six arguments, in any float types. Only C checks their shapes."""
     wide = checks.accumulator(dtype)
     inputs: list[Any] = [
-        None if given is None else checks.converted(given, dtype if len(dims) == 3 else wide)
-        for _, given, dims in arguments
+        None if one is None else checks.converted(one, dtype if one.ndim == 3 else wide)
+        for one in tensors
     ]
     # PyTorch draws the seed, so it follows `manual_seed`, checkpointing and graph replays.
-    seed = torch.randint(2**62, (), device=value.device) if dropout > 0 else None
-    factor = max(int(width), 1) ** -0.5 if factor is None else factor
-    out, weights, _ = attention_op(
-        *inputs, seed, Options(score, factor, dropout, return_weights), graph
-    )  # type: ignore[call-arg]
-    return (out, checks.converted(weights, dtype)) if return_weights else out
+    seed = torch.randint(2**62, (), device=tensors[0].device) if options.dropout > 0 else None
+    return attention_op(*inputs, seed, options, graph)[:2]  # type: ignore[call-arg]
 
 
 def _checked_dtype(

@@ -18,7 +18,7 @@ from scatterops._runtime import checks, structs
 from scatterops._runtime.autograd import NO_GRADS, dense, primal, save
 from scatterops._runtime.dispatch import GRADIENT_ONLY, operator
 from scatterops._runtime.ffi import NO_FAULTS, call
-from scatterops._runtime.structs import NULL, array_by_heads, new_tensor
+from scatterops._runtime.structs import NULL, arrays_by_heads, new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
 
 
@@ -43,7 +43,7 @@ def _arrays_struct(
 ) -> tuple[Any, bytes]:
     """What to keep alive during the call, and the struct."""
     tensors = value, key, query, None if vector is None else vector.unsqueeze(0), *by_edge
-    kept, arrays = zip(*map(array_by_heads, tensors), strict=True)
+    kept, arrays = arrays_by_heads(tensors)
     return kept, _pack_arrays(*arrays)
 
 
@@ -53,7 +53,7 @@ def _options_struct(options: Options, seed: Tensor | None) -> bytes:
 
 
 def _results(rows: Tensor, normalizers: Tensor, by_edge: Tensor | None) -> tuple[Any, Any]:
-    kept, arrays = zip(*map(array_by_heads, (rows, normalizers, by_edge)), strict=True)
+    kept, arrays = arrays_by_heads((rows, normalizers, by_edge))
     return kept, (*arrays[:2], NULL if by_edge is None else arrays[2])
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from scatterops._ops import public
+from scatterops._ops.edges import short_way
 from scatterops._ops.edges.graph import Edges, Graph, checked_graph
 from scatterops._ops.edges.messages import MASK_COLUMNS, Options, messages_op
 from scatterops._ops.edges.spmm import sddmm_op, spmm_op
@@ -32,6 +33,10 @@ def gather_scatter(
     `weight` and `bias` have a row for each edge, and broadcast to `x` from the left: for an `x` of
     [N, H, D], they may be [E], [E, H], [E, 1, D] or [E, H, D]. `activation` is None or "relu".
     """
+    is_linear = bias is None and activation is None
+    if is_linear and (out := short_way.run(x, edges, reduce, weight)) is not None:
+        return out
+
     name = "gather_scatter"
     checks.number_type(name, checks.tensor(name, "x", x), "a reduction", "x")
     graph = checked_graph(name, edges, x.device)
@@ -39,14 +44,14 @@ def gather_scatter(
     sources = graph.by_src.nodes()
     if x.ndim == 0 or checks.differ(x.shape[0], sources):
         raise checks.wrong_shape(name, "x", x, f"a row for each of {sources} sources")
-    if weight is None and bias is None and activation is None:
+    if is_linear and weight is None:
         return spmm_op(x, None, reduce, name, graph)
 
     dtype = x.dtype
     if weight is not None:
         _check_by_edge("weight", weight, x, graph)
         dtype = checks.weighted_dtype(dtype, weight.dtype)
-        if bias is None and activation is None and _suits_spmm(weight, x):
+        if is_linear and _suits_spmm(weight, x):
             weight = converted(weight, checks.accumulator(dtype))
             return spmm_op(converted(x, dtype), weight, reduce, name, graph)
     checks.float_type(name, "x", x, " for a bias, an activation or a weight such as [E, 1, D]")
@@ -108,6 +113,17 @@ def _suits_spmm(weight: Tensor, x: Tensor) -> bool:
     )
 
 
+def _choose_split(x: Tensor, by_edge: list[Tensor]) -> int:
+    splits = [
+        at for at in range(1, x.ndim + 1) if all([_fits_split(one, x, at) for one in by_edge])
+    ]
+    # The kernels are faster on rows of whole vectors, and merging H and D can make them so.
+    # Otherwise the two stay apart, as a merge would copy an expanded or transposed tensor.
+    if x.ndim == 3 and 2 in splits and x.shape[2] % MASK_COLUMNS == 0:
+        return 2
+    return splits[0] if splits else 1
+
+
 def _reduce_messages(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, reduce: str, relu: bool, graph: Graph
 ) -> Tensor:
@@ -117,21 +133,13 @@ def _reduce_messages(
     x = converted(x, promoted(x.dtype, edge_dtype))
     if x.dtype == torch.float64:  # only a float32 x can be wider than the tensors by edge
         edge_dtype = x.dtype
-    splits = [
-        at for at in range(1, x.ndim + 1) if all([_fits_split(one, x, at) for one in by_edge])
-    ]
-    # The kernels are faster on rows of whole vectors, and merging H and D can make them so.
-    # Otherwise the two stay apart, as a merge would copy an expanded or transposed tensor.
-    if x.ndim == 3 and 2 in splits and x.shape[2] % MASK_COLUMNS == 0:
-        split = 2
-    else:
-        split = splits[0] if splits else 1
+    split = 1 if x.ndim <= 2 else _choose_split(x, by_edge)
 
     def prepared(given: Tensor | None) -> Tensor | None:
         if given is None:
             return None
         given = converted(given, edge_dtype)
-        if _fits_split(given, x, split):
+        if x.ndim <= 2 or _fits_split(given, x, split):
             return given
         padded = given.reshape(*given.shape, *[1] * (x.ndim - given.ndim))
         return padded.expand(given.shape[0], *x.shape[1:])

@@ -21,10 +21,11 @@ from scatterops._ops.buffers import (
 from scatterops._ops.groups import Groups
 from scatterops._portable import edges as portable_form
 from scatterops._runtime import checks, structs, torch_private
-from scatterops._runtime.dispatch import operator
+from scatterops._runtime.dispatch import needs_dispatcher, operator
 from scatterops._runtime.ffi import call
 from scatterops._runtime.index import CSR, checked_buffers
 from scatterops._runtime.library import MAX_LENGTH
+from scatterops._runtime.structs import pack_index
 from scatterops._runtime.torch_private import is_fake
 
 _FORMAT = 1  # of the pickled state
@@ -100,6 +101,8 @@ class Edges:
             raise ValueError(f"{name}: size is {size}, but needs to be (sources, targets)")
         sources, targets = [checks.count(name, "size", one, MAX_LENGTH) for one in sizes]
         self._sides = _group_edges_op(src, dst, sources, targets)
+        if not needs_dispatcher(self._sides[1]):  # the kernel has just made them
+            self._checked = _graph_of(self._sides)
 
     @classmethod
     def _of(cls, buffers: tuple[Tensor, ...]) -> "Edges":
@@ -201,11 +204,15 @@ def checked_graph(operation: str, edges: object, device: torch.device) -> Graph:
     return graph
 
 
+_INT32 = lib.SCATTEROPS_INT32
 _pack_edges = structs.packer("scatterops_edges")
 
 
 def edges_struct(edges: Adjacency) -> bytes:
-    return _pack_edges(edges.neighbours.data_ptr(), structs.grouped_index(edges)[1])
+    ids, offsets, sorted_ids, order, neighbours = edges
+    sorting = sorted_ids.data_ptr(), order.data_ptr(), offsets.data_ptr()
+    groups = pack_index(ids.numel(), offsets.numel() - 1, ids.data_ptr(), _INT32, 1, *sorting)
+    return _pack_edges(neighbours.data_ptr(), groups)
 
 
 @operator(

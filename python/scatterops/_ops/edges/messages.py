@@ -23,7 +23,7 @@ from scatterops._runtime import structs
 from scatterops._runtime.autograd import NO_GRADS, dense, primal, save
 from scatterops._runtime.dispatch import GRADIENT_ONLY, operator
 from scatterops._runtime.ffi import NO_FAULTS, call
-from scatterops._runtime.structs import ABSENT, NULL, new_tensor
+from scatterops._runtime.structs import ABSENT, NULL, arrays_by_heads, new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
 
 MASK_COLUMNS = 4  # that share a byte
@@ -56,11 +56,6 @@ _FORWARD = f"Tensor x, Tensor? weight, Tensor? bias, Tensor? mask, {_OPTIONS}"
 _pack_options = structs.packer("scatterops_message_options")
 
 
-def _arrays(split: int, *tensors: Tensor | None) -> Any:
-    """What to keep alive during the call, and the structs."""
-    return zip(*[structs.array_by_heads(tensor, split) for tensor in tensors], strict=True)
-
-
 @operator(f"reduce_messages({_FORWARD}) -> Tensor", portable_form.reduce_messages)
 def messages_op(
     x: Tensor,
@@ -75,10 +70,10 @@ def messages_op(
     """With `options.relu`, the mask is written and not read. `arg` receives the winning edges."""
     out = new_tensor(x, structs.resized(x, 0, graph.by_dst.nodes()), x.dtype)
     if not is_fake(x):
-        _kept, (result, rows, weights, biases, winners) = _arrays(
-            options.split, out, x, weight, bias, arg
+        _kept, (result, rows, weights, biases, winners) = arrays_by_heads(
+            (out, x, weight, bias, arg), options.split
         )
-        _mask, bits = structs.array_by_heads(mask)
+        _mask, (bits,) = arrays_by_heads((mask,))
         packed = _pack_options(
             REDUCTIONS[options.reduce], options.relu, weights, biases, bits, winners
         )
@@ -133,8 +128,10 @@ def _backward_op(
         ],
     )
     if not is_fake(grad):
-        _kept, (*arrays, weights) = _arrays(options.split, *grads, grad.contiguous(), x, weight)
-        _mask, bits = structs.array_by_heads(mask)
+        _kept, (*arrays, weights) = arrays_by_heads(
+            (*grads, grad.contiguous(), x, weight), options.split
+        )
+        _mask, (bits,) = arrays_by_heads((mask,))
         call(
             lib.scatterops_reduce_messages_backward,
             NO_FAULTS,

@@ -70,7 +70,7 @@ def sddmm_op(at_dst: Tensor, x: Tensor, heads: int, graph: Graph) -> Tensor:
     f"bool needs_grad_x, {GRAPH}) -> (Tensor, Tensor)",
     GRADIENT_ONLY,
 )
-def _backward_op(
+def backward_op(
     grad: Tensor,
     x: Tensor | None,
     weight: Tensor | None,
@@ -102,7 +102,9 @@ class _GatherScatter(Function):
     @staticmethod
     def forward(ctx: Any, run: Any, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
         ctx.reduce, _, ctx.graph = rest
-        save(ctx, None if weight is None else x, weight)
+        # A checkpoint may be recomputed by `short_way`, which must save the same tensors.
+        ctx.to_save = x if weight is not None and ctx.needs_input_grad[2] else None, weight
+        ctx.saved_for_forward = None if weight is None else x, weight
         ctx.set_materialize_grads(False)
         return run(x, weight, *rest)
 
@@ -110,12 +112,8 @@ class _GatherScatter(Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return NO_GRADS
-        (x, weight), (_, needs_grad_x, needs_grad_weight, *_) = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-        )
-        x = x if needs_grad_weight else None
-        return None, *_backward_op(grad, x, weight, ctx.reduce, needs_grad_x, ctx.graph), *NO_GRADS
+        (x, weight), needs_grad_x = ctx.saved_tensors, ctx.needs_input_grad[1]
+        return None, *backward_op(grad, x, weight, ctx.reduce, needs_grad_x, ctx.graph), *NO_GRADS
 
     @staticmethod
     def jvp(
@@ -128,7 +126,7 @@ class _GatherScatter(Function):
         )
 
 
-@_backward_op.derivative
+@backward_op.derivative
 def _composed_backward(
     _: Any,
     grad: Tensor,
@@ -138,7 +136,7 @@ def _composed_backward(
     needs_grad_x: bool,
     graph: Graph,
 ) -> _Gradients:
-    """`_backward_op` made of operators that have derivatives, for when it needs one itself."""
+    """`backward_op` made of operators that have derivatives, for when it needs one itself."""
     dtype, grad_x, grad_weight = grad.dtype, None, None
     if reduce == "mean":  # in float32, or a half type's quotients would round, or underflow
         grad = widened(grad) / along(graph.by_dst.offsets.diff().clamp(1), 0, grad.dim())
