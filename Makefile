@@ -94,6 +94,7 @@ $(tidy_targets): tidy/%:
 benchmarks: $(VENV)/.installed
 	$(bin)/python -m benchmarks.run --output docs/benchmarks.json
 	$(bin)/python -m benchmarks.report docs/benchmarks.json
+	$(bin)/python -m benchmarks.pyg_models --output docs/pyg-models.json --jobs 8
 	$(bin)/python -m benchmarks.training docs/training.json
 	$(bin)/python -m benchmarks.sweep docs/sweep.json
 	$(bin)/python -m benchmarks.scaling

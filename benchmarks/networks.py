@@ -16,7 +16,6 @@ from torch_geometric.utils import add_self_loops, remove_self_loops, to_torch_cs
 from benchmarks.rows import Case, Inputs, Row, captured, compiled, extra_bytes
 from examples import layers
 from scatterops import Edges
-from scatterops.compat import patch_pyg
 
 NODES, EDGES = 11_758, 1_038_000  # of tolokers
 WIDTH, CLASSES, HEADS = 128, 8, 4
@@ -146,20 +145,6 @@ def on_one_thread(inputs: Inputs, kind: str) -> Case:
     return replace(training(inputs, kind), setting=one_thread)
 
 
-def patched(inputs: Inputs, kind: str) -> Case:
-    """PyG's own network under `patch_pyg`."""
-    peers = pyg_steps(inputs, kind, True)
-    unchanged, (x, ends, _) = peers["PyG"], graph(inputs)
-    wanted = unchanged()
-
-    def check() -> None:
-        torch.testing.assert_close(unchanged(), wanted, atol=1e-4, rtol=1e-3)
-
-    # Beyond PyG's own peak, one call of ours may hold its workspace.
-    limit = extra_bytes(unchanged) + (32 + WIDTH * 4 // 10) * ends.shape[1] if x.is_cuda else 0
-    return Case(kind, {}, peers, moved_bytes(x, ends), limit, unchanged, check, patch=patch_pyg)
-
-
 def rows(kind: str) -> list[Row]:
     def row(suffix: str, how: str, build: Any, in_manual: bool = False) -> Row:
         name, workload = kind.lower() + suffix, f"{kind} training step{how}"
@@ -173,7 +158,6 @@ def rows(kind: str) -> list[Row]:
         row("-one-thread", ", with autograd on the calling thread", on_one_thread, shown),
         row("-replay", ", as a CUDA graph", partial(training, replayed=True), shown),
         row("-new-edges", ", with new edges", partial(training, planned=False)),
-        row("-patched", ", unchanged PyG model under patch_pyg", patched, shown),
     ]
 
 

@@ -162,7 +162,7 @@ def ways(kind: str, graph: str, inputs: Inputs, compiles: bool) -> dict[str, Cal
     steps = {name: stepper(eager, data, as_given) for name in (OURS, EAGER)}
     if kind in WITH_SPARSE_PRODUCT:
         steps[SPARSE] = stepper(Network(kind, **options).to(inputs.device), data, as_matrix)
-    if compiles and kind in FUSED_LAYERS:
+    if compiles:
         helped = Network(kind, **options).to(inputs.device)
         with patch_pyg():
             stepper(helped, data, form)()  # fills GCN's cache, which the compiler would trace
@@ -240,16 +240,18 @@ def measure(kind: str, graph: str, inputs: Inputs, compiles: bool, turns: Any = 
     }
 
 
-def measure_all(cells: list[Any], inputs: Inputs, compiles: bool, jobs: int) -> Iterator[Any]:
+def measure_compiled(cells: list[Any], inputs: Inputs, jobs: int) -> Iterator[Any]:
     """Each cell has a process of its own, so that no model's compilation affects another's."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        for first in range(0, len(cells), jobs):
-            together = cells[first : first + jobs]
+    for first in range(0, len(cells), jobs):
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        together = cells[first : first + jobs]
+        with context.Manager() as manager:
             turns = manager.Barrier(len(together)), manager.Lock()
             with ProcessPoolExecutor(len(together), context) as pool:
-                futures = [pool.submit(measure, *one, inputs, compiles, turns) for one in together]
+                futures = [pool.submit(measure, *one, inputs, True, turns) for one in together]
+                # A cell that fails comes last, so that the others are kept.
+                futures.sort(key=lambda future: future.exception() is not None)
                 yield from (future.result() for future in futures)
 
 
@@ -269,7 +271,29 @@ def table(cells: list[dict[str, Any]]) -> str:
     fused = [ratios(cell) for cell in cells if cell["layer"] in FUSED_LAYERS]
     means = " / ".join(f"{statistics.geometric_mean(one):.2f}" for one in zip(*fused, strict=True))
     rows = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return f"{rows}\nThe geometric means of the fused layers are {means}.\n"
+    return f"{rows}\nThe geometric means of the fused layers are {means}.\n" if fused else rows
+
+
+def plot(cells: list[dict[str, Any]]) -> Any:
+    """A figure with a panel for each graph, and in it the time of each way for each layer."""
+    from matplotlib import pyplot
+
+    names = list(dict.fromkeys(cell["graph"] for cell in cells))
+    size = 1 + 3.5 * len(names), 4
+    figure, (row,) = pyplot.subplots(1, len(names), figsize=size, sharey=True, squeeze=False)
+    for axes, name in zip(row, names, strict=True):
+        own = [cell for cell in cells if cell["graph"] == name]
+        for way in dict.fromkeys(way for cell in cells for way in cell["us"]):
+            times = [cell["us"].get(way, torch.nan) for cell in own]
+            style = {"marker": "o"} if OURS in way else {"marker": "s", "fillstyle": "none"}
+            axes.plot([cell["layer"] for cell in own], times, linestyle="", label=way, **style)
+        axes.set(title=name, yscale="log")
+        axes.tick_params("x", rotation=60)
+        axes.grid(alpha=0.2)
+    row[0].set_ylabel("microseconds a step (less is better)")
+    row[0].legend(fontsize="small")
+    figure.tight_layout()
+    return figure
 
 
 def ratios(cell: dict[str, Any]) -> list[float]:
@@ -301,10 +325,11 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     inputs = Inputs(torch.device(options.device), options.shrink, options.data)
     cells = list(itertools.product(options.layers, options.graphs))
-    if options.eager:
-        measured = (measure(*cell, inputs, False) for cell in cells)
-    else:
-        measured = measure_all(cells, inputs, True, options.jobs)
+    compiled = [] if options.eager else [cell for cell in cells if cell[0] in FUSED_LAYERS]
+    measured = itertools.chain(
+        measure_compiled(compiled, inputs, options.jobs),
+        (measure(*cell, inputs, False) for cell in cells if cell not in compiled),
+    )
     on_cuda = options.device == "cuda"
     results: dict[str, Any] = {
         "device": torch.cuda.get_device_name() if on_cuda else f"{torch.get_num_threads()} threads",

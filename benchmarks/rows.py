@@ -63,7 +63,6 @@ class Case:
     ours: Callable[[], Any] | None = None  # where more than that call is timed
     check: Callable[[], object] | None = None  # where its result is not all there is to compare
     setting: Callable[[], AbstractContextManager] = nullcontext  # for ours and the peers alike
-    patch: Callable[[], AbstractContextManager] = nullcontext  # that makes a peer's code use ours
 
     def call(self) -> Callable[[], Any]:
         """What is timed as ours."""

@@ -76,14 +76,13 @@ def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
     ours, device = case.call(), inputs.device
     wall = row.wall and device.type == "cuda"
     with case.setting():
-        with case.patch():
-            check(case, ours)
-            extra = extra_bytes(ours) if device.type == "cuda" else None
-            times = {} if wall else {"ours": median_microseconds(ours, device)}
+        check(case, ours)
+        extra = extra_bytes(ours) if device.type == "cuda" else None
+        calls = {"ours": ours, **case.peers}
         if wall:
-            times = wall_microseconds({"ours": ours, **case.peers}, device, {"ours": case.patch})
+            times = wall_microseconds(calls, device)
         else:
-            times |= {name: median_microseconds(peer, device) for name, peer in case.peers.items()}
+            times = {name: median_microseconds(call, device) for name, call in calls.items()}
     return {
         "name": row.name,
         "family": FAMILY_OF.get(row.name),

@@ -123,9 +123,18 @@ def test_unfused_layers_that_exist_already(name, calls, device):
     layer, x, ends = layer_and_inputs(name, device)
     by_target = pyg.EdgeIndex(ends, sparse_size=(NODES, NODES)).sort_by("col")[0]
     assert_unchanged(lambda: layer(x, ends), x, *layer.parameters())
-    assert {"gather", "scatter"} <= set(calls)
+    assert "scatter" in calls
     assert ("scatter_softmax" in calls) == (name in ("AGNN", "several"))
     assert_unchanged(lambda: layer(x, by_target), x)
+
+
+@pytest.mark.parametrize(
+    "layer", [pyg.nn.SimpleConv(), pyg.nn.LGConv(False)], ids=["unfused", "fused"]
+)
+def test_an_edge_from_minus_one_adds_nothing(layer, device):
+    x, ends = torch.tensor([[1.0], [4.0]]), torch.tensor([[0, -1, 1], [1, 1, -1]])
+    with patch_pyg():
+        assert layer(x.to(device), ends.to(device)).tolist() == [[0], [1]]
 
 
 @pytest.mark.parametrize("mode", ["script", "compile"])

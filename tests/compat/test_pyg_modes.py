@@ -29,16 +29,21 @@ each_of_three = pytest.mark.parametrize("case", [PLAIN[0], SAGE, Layer("GATConv"
 
 @pytest.fixture
 def fused_at_any_size(monkeypatch):
-    monkeypatch.setattr(refusals, "COMPILED_MIN_EDGES", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(refusals, "COMPILED_MIN_COST", {"cpu": 0, "cuda": 0})
 
 
-def compiled(model, **options):
-    """The model, and a list that gets the names of our operators in each of its forward graphs."""
+def compiled(model, counted=(), **options):
+    """The model, and a list that gets the names of our operators in each of its forward graphs,
+    and those of the `counted` ones of ATen."""
     graphs = []
 
     def noting(graph, _):
-        names = [str(node.target) for node in graph.graph.nodes]
-        graphs.append([name.split(".")[1] for name in names if name.startswith("scatterops.")])
+        names = [
+            str(node.target).split(".") for node in graph.graph.nodes if "." in str(node.target)
+        ]
+        graphs.append(
+            [name for owner, name, *_ in names if owner == "scatterops" or name in counted]
+        )
         return make_boxed_func(graph)
 
     torch.compiler.reset()
@@ -67,6 +72,7 @@ def test_one_graph_of_fused_operators(case, device):
     assert [graph.count("group_edges") for graph in graphs] == [1]
 
 
+@pytest.mark.usefixtures("fused_at_any_size")
 def test_layers_share_a_grouping_at_any_size(device):
     network = pyg.nn.GCN(WIDTH, 8, 3).to(device).double()
     model, graphs = compiled(network, dynamic=True)
@@ -79,10 +85,34 @@ def test_layers_share_a_grouping_at_any_size(device):
     assert [graph.count("group_edges") for graph in graphs] == [1]
 
 
-def test_a_small_graph_is_left_to_the_compiler(device):
-    layer, fewest = SAGE.build(device), refusals.COMPILED_MIN_EDGES[device.type]
+@pytest.mark.parametrize(
+    "case", [PLAIN[0], Layer("GATConv", "attr", WITH_ATTR), Layer("GATv2Conv")], ids=str
+)
+def test_self_loops_on_a_small_graph_need_no_break_and_no_sort(case, device):
+    layer, given = case.build(device), case.arguments(device)
+    wanted, (model, graphs) = results(layer, given), compiled(layer, counted=("sort", "nonzero"))
+    with patch_pyg():
+        assert_close(results(model, given), wanted)
+    assert graphs == [[]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("least_cost", [0, 10**9], ids=["kernels", "portable"])
+def test_inductor(least_cost, monkeypatch, cuda):
+    monkeypatch.setitem(refusals.COMPILED_MIN_COST, "cuda", least_cost)
+    case = Layer("GATConv")
+    layer, given = case.build(cuda), case.arguments(cuda)
+    wanted = results(layer, given)
+    torch.compiler.reset()
+    with patch_pyg():
+        assert_close(results(torch.compile(layer, fullgraph=True), given), wanted)
+
+
+def test_a_small_graph_is_left_to_the_compiler(monkeypatch, device):
+    monkeypatch.setitem(refusals.COMPILED_MIN_COST, device.type, 100 * WIDTH)
+    layer = SAGE.build(device)
     model, graphs = compiled(layer, dynamic=True)
-    for length in (fewest - 1, fewest):
+    for length in (99, 100):
         given = SAGE.arguments(device, length=length)
         wanted = layer(**given)
         with patch_pyg():
@@ -143,6 +173,8 @@ class Holder(torch.nn.Module):
 @pytest.mark.parametrize("case", [one for one in PLAIN if not one.given], ids=str)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_scripts_and_traces_hold_only_the_code_of_pyg(case):
+    if case.name in ("GATConv", "GATv2Conv") and pyg.__version__.startswith("2.8"):
+        pytest.skip("PyG itself cannot script it")
     model, other = Holder(case.build("cpu")), case.arguments("cpu", length=33)
     wanted = model(**other)
     with patch_pyg():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import scatterops.__main__
-from benchmarks import report, run, scaling, sweep, training, wall_time
+from benchmarks import pyg_models, report, run, scaling, sweep, training, wall_time
 from cases import run_python
 from examples import distributed, graphsage, pillars
 
@@ -45,6 +45,19 @@ def test_training_grid(tmp_path, monkeypatch, device):
     cells = json.loads(output.read_text())["cells"]
     assert len(cells) == len(training.PANELS) * len(training.WIDTHS) * len(training.SPREADS)
     assert output.with_suffix(".png").stat().st_size > 0
+
+
+def test_pyg_models(tmp_path, monkeypatch, capsys, device):
+    monkeypatch.setattr(wall_time, "ROUNDS", 1)
+    monkeypatch.setattr(wall_time, "MOST_CALLS", 2)
+    output, chosen = tmp_path / "models.json", ["--layers", "GIN", "Edge", "--graphs", "hubs"]
+    options = "--eager", "--shrink", "4096", "--device", device.type, "--output", str(output)
+    pyg_models.main([*chosen, *options])
+    assert [list(cell["us"]) for cell in json.loads(output.read_text())["cells"]] == [
+        ["patched", "PyG", "PyG, sparse"],
+        ["patched", "PyG"],
+    ]
+    assert "| GIN | " in capsys.readouterr().out
 
 
 def test_benchmarks_refuse_a_wrong_result(monkeypatch):

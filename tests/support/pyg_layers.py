@@ -131,7 +131,8 @@ LAYERS = [
     Layer("SAGEConv", "", {"root_weight": False}),
     Layer("SAGEConv", "square_pair", REVERSED),
     *[Layer("GraphConv", "pair weight", {"aggr": reduce}) for reduce in ("add", "mean", "max")],
-    Layer("GINConv", "", {"eps": 0.2, "train_eps": True}),
+    *[Layer("GINConv", "", {"eps": 0.2, "train_eps": trains}) for trains in (False, True)],
+    Layer("GINConv", "", {"eps": 0.2, "aggr": "mean"}),
     Layer("GINEConv", "wide_attr", {"eps": 0.2, "train_eps": True}),
     Layer("GINEConv", "pair wide_attr", {"aggr": "mean"}),
     Layer("GINEConv", "no_targets size attr", WITH_ATTR),
@@ -171,6 +172,9 @@ LAYERS = [
     Layer("TransformerConv", "pair", {"beta": True, "concat": False}),
     Layer("TransformerConv", "", {"root_weight": False}),
 ]
+# PyG generates a class's code for the options of its first layer, which must not be unusual ones.
+for _case in PLAIN:
+    _case.build("cpu")
 each_layer = pytest.mark.parametrize("case", LAYERS, ids=str)
 each_plain_layer = pytest.mark.parametrize("case", PLAIN, ids=str)
 

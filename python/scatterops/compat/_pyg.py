@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 import scatterops
-from scatterops._runtime import checks
+from scatterops._ops.gather import BY_IDS
+from scatterops._runtime import checks, plans
 from scatterops._runtime.dispatch import PLAIN_CLASSES
 from scatterops._runtime.portable import has_kernels
 from scatterops._runtime.structs import NUMBER_TYPES
+from scatterops._runtime.torch_private import is_traced
 from scatterops.compat.torch_scatter import segment_csr
 
 _REDUCTIONS = {
@@ -33,7 +35,7 @@ def _index_if_supported(src: Any, index: Any) -> Tensor | None:
 
     A compiler fuses PyG's own code across a whole layer, and an exporter knows only that.
     """
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if is_traced() and (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
         return None
     if type(src) not in PLAIN_CLASSES or not isinstance(index, Tensor):
         return None
@@ -92,6 +94,11 @@ def _index_select(self, src: Tensor, index: Tensor) -> Tensor:  # type: ignore[n
     if torch.jit.is_scripting():  # type: ignore[attr-defined]
         return src.index_select(self.node_dim, index)
     else:  # TorchScript does not read this branch
+        # This is how `gather` begins. A small graph's layer would feel the calls that lead there.
+        if type(src) is Tensor and has_kernels(src):
+            rows = plans.run(BY_IDS, src, index, self.node_dim, plans.GATHER)
+            if rows is not None:
+                return rows
         ids = _index_if_supported(src, index)
         if ids is None:
             return _originals["_index_select"](self, src, index)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import normalize, pad
 from torch_geometric import nn
 from torch_geometric.nn.models.schnet import CFConv
 
@@ -13,7 +14,9 @@ from scatterops import gather_scatter
 from scatterops._runtime.checks import converted, differ, promoted
 from scatterops.compat._pyg_layers.calls import Adapter, Call, call_of, is_csr, reduction, weight_of
 from scatterops.compat._pyg_layers.dense import is_plain_linear, plus_linear
-from scatterops.compat._pyg_layers.graphs import grouping
+from scatterops.compat._pyg_layers.graphs import ADD, grouping
+
+_FEW_EDGES = 1 << 21  # up to about here, a step waits for the host and not for the GPU
 
 
 def _aggregated(layer: Any, call: Call, x: Tensor, weight: Tensor | None) -> Tensor:
@@ -65,8 +68,32 @@ def _finish_gin(layer: Any, aggregate: Tensor, root: Tensor | None) -> Any:
     return layer.nn(aggregate if root is None else torch.addcmul(aggregate, root, layer.eps + 1))
 
 
+def _takes_root_as_loop(layer: Any, call: Call) -> Any:
+    """Whether to add a node's own row as a self loop of weight 1 + eps. That saves four launches,
+    which counts on a small graph."""
+    eps, x = layer.eps, call.source
+    return (
+        not (call.is_pair or eps.requires_grad or is_dynamo_compiling())
+        and call.weight is None
+        and call.edge_index.shape[1] < _FEW_EDGES
+        and reduction(layer) == "sum"
+        and eps.shape == (1,)
+        and eps.dtype == x.dtype
+        and x.itemsize >= 4
+    )
+
+
 def _gin(layer: Any, call: Call) -> Any:
-    return _finish_gin(layer, _aggregated(layer, call, call.source, call.weight), call.target)
+    if not _takes_root_as_loop(layer, call):
+        return _finish_gin(layer, _aggregated(layer, call, call.source, call.weight), call.target)
+    x, (edges, derived) = call.source, grouping(layer, call, ADD)
+    key = "ones and loops", x.dtype
+    if key not in derived:
+        length = call.edge_index.shape[1]
+        ones = x.new_ones(length + x.shape[0])
+        derived[key] = ones, pad(ones[length:], (length, 0))
+    ones, is_loop = derived[key]
+    return layer.nn(gather_scatter(x, edges, weight=torch.addcmul(ones, is_loop, layer.eps)))
 
 
 def _read_gine(_: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None) -> Call:
@@ -107,10 +134,14 @@ def _cf_conv(layer: Any, call: Call) -> Any:
     return layer.lin2(_aggregated(layer, call, layer.lin1(call.source), filters))
 
 
+def _with_edge_rows(_: Any, call: Call) -> Any:
+    return 2 * call.source.shape[1]
+
+
 ADAPTERS = [
     Adapter(nn.SAGEConv, _read_unweighted, _sage),
     Adapter(nn.GraphConv, _read_graph_conv, _graph_conv),
     Adapter(nn.GINConv, _read_unweighted, _gin),
-    Adapter(nn.GINEConv, _read_gine, _gine, _gine_refusal),
-    Adapter(CFConv, _read_cf_conv, _cf_conv, _cf_conv_refusal),
+    Adapter(nn.GINEConv, _read_gine, _gine, _gine_refusal, edge_cost=_with_edge_rows),
+    Adapter(CFConv, _read_cf_conv, _cf_conv, _cf_conv_refusal, edge_cost=_with_edge_rows),
 ]

@@ -8,7 +8,9 @@ from torch.nn.functional import dropout, linear
 from torch_geometric import EdgeIndex, nn
 from torch_geometric.utils import loop
 
-from scatterops import Edges, dot_attention, gat_attention, gather_scatter, gatv2_attention, scatter
+from scatterops import Edges, gather_scatter, scatter
+from scatterops._ops.attention.functions import attend_unchecked
+from scatterops._ops.attention.operators import Options
 from scatterops._runtime.checks import converted, promoted
 from scatterops.compat._pyg_layers.calls import (
     Adapter,
@@ -35,9 +37,11 @@ _FALSE_RETURNS_WEIGHTS = "bool" in nn.GATConv.forward.__code__.co_names
 def _refusal(layer: Any, call: Call) -> str | None:
     if reduction(layer) != "sum":
         return "attention is fused only with a sum"
+    if not 0 <= layer.dropout <= 1:
+        return "its dropout is not a probability"
     if not (call.return_weights is None or isinstance(call.return_weights, bool)):
         return "return_attention_weights is not a bool"
-    if is_csr(call.edge_index) and call.return_weights is not None:
+    if call.return_weights is not None and is_csr(call.edge_index):
         return "it is asked for attention weights as a sparse matrix"
     if call.features is not None and call.features.ndim > 2:
         return "edge_attr has more than two dimensions"
@@ -48,8 +52,8 @@ def _by_heads(layer: Any, rows: Tensor) -> Tensor:
     return rows.view(-1, layer.heads, layer.out_channels)
 
 
-def _dropout_rate(layer: Any) -> Any:
-    return layer.dropout if layer.training else 0.0
+def _dropout_rate(layer: Any) -> float:
+    return float(layer.dropout) if layer.training else 0.0
 
 
 def _result_dtype(value: Tensor, vector: Tensor | None = None) -> torch.dtype:
@@ -67,7 +71,7 @@ def _merged_heads(layer: Any, out: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _returns_weights(call: Call) -> bool:
-    return call.return_weights or (call.return_weights is False and _FALSE_RETURNS_WEIGHTS)  # type: ignore[no-any-return]
+    return call.return_weights is True or (call.return_weights is False and _FALSE_RETURNS_WEIGHTS)
 
 
 def _loops_refusal(layer: Any, call: Call) -> str | None:
@@ -112,17 +116,20 @@ def _with_loops(layer: Any, call: Call) -> tuple[Edges, Any, Any]:
 
 
 def _attend(
-    layer: Any, call: Call, attention: Any, tensors: tuple[Any, ...], by_edge: dict[str, Any]
+    layer: Any, call: Call, score: str, tensors: tuple[Any, ...], edges: Edges
 ) -> tuple[Tensor, Any]:
-    """The result and, if they are asked for, the weights. PyG returns those after dropout.
-    `tensors` are the operation's positional arguments, from the values to the edges."""
-    slope, rate = layer.negative_slope, _dropout_rate(layer)
-    if not _returns_weights(call):
-        return attention(*tensors, **by_edge, negative_slope=slope, dropout=rate), None
-    out, weights = attention(*tensors, **by_edge, negative_slope=slope, return_weights=True)
+    """The result and, if they are asked for, the weights, which PyG returns after dropout.
+    `tensors` are the value, key, query, vector, bias and edge features."""
+    value, rate, returns_weights = tensors[0], _dropout_rate(layer), _returns_weights(call)
+    options = Options(
+        score, float(layer.negative_slope), 0.0 if returns_weights else rate, returns_weights
+    )
+    out, weights = attend_unchecked(tensors, value.dtype, options, edges._graph)
+    if not returns_weights:
+        return out, None
     if rate > 0:
         weights = dropout(weights, rate)
-        out = gather_scatter(tensors[0], tensors[-1], weight=weights)
+        out = gather_scatter(value, edges, weight=weights)
     return out, weights
 
 
@@ -184,8 +191,8 @@ def _gat(layer: Any, call: Call) -> Any:
             dst_score = _scores(at_dst, layer.att_dst)
     edges, features, edge_index = _with_loops(layer, call)
     bias = None if features is None else _edge_scores(layer, features)
-    tensors = _by_heads(layer, value), src_score, dst_score, edges
-    attended = _attend(layer, call, gat_attention, tensors, {"bias": bias})
+    tensors = _by_heads(layer, value), src_score, dst_score, None, bias, None
+    attended = _attend(layer, call, "gat", tensors, edges)
     return _finish(layer, attended, att_src, residual, edge_index)
 
 
@@ -214,8 +221,10 @@ def _gatv2(layer: Any, call: Call) -> Any:
     at_src, at_dst = at_ends or (layer.lin_l(call.source), layer.lin_r(call.target))
     edges, features, edge_index = _with_loops(layer, call)
     features = None if features is None else _by_heads(layer, layer.lin_edge(features))
-    tensors = _by_heads(layer, at_src), _by_heads(layer, at_dst), vector.squeeze(0), edges
-    attended = _attend(layer, call, gatv2_attention, tensors, {"edge_features": features})
+    value, query = _by_heads(layer, at_src), _by_heads(layer, at_dst)
+    attended = _attend(
+        layer, call, "gatv2", (value, None, query, vector.squeeze(0), None, features), edges
+    )
     return _finish(layer, attended, vector, residual, edge_index)
 
 
@@ -239,17 +248,11 @@ def _transformer(layer: Any, call: Call) -> Any:
     query, key, value = [_by_heads(layer, rows) for rows in projected[:3]]
     features = None if call.features is None else _by_heads(layer, layer.lin_edge(call.features))
     returns_weights = call.return_weights is not None  # even False, in this layer
-    result = dot_attention(
-        query,
-        key,
-        value,
-        grouping(layer, call).edges,
-        edge_features=features,
-        dropout=_dropout_rate(layer),
-        return_weights=returns_weights,
-    )
+    options = Options("dot", layer.out_channels**-0.5, _dropout_rate(layer), returns_weights)
+    tensors, graph = (value, key, query, None, None, features), grouping(layer, call).edges._graph
+    out, weights = attend_unchecked(tensors, value.dtype, options, graph)
     dtype = _result_dtype(value)
-    out = _merged_heads(layer, result[0] if returns_weights else result, dtype)
+    out = _merged_heads(layer, out, dtype)
     if layer.root_weight:
         skip = projected[3] if len(projected) > 3 else layer.lin_skip(call.target)
         if layer.lin_beta is None:
@@ -257,15 +260,29 @@ def _transformer(layer: Any, call: Call) -> Any:
         else:
             gate = layer.lin_beta(torch.cat([out, skip, out - skip], 1)).sigmoid()
             out = gate * skip + (1 - gate) * out
-    return (out, (call.edge_index, converted(result[1], dtype))) if returns_weights else out
+    return (out, (call.edge_index, converted(weights, dtype))) if returns_weights else out
 
 
 def _adds_loops(layer: Any) -> Any:
     return layer.add_self_loops
 
 
+def _width(layer: Any) -> Any:
+    return layer.heads * layer.out_channels
+
+
 ADAPTERS = [
-    Adapter(nn.GATConv, _read_gat, _gat, _loops_refusal, _adds_loops),
-    Adapter(nn.GATv2Conv, _read, _gatv2, _gatv2_refusal, _adds_loops),
-    Adapter(nn.TransformerConv, _read, _transformer, _transformer_refusal),
+    Adapter(
+        nn.GATConv, _read_gat, _gat, _loops_refusal, _adds_loops, lambda layer, _: _width(layer)
+    ),
+    Adapter(
+        nn.GATv2Conv, _read, _gatv2, _gatv2_refusal, _adds_loops, lambda layer, _: 4 * _width(layer)
+    ),
+    Adapter(
+        nn.TransformerConv,
+        _read,
+        _transformer,
+        _transformer_refusal,
+        edge_cost=lambda layer, _: 2 * _width(layer),
+    ),
 ]

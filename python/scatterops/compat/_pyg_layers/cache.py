@@ -5,7 +5,6 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch_geometric import EdgeIndex
 
 from scatterops._runtime.torch_private import current_stream, version_of
@@ -36,26 +35,33 @@ def _id_tensors(edge_index: Any) -> list[Tensor]:
     return [edge_index]
 
 
+def _gpu_state(edge_index: Tensor, tensors: list[Tensor]) -> list[Any] | None:
+    """What changes with a write to the ids, and the stream, as results serve only their own."""
+    try:
+        state = [current_stream(edge_index.get_device()), version_of(edge_index)]
+        for ids in tensors:
+            state += version_of(ids), ids.data_ptr(), ids.shape, ids.stride()
+    except RuntimeError:  # it was made in inference mode, and nothing counts the writes to it
+        return None
+    return state
+
+
 def results_for(edge_index: Tensor) -> dict[Any, Any]:
     """A dictionary in which to keep results. It is empty unless the ids are as they were when it
     was filled. Its values must not refer to `edge_index`, which they would keep alive."""
-    if is_dynamo_compiling() or not is_enabled:
+    if not is_enabled:
         return {}
     key, tensors = id(edge_index), _id_tensors(edge_index)
     entry = _entries.get(key)
-    state: list[Any]
+    state: list[Any] | None
     if edge_index.is_cpu:  # comparing is cheap beside a layer, and sees even NumPy's writes
         if entry and all(map(Tensor.equal, tensors, entry.state)):
             return entry.results
         state = [ids.clone() for ids in tensors]
-    elif any(map(Tensor.is_inference, tensors)) or edge_index.is_inference():
-        return {}  # nothing counts the writes to such a tensor
-    else:
-        # Comparing would wait for the GPU. Results serve only the stream that computes them.
-        state = [current_stream(edge_index.get_device()), version_of(edge_index)]
-        state += [(version_of(ids), ids.data_ptr(), ids.shape, ids.stride()) for ids in tensors]
-        if entry and entry.state == state:
-            return entry.results
+    elif (state := _gpu_state(edge_index, tensors)) is None:
+        return {}
+    elif entry and entry.state == state:
+        return entry.results
     reference = weakref.ref(edge_index, lambda _, entries=_entries: entries.pop(key, None))  # type: ignore[misc]
     entry = _entries[key] = _Entry(reference, state, {})
     if len(_entries) > MOST_GRAPHS:

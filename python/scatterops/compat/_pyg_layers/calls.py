@@ -56,6 +56,8 @@ def stated_size(call: Call) -> Any:
 
 def node_counts(call: Call) -> tuple[int, int]:
     sources = call.source.shape[0]
+    if not call.is_pair:
+        return sources, sources
     targets = stated_size(call)[1] if call.target is None else call.target.shape[0]
     return sources, sources if targets is None else targets
 
@@ -77,3 +79,5 @@ class Adapter(NamedTuple):
     refusal: Callable[[Any, Call], str | None] = _never
     # Whether PyG's own code would now replace self loops, and so read from the device.
     replaces_loops: Callable[[Any], bool | None] = _never
+    # The time that an edge takes in compiled PyG, where summing one column takes 1.
+    edge_cost: Callable[[Any, Call], int] = lambda _, call: call.source.shape[1]

@@ -11,6 +11,7 @@ from torch_geometric.nn.conv import gcn_conv
 
 from scatterops import Edges, gather, gather_scatter, scatter
 from scatterops._runtime.checks import accumulator, converted, promoted
+from scatterops._runtime.portable import is_portable
 from scatterops.compat._pyg_layers.calls import Adapter, Call, call_of, is_csr, reduction, weight_of
 from scatterops.compat._pyg_layers.dense import in_autocast, is_plain_linear, plus
 from scatterops.compat._pyg_layers.graphs import ADD, AS_GIVEN, REPLACE, grouping, rows_of
@@ -46,6 +47,13 @@ def _scale_by_edge(edges: Edges, degrees: Tensor) -> Tensor:
     return gather(scale, edges.src) * gather(scale, edges.dst)
 
 
+def _counts(edges: Edges, dtype: torch.dtype) -> Tensor:
+    if not is_portable():
+        return edges.dst.counts.to(dtype)
+    # The portable form of a sum needs no sort, where that of `counts` does.
+    return scatter(torch.ones_like(edges.dst.index, dtype=dtype), edges.dst)
+
+
 def _loop_weights(call: Call, weight: Tensor, loops: str, fill: float) -> Tensor:
     """`fill` for each node, unless its new loop replaces one, whose weight it then takes."""
     nodes = call.source.shape[0]
@@ -65,7 +73,7 @@ def _normalized(layer: Any, call: Call, adds_loops: bool, improved: bool = False
         # What inference mode computes cannot serve a later training step.
         key = dtype, not is_dynamo_compiling() and torch.is_inference_mode_enabled()
         if key not in derived:
-            derived[key] = _scale_by_edge(edges, edges.dst.counts.to(accumulator(dtype)))
+            derived[key] = _scale_by_edge(edges, _counts(edges, accumulator(dtype)))
         return _Matrix(edges, derived[key], dtype)
     weight = converted(call.weight, accumulator(dtype))
     if adds_loops:
@@ -165,7 +173,14 @@ def _sg_conv(layer: Any, call: Call) -> Any:
 
 
 ADAPTERS = [
-    Adapter(nn.GCNConv, _read_caching, _gcn, _refusal, _normalizes_with_loops),
+    Adapter(
+        nn.GCNConv,
+        _read_caching,
+        _gcn,
+        _refusal,
+        _normalizes_with_loops,
+        lambda layer, _: layer.out_channels,
+    ),
     Adapter(nn.LGConv, _read, _lg_conv, _refusal),
     Adapter(nn.APPNP, _read_caching, _appnp, _appnp_refusal, _normalizes_with_loops),
     Adapter(nn.SGConv, _read, _sg_conv, _refusal, lambda layer: layer.add_self_loops),

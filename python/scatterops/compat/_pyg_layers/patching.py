@@ -6,13 +6,15 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch_geometric.nn import MessagePassing
 
+from scatterops import portable
 from scatterops.compat._pyg_layers import aggregating, attending, cache, normalizing, refusals
 from scatterops.compat._pyg_layers.calls import Adapter
 from scatterops.compat._pyg_layers.versions import is_known
 
-ADAPTERS = [*aggregating.ADAPTERS, *normalizing.ADAPTERS, *attending.ADAPTERS]
+ADAPTERS: list[Adapter] = [*aggregating.ADAPTERS, *normalizing.ADAPTERS, *attending.ADAPTERS]
 FUSED = "fused"
 
 _patched: list[tuple[type, str, Any]] = []  # each class, the method's name, and its own method
@@ -24,7 +26,14 @@ def _run(adapter: Adapter, original: Any, layer: Any, args: Any, kwargs: Any) ->
     reason = refusals.of_call(adapter, layer, call)
     if _verdicts is not None and _verdicts.get(id(layer), FUSED) == FUSED:
         _verdicts[id(layer)] = reason or FUSED
-    return original(layer, *args, **kwargs) if reason else adapter.forward(layer, call)
+    if reason:
+        return original(layer, *args, **kwargs)
+    if not (is_dynamo_compiling() and refusals.is_small_for_compiler(adapter, layer, call)):
+        return adapter.forward(layer, call)
+    if not adapter.replaces_loops(layer):
+        return original(layer, *args, **kwargs)
+    with portable():  # PyG's own code for self loops would break the graph
+        return adapter.forward(layer, call)
 
 
 @functools.cache  # so that a compiled model's guards still hold when the patch is applied again

@@ -3,6 +3,7 @@
 These run in every call, and `torch.compile` traces them, which makes it guard on what they read.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -29,12 +30,14 @@ from scatterops.compat._pyg_layers.calls import (
 from scatterops.compat._pyg_layers.versions import STEPS
 
 # A compiled model reaches our kernels through PyTorch's dispatcher and Python, and groups the edges
-# in each call. On a graph with fewer edges than this, the compiler's own kernels are faster.
-COMPILED_MIN_EDGES = {"cuda": 1 << 18, "cpu": 1 << 10}
+# in each call. Under this many edges times their `edge_cost`, the compiler's kernels are faster.
+COMPILED_MIN_COST = {"cuda": 150_000_000, "cpu": 1_000_000}
 
 # PyG generates these two for each class, as its first layer is made.
 _GENERATED = ("propagate", "edge_updater")
 _TEMPLATES = {name: getattr(MessagePassing, name) for name in _GENERATED}
+_REPLACEABLE = (*STEPS, *_GENERATED)
+_methods_of = operator.attrgetter(*_REPLACEABLE)
 steps_of = operator.attrgetter(*STEPS)
 known_steps: dict[type, tuple[Any, ...]] = {}  # of each class that is patched
 
@@ -48,21 +51,25 @@ def _is_generated(function: Any, name: str) -> bool:
     return module.endswith(f"_{name}") and function.__qualname__ == name  # type: ignore[no-any-return]
 
 
+@functools.lru_cache(maxsize=256)
+def _of_methods(methods: tuple[Any, ...], pyg_class: type, is_reversed: bool) -> str | None:
+    own = dict(zip(_REPLACEABLE, methods, strict=True))
+    for name, known in zip(STEPS, known_steps[pyg_class], strict=True):
+        if own[name] is not known:
+            return f"its class overrides {name}"
+    for name, template in _TEMPLATES.items():
+        if own[name] is not template and not _is_generated(own[name], name):
+            return f"its class overrides {name}"
+        # The generated code and its template swap a pair of features differently.
+        is_used = name == "propagate" or "edge_update" in vars(pyg_class)
+        if own[name] is template and is_reversed and is_used:
+            return f"its flow is reversed, and PyG could not generate its {name}"
+    return None
+
+
 @constant_in_graphs
 def _of_class(own_class: type, pyg_class: type, is_reversed: bool) -> str | None:
-    steps, known = steps_of(own_class), known_steps[pyg_class]
-    if steps != known:
-        changed = [name for name, *two in zip(STEPS, steps, known, strict=True) if two[0] != two[1]]
-        return f"its class overrides {changed[0]}"
-    for name, template in _TEMPLATES.items():
-        function = getattr(own_class, name)
-        if function is template:
-            # The template and the generated code swap a pair of features differently.
-            if is_reversed and (name == "propagate" or "edge_update" in vars(pyg_class)):
-                return f"its flow is reversed, and PyG could not generate its {name}"
-        elif not _is_generated(function, name):
-            return f"its class overrides {name}"
-    return None
+    return _of_methods(_methods_of(own_class), pyg_class, is_reversed)
 
 
 def of_layer(adapter: Adapter, layer: Any) -> str | None:
@@ -91,10 +98,13 @@ def of_layer(adapter: Adapter, layer: Any) -> str | None:
     if layer.node_dim not in (0, -2):
         return "its node_dim is not that of the rows"
     own = layer.__dict__
-    for name in (*STEPS, *_GENERATED):
-        # An explainer leaves the class's own `propagate` on the layer.
-        if name in own and getattr(own[name], "__func__", None) is not getattr(type(layer), name):
-            return f"its {name} has been replaced"
+    if is_dynamo_compiling() or not own.keys().isdisjoint(_REPLACEABLE):
+        for name in _REPLACEABLE:
+            # An explainer leaves the class's own `propagate` on the layer.
+            if name in own and getattr(own[name], "__func__", None) is not getattr(
+                type(layer), name
+            ):
+                return f"its {name} has been replaced"
     return _of_class(type(layer), adapter.layer_class, layer.flow != "source_to_target")
 
 
@@ -108,19 +118,24 @@ def _is_float_tensor(given: Any, device: torch.device) -> bool:
 
 
 def _of_nodes(call: Call) -> str | None:
-    source, target = call.source, call.target
-    if type(source) not in PLAIN_CLASSES:
+    x = call.source
+    if type(x) not in PLAIN_CLASSES:
         return "x is not a plain tensor"
-    if source.is_meta or not has_kernels(source):
+    if x.is_meta or not has_kernels(x):
         return "this build has no kernels for its device"
-    for x in (source, target) if call.is_pair and target is not None else (source,):
-        if not (_is_float_tensor(x, source.device) and x.ndim == 2):
-            return "x is not a dense matrix of floats"
+    if x.layout != torch.strided or x.ndim != 2 or x.dtype not in FLOAT_TYPES:
+        return "x is not a dense matrix of floats"
+    if not call.is_pair or call.target is None:
+        return None
+    if not (_is_float_tensor(call.target, x.device) and call.target.ndim == 2):
+        return "the targets' x is not a dense matrix of floats"
     return None
 
 
 def _of_sparse_matrix(layer: Any, call: Call) -> str | None:
     matrix = call.edge_index
+    if not is_csr(matrix):
+        return "its sparse matrix is not in CSR form"
     if matrix.ndim != 2 or matrix.requires_grad or call.features is not None:
         return "its sparse matrix has features or a gradient, or comes with edge_attr"
     if layer.flow != "source_to_target" or reduction(layer) not in ("sum", "mean"):
@@ -131,18 +146,15 @@ def _of_sparse_matrix(layer: Any, call: Call) -> str | None:
 
 
 def _of_edges(layer: Any, call: Call) -> str | None:
-    edge_index, device = call.edge_index, call.source.device
-    if type(edge_index) not in (Tensor, EdgeIndex) or edge_index.device != device:
+    edge_index = call.edge_index
+    if type(edge_index) not in (Tensor, EdgeIndex) or edge_index.device != call.source.device:
         return "edge_index is not a tensor or an EdgeIndex on the device of x"
-    if is_csr(edge_index):
-        return _of_sparse_matrix(layer, call)
     if edge_index.layout != torch.strided:
-        return "its sparse matrix is not in CSR form"
+        return _of_sparse_matrix(layer, call) or _of_sizes(layer, call)
     if edge_index.dtype not in ID_TYPES or edge_index.ndim != 2 or edge_index.shape[0] != 2:
         return "edge_index is not [2, E] of int64 or int32"
-    for given in (call.weight, call.features):
-        if isinstance(given, Tensor) and given.ndim and differ(given.shape[0], edge_index.shape[1]):
-            return "edge_weight or edge_attr does not have a row for each edge"
+    if call.is_pair or call.size is not None or type(edge_index) is EdgeIndex:
+        return _of_sizes(layer, call)
     return None
 
 
@@ -152,6 +164,9 @@ def _of_values_by_edge(call: Call) -> str | None:
         return "edge_weight is not a vector of floats"
     if features is not None and not (_is_float_tensor(features, device) and features.ndim > 0):
         return "edge_attr is not a dense tensor of floats"
+    for given in () if is_csr(call.edge_index) else (weight, features):
+        if given is not None and differ(given.shape[0], call.edge_index.shape[1]):
+            return "edge_weight or edge_attr does not have a row for each edge"
     return None
 
 
@@ -167,23 +182,19 @@ def _of_sizes(layer: Any, call: Call) -> str | None:
     return None
 
 
-def _of_compiled(adapter: Adapter, layer: Any, call: Call) -> str | None:
-    """Self loops are always fused, as PyG's code for them would break the graph."""
-    fewest = COMPILED_MIN_EDGES[call.source.device.type]
-    if not adapter.replaces_loops(layer) and _surely(call.edge_index.shape[1] < fewest):
-        return "on so small a graph, the compiler's kernels are faster"
-    return None
-
-
 def of_call(adapter: Adapter, layer: Any, call: Call) -> str | None:
     if needs_plain_pytorch():
         return "it is being exported, traced or transformed"
+    has_values = call.weight is not None or call.features is not None
     return (
         of_layer(adapter, layer)
         or _of_nodes(call)
-        or _of_values_by_edge(call)
         or _of_edges(layer, call)
-        or _of_sizes(layer, call)
+        or (_of_values_by_edge(call) if has_values else None)
         or adapter.refusal(layer, call)
-        or (_of_compiled(adapter, layer, call) if is_dynamo_compiling() else None)
     )
+
+
+def is_small_for_compiler(adapter: Adapter, layer: Any, call: Call) -> bool:
+    cost = call.edge_index.shape[1] * adapter.edge_cost(layer, call)
+    return _surely(cost < COMPILED_MIN_COST[call.source.device.type])  # type: ignore[no-any-return]
