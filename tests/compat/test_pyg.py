@@ -11,6 +11,8 @@ import scatterops
 from scatterops.compat import patch_pyg, unpatch_pyg
 
 pyg = pytest.importorskip("torch_geometric")
+# Imported now, or the fused layers would keep the functions that `calls` puts in place.
+pytest.importorskip("scatterops.compat._pyg_layers.patching")
 NODES, EDGES = 30, 200
 
 pytestmark = pytest.mark.filterwarnings("ignore:The usage of `scatter")

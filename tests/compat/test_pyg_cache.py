@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from torch.autograd.graph import increment_version
 from torch.testing import assert_close
 
 from pyg_layers import SOURCES, WIDTH, pyg, random_edges, unpatched  # noqa: F401
@@ -71,6 +72,7 @@ WRITES = {
     "out": lambda ends, new: torch.add(new, 0, out=ends),
     "set_": lambda ends, new: ends.set_(new),
     "new_data": lambda ends, new: setattr(ends, "data", new),
+    "announced": lambda ends, new: (ends.data.copy_(new), increment_version(ends)),
     "in_inference_mode": torch.inference_mode()(lambda ends, new: ends.copy_(new)),
 }
 
@@ -91,6 +93,16 @@ def test_a_write_that_pytorch_does_not_count(device):
         run(run.first)
         run.first.data.copy_(run.second)
         assert_close(run(run.first), run.of_second)
+
+
+def test_the_cache_returns_after_a_block_without_it(groupings):
+    run = Setting("cpu")
+    with patch_pyg():
+        with patch_pyg(cache=False):
+            run(run.first)
+        assert len(groupings) == 3
+        run(run.first)
+    assert len(groupings) == 4
 
 
 @pytest.mark.parametrize("through", [lambda ends: ends, pyg.EdgeIndex.as_tensor])

@@ -23,6 +23,7 @@ from pyg_layers import (
     assert_as_without_patch,
     each_layer,
     each_plain_layer,
+    flat,
     new_layer,
     pyg,
     random_edges,
@@ -194,6 +195,44 @@ def test_returned_weights_are_those_after_dropout(name, device):
     wanted = torch.zeros_like(values).index_add(0, dst, values[src] * weights[..., None])
     assert 0.3 < (weights == 0).double().mean() < 0.7
     assert_close(out, wanted.flatten(1))
+
+
+@pytest.mark.parametrize("name", ATTENDING)
+def test_the_gradient_of_the_returned_weights(name, device):
+    case = Layer(name, "attr returns", WITH_ATTR)
+    layer, given = case.build(device), case.arguments(device)
+
+    def gradient():
+        out, (_, weights) = layer(**given)
+        return torch.autograd.grad(out.sin().sum(), weights)
+
+    wanted = gradient()
+    with patch_pyg():
+        assert_close(gradient(), wanted)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *PLAIN,
+        *[Layer("GCNConv", "weight", {"cached": cached}) for cached in (False, True)],
+        Layer("APPNP", "", {"cached": True}),
+        *[
+            Layer(name, given, WITH_ATTR)
+            for name in ATTENDING
+            for given in ("attr", "attr returns")
+        ],
+    ],
+    ids=str,
+)
+def test_edges_with_an_end_of_minus_one_are_skipped(case, device):
+    layer, padded = case.build(device), case.arguments(device)
+    padded["edge_index"][:, -3:] = torch.tensor([[-1, 3, -1], [3, -1, -1]])
+    clean = padded | {name: padded[name][:-3] for name in {"edge_weight", "edge_attr"} & {*padded}}
+    clean["edge_index"] = padded["edge_index"][:, :-3]
+    wanted = flat(copy.deepcopy(layer)(**clean))[0]
+    with patch_pyg():
+        assert_close(flat(layer(**padded))[0], wanted)
 
 
 @each_plain_layer

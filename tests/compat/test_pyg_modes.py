@@ -1,14 +1,17 @@
 """Patched PyG layers under compilation, export, tracing, scripting and transforms."""
 
+import contextlib
+
 import pytest
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import shipping
 from pyg_layers import (
+    ATTENDING,
     PLAIN,
     SOURCES,
     WIDTH,
@@ -120,6 +123,20 @@ def test_a_small_graph_is_left_to_the_compiler(monkeypatch, device):
     assert graphs == [[], ["group_edges", "gather_scatter"]]
 
 
+@each_of_three
+def test_a_number_of_edges_that_depends_on_the_data(case, monkeypatch):
+    monkeypatch.setitem(refusals.COMPILED_MIN_COST, "cpu", 100)
+    layer, (x, ends) = case.build("cpu"), case.arguments("cpu").values()
+
+    def on_some_edges(x, ends):
+        return layer(x, ends[:, ends[0] % 3 > 0])
+
+    wanted, (model, graphs) = on_some_edges(x, ends), compiled(on_some_edges)
+    with patch_pyg(), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(model(x, ends), wanted)
+    assert [graph.count("group_edges") for graph in graphs] == [1]
+
+
 @pytest.mark.usefixtures("fused_at_any_size")
 def test_a_compiled_layer_sees_a_later_hook_and_the_end_of_the_patch():
     layer, given = SAGE.build("cpu"), SAGE.arguments("cpu")
@@ -134,6 +151,7 @@ def test_a_compiled_layer_sees_a_later_hook_and_the_end_of_the_patch():
     assert [bool(graph) for graph in graphs] == [True, False, False]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="unpatched PyG fails there too")
 @pytest.mark.usefixtures("fused_at_any_size")
 def test_a_compiled_layer_takes_an_edge_index(device):
     layer, given = SAGE.build(device), SAGE.arguments(device)
@@ -201,3 +219,33 @@ def test_transforms_checkpoints_and_a_default_device(case, device):
     wanted = run()
     with patch_pyg():
         assert_close(run(), wanted)
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", *ATTENDING])
+def test_a_lazy_layer_in_a_checkpoint(name, device):
+    case = Layer(name, "", {"in_channels": -1, "out_channels": 2 * WIDTH})
+    x, ends = case.arguments(device).values()
+
+    def gradients():
+        torch.manual_seed(1)
+        layer = case.build(device)
+        out = checkpoint(layer, x.detach(), ends, use_reentrant=False)
+        return torch.autograd.grad(out.sin().sum(), [*layer.parameters()])
+
+    wanted = gradients()
+    with patch_pyg():
+        assert_close(gradients(), wanted)
+
+
+@pytest.mark.parametrize(
+    "case", [*PLAIN, Layer("GCNConv", "", {"out_channels": 2 * WIDTH})], ids=str
+)
+def test_a_checkpoint_that_outlives_the_patch_is_right_or_refused(case):
+    layer, given = case.build("cpu"), [one.detach() for one in case.arguments("cpu").values()]
+    given[0].requires_grad_(not [*layer.parameters()])
+    leaves = [*layer.parameters()] or given[:1]
+    wanted = torch.autograd.grad(layer(*given).sin().sum(), leaves)
+    with patch_pyg():
+        out = checkpoint(layer, *given, use_reentrant=False)
+    with contextlib.suppress(CheckpointError):
+        assert_close(torch.autograd.grad(out.sin().sum(), leaves), wanted)

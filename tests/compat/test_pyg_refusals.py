@@ -190,6 +190,16 @@ def test_mistakes_get_the_errors_of_pyg(case, more, message):
         case.build("cpu")(**case.arguments("cpu") | more)
 
 
+def test_an_unknown_argument_gets_the_error_of_pyg():
+    with patch_pyg(), pytest.raises(TypeError, match=r"SAGEConv\.forward.*edge_weight"):
+        SAGE.build("cpu")(**SAGE.arguments("cpu"), edge_weight=None)
+
+
+def test_the_report_needs_no_call_to_see_attention_without_a_sum():
+    with patch_pyg():
+        assert "only with a sum" in fusion_report(new_layer("GATConv", aggr="mean"))[""]
+
+
 @pytest.mark.parametrize("model", ["GCN", "GAT"])
 def test_an_explainer(model, device):
     model, (x, ends) = (
@@ -224,7 +234,9 @@ def test_a_layer_with_other_code_is_left_alone(when, monkeypatch):
         patch_pyg()
     changed = functools.wraps(original)(lambda *one, **other: 2 * original(*one, **other))
     monkeypatch.setattr(pyg.nn.LGConv, "message", changed)
-    patch_pyg()
+    if when == "before":
+        with pytest.warns(UserWarning, match="not fusing LGConv,"):
+            patch_pyg()
     assert_close(layer(**given), wanted)
     assert ("knows" if when == "before" else "overrides message") in fusion_report(layer)[""]
     assert fusion_report(new_layer("GCNConv")) == {"": "fused"}

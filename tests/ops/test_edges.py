@@ -189,7 +189,7 @@ def test_edges_go_into_a_graph(device):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_a_matrix_with_constant_weights(dtype, reduce, device):
-    """A contiguous one takes the short way, forward and backward, and the others do not."""
+    """A contiguous one takes the fast path, forward and backward, and the others do not."""
     edges, weight = random_edges(500, 30, 20, device), small((500,), torch.float32, device)
     x, grad = (small((nodes, 8), dtype, device) for nodes in edges.size)
 

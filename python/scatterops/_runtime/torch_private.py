@@ -74,6 +74,7 @@ in_transform = _C._are_functorch_transforms_active
 in_function_mode = _C._is_torch_function_mode_enabled
 _dispatch_modes = _C._len_torch_dispatch_stack
 in_jit_trace = _C._is_tracing
+_top_saved_tensor_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 def is_traced() -> Any:
@@ -92,7 +93,7 @@ def is_traced() -> Any:
 
 def needs_plain_pytorch() -> Any:
     """Whether a model is being exported, or is run under a tracer, a dispatch mode, a transform or
-    `portable`. Only `torch.compile` is none of these."""
+    `portable`. It is false in eager mode and under `torch.compile`."""
     if is_dynamo_compiling():
         return this_thread.open_blocks or _dynamo_is_exporting()
     return _dispatch_modes() or in_transform() or in_jit_trace() or this_thread.open_blocks
@@ -127,6 +128,19 @@ def has_hooks(module: Any) -> Any:
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
+
+
+def in_saved_tensor_hooks() -> bool:
+    """Whether hooks for saved tensors are active in eager mode, as within a checkpoint."""
+    if is_dynamo_compiling():
+        return False
+    if _top_saved_tensor_hooks:
+        return _top_saved_tensor_hooks(True) is not None
+    try:  # an older PyTorch tells only by refusing to disable them
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 # ---- Autograd ----
@@ -205,6 +219,7 @@ def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
 
 
 check_at_run_time = torch._check
+_HAS_GUARD_OR_FALSE = torch.__version__ >= "2.8"
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -238,6 +253,16 @@ def _dynamo_is_exporting() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return bool(InstructionTranslator.current_tx().export)
+
+
+def surely_holds(condition: Any) -> bool:
+    """Within `torch.compile`, a condition on sizes; or False if those may depend on the data."""
+    if _HAS_GUARD_OR_FALSE:
+        return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
+    config = torch._dynamo.config
+    return (
+        not (config.capture_dynamic_output_shape_ops or config.capture_scalar_outputs) and condition
+    )
 
 
 def in_legacy_load() -> bool:

@@ -129,7 +129,8 @@ def patch_pyg(*, cache: bool = True) -> contextlib.ExitStack:
 
     undo = contextlib.ExitStack()
     if not checks.flag("patch_pyg", "cache", cache):
-        groupings.is_enabled = False
+        undo.callback(groupings.set_enabled, groupings.is_enabled)
+        groupings.set_enabled(False)
     if nn.MessagePassing._index_select is _index_select:
         return undo
     for ours in (scatter, segment, softmax):
@@ -160,7 +161,8 @@ def fusion_report(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> dict[
     """For each of the model's PyG layers, by name: "fused", or why `patch_pyg()` leaves it to PyG.
 
     That can also depend on a layer's inputs. If any arguments follow the model, it is called once
-    with them, eagerly, and the report tells what happened in that call.
+    with them, eagerly, and the report tells what happened in that call. Like any call, that updates
+    batch norm statistics and fills a `cached=True` layer.
     """
     from scatterops.compat._pyg_layers import patching
 

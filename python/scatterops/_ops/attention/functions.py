@@ -1,7 +1,6 @@
 """`gat_attention`, `gatv2_attention` and `dot_attention`."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -152,22 +151,34 @@ def _attend(
 
     factor = max(int(width), 1) ** -0.5 if factor is None else factor
     options = Options(score, factor, dropout, return_weights)
-    out, weights = attend_unchecked([given for _, given, _ in arguments], dtype, options, graph)
+    tensors: list[Any] = [given for _, given, _ in arguments]
+    out, weights = attend_unchecked(AttentionInputs(*tensors), dtype, options, graph)
     return (out, checks.converted(weights, dtype)) if return_weights else out
 
 
+class AttentionInputs(NamedTuple):
+    """The operator's first arguments. GAT's scores of sources and targets are `key` and `query`."""
+
+    value: Tensor
+    key: Tensor | None
+    query: Tensor
+    vector: Tensor | None = None
+    bias: Tensor | None = None
+    edge_features: Tensor | None = None
+
+
 def attend_unchecked(
-    tensors: Sequence[Any], dtype: torch.dtype, options: Options, graph: Graph
+    tensors: AttentionInputs, dtype: torch.dtype, options: Options, graph: Graph
 ) -> tuple[Tensor, Any]:
-    """A result of `dtype`, and the weights if they are asked for. `tensors` are the operator's
-    first six arguments, in any float types. Only C checks their shapes."""
+    """A result of `dtype`, and the weights if they are asked for. Only C checks the shapes."""
+    # The kernels take rows by head in `dtype`, and scores and the vector in the type of their sums.
     wide = checks.accumulator(dtype)
     inputs: list[Any] = [
         None if one is None else checks.converted(one, dtype if one.ndim == 3 else wide)
         for one in tensors
     ]
     # PyTorch draws the seed, so it follows `manual_seed`, checkpointing and graph replays.
-    seed = torch.randint(2**62, (), device=tensors[0].device) if options.dropout > 0 else None
+    seed = torch.randint(2**62, (), device=tensors.value.device) if options.dropout > 0 else None
     return attention_op(*inputs, seed, options, graph)[:2]  # type: ignore[call-arg]
 
 

@@ -1,12 +1,13 @@
 """`gather_scatter` and `edge_dot`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from scatterops._ops import public
-from scatterops._ops.edges import short_way
+from scatterops._ops.edges import fast_path
 from scatterops._ops.edges.graph import Edges, Graph, checked_graph
 from scatterops._ops.edges.messages import MASK_COLUMNS, Options, messages_op
 from scatterops._ops.edges.spmm import sddmm_op, spmm_op
@@ -34,7 +35,7 @@ def gather_scatter(
     [N, H, D], they may be [E], [E, H], [E, 1, D] or [E, H, D]. `activation` is None or "relu".
     """
     is_linear = bias is None and activation is None
-    if is_linear and (out := short_way.run(x, edges, reduce, weight)) is not None:
+    if is_linear and (out := fast_path.run(x, edges, reduce, weight)) is not None:
         return out
 
     name = "gather_scatter"
@@ -135,7 +136,7 @@ def _reduce_messages(
         edge_dtype = x.dtype
     split = 1 if x.ndim <= 2 else _choose_split(x, by_edge)
 
-    def prepared(given: Tensor | None) -> Tensor | None:
+    def prepared(given: Any) -> Any:  # PyTorch 2.6 cannot compile an annotation with `|` here
         if given is None:
             return None
         given = converted(given, edge_dtype)

@@ -102,7 +102,7 @@ class _GatherScatter(Function):
     @staticmethod
     def forward(ctx: Any, run: Any, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
         ctx.reduce, _, ctx.graph = rest
-        # A checkpoint may be recomputed by `short_way`, which must save the same tensors.
+        # A checkpoint may be recomputed by `fast_path`, which must save the same tensors.
         ctx.to_save = x if weight is not None and ctx.needs_input_grad[2] else None, weight
         ctx.saved_for_forward = None if weight is None else x, weight
         ctx.set_materialize_grads(False)

@@ -134,7 +134,7 @@ def _cf_conv(layer: Any, call: Call) -> Any:
     return layer.lin2(_aggregated(layer, call, layer.lin1(call.source), filters))
 
 
-def _with_edge_rows(_: Any, call: Call) -> Any:
+def _cost_with_edge_rows(_: Any, call: Call) -> Any:
     return 2 * call.source.shape[1]
 
 
@@ -142,6 +142,6 @@ ADAPTERS = [
     Adapter(nn.SAGEConv, _read_unweighted, _sage),
     Adapter(nn.GraphConv, _read_graph_conv, _graph_conv),
     Adapter(nn.GINConv, _read_unweighted, _gin),
-    Adapter(nn.GINEConv, _read_gine, _gine, _gine_refusal, edge_cost=_with_edge_rows),
-    Adapter(CFConv, _read_cf_conv, _cf_conv, _cf_conv_refusal, edge_cost=_with_edge_rows),
+    Adapter(nn.GINEConv, _read_gine, _gine, _gine_refusal, edge_cost=_cost_with_edge_rows),
+    Adapter(CFConv, _read_cf_conv, _cf_conv, _cf_conv_refusal, edge_cost=_cost_with_edge_rows),
 ]

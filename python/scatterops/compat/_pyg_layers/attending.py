@@ -9,7 +9,7 @@ from torch_geometric import EdgeIndex, nn
 from torch_geometric.utils import loop
 
 from scatterops import Edges, gather_scatter, scatter
-from scatterops._ops.attention.functions import attend_unchecked
+from scatterops._ops.attention.functions import AttentionInputs, attend_unchecked
 from scatterops._ops.attention.operators import Options
 from scatterops._runtime.checks import converted, promoted
 from scatterops.compat._pyg_layers.calls import (
@@ -34,11 +34,15 @@ _FALSE_RETURNS_WEIGHTS = "bool" in nn.GATConv.forward.__code__.co_names
 # ---- What the layers share ----
 
 
-def _refusal(layer: Any, call: Call) -> str | None:
+def _layer_refusal(layer: Any) -> str | None:
     if reduction(layer) != "sum":
         return "attention is fused only with a sum"
     if not 0 <= layer.dropout <= 1:
         return "its dropout is not a probability"
+    return None
+
+
+def _refusal(call: Call) -> str | None:
     if not (call.return_weights is None or isinstance(call.return_weights, bool)):
         return "return_attention_weights is not a bool"
     if call.return_weights is not None and is_csr(call.edge_index):
@@ -52,19 +56,36 @@ def _by_heads(layer: Any, rows: Tensor) -> Tensor:
     return rows.view(-1, layer.heads, layer.out_channels)
 
 
-def _dropout_rate(layer: Any) -> float:
-    return float(layer.dropout) if layer.training else 0.0
-
-
 def _result_dtype(value: Tensor, vector: Tensor | None = None) -> torch.dtype:
     """That of PyG's attention weights. Autocast on CUDA takes sums and exponentials in float32."""
     dtype = value.dtype if vector is None else promoted(value.dtype, vector.dtype)
     return promoted(dtype, torch.float32) if value.is_cuda and in_autocast(value) else dtype
 
 
-def _merged_heads(layer: Any, out: Tensor, dtype: torch.dtype) -> Tensor:
+def _attend(
+    layer: Any,
+    score: str,
+    inputs: AttentionInputs,
+    edges: Edges,
+    dtype: torch.dtype,
+    returns_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The result with its heads merged, and the weights if they are asked for."""
+    rate, is_transformer = float(layer.dropout) if layer.training else 0.0, score == "dot"
+    factor = layer.out_channels**-0.5 if is_transformer else float(layer.negative_slope)
+    options = Options(score, factor, 0.0 if returns_weights else rate, returns_weights)
+    out, weights = attend_unchecked(inputs, inputs.value.dtype, options, edges._graph)
+    weights = converted(weights, dtype) if returns_weights else None
+    # As in PyG, the result then comes from the returned tensor, whose gradient a user may ask for.
+    if weights is not None and (rate > 0 or weights.requires_grad):
+        dropped = dropout(weights, rate)
+        out = gather_scatter(inputs.value, edges, weight=dropped)
+        if not is_transformer:  # only the transformer returns its weights before dropout
+            weights = dropped
+        elif inputs.edge_features is not None:
+            out = out + scatter(inputs.edge_features * dropped.unsqueeze(2), edges.dst)
     out = converted(out, dtype)
-    return out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
+    return out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1), weights
 
 
 # ---- What GATConv and GATv2Conv share ----
@@ -81,7 +102,7 @@ def _loops_refusal(layer: Any, call: Call) -> str | None:
             return f"fill_value={fill!r} is not fused"
         if call.target is None and (type(call.edge_index) is EdgeIndex or is_csr(call.edge_index)):
             return "self loops among targets without features are fused only for a plain edge_index"
-    return _refusal(layer, call)
+    return _refusal(call)
 
 
 def _loop_features(layer: Any, call: Call) -> Any:
@@ -89,7 +110,7 @@ def _loop_features(layer: Any, call: Call) -> Any:
     if not isinstance(fill, str):
         return loop.compute_loop_attr(call.edge_index, call.features, nodes, False, fill)
     first, second = rows_of(call.edge_index)  # PyG reduces by the second, under either flow
-    ids = second.masked_fill(first == second, -1)
+    ids = second.masked_fill((first == second) | (first == -1), -1)
     return scatter(call.features, ids, 0, nodes, _FILL_REDUCTIONS[fill])
 
 
@@ -104,7 +125,7 @@ def _with_loops(layer: Any, call: Call) -> tuple[Edges, Any, Any]:
         # The caller or a hook sees a row for each edge, so replaced loops must really be removed.
         edge_index, features = loop.add_self_loops(
             *loop.remove_self_loops(edge_index, features),
-            layer.fill_value,
+            None if features is None else _loop_features(layer, call),
             min(node_counts(call)),
         )
         call, loops = Call(call.source, call.target, call.is_pair, edge_index, call.size), AS_GIVEN
@@ -115,35 +136,13 @@ def _with_loops(layer: Any, call: Call) -> tuple[Edges, Any, Any]:
     return grouping(layer, call, loops).edges, features, edge_index
 
 
-def _attend(
-    layer: Any, call: Call, score: str, tensors: tuple[Any, ...], edges: Edges
-) -> tuple[Tensor, Any]:
-    """The result and, if they are asked for, the weights, which PyG returns after dropout.
-    `tensors` are the value, key, query, vector, bias and edge features."""
-    value, rate, returns_weights = tensors[0], _dropout_rate(layer), _returns_weights(call)
-    options = Options(
-        score, float(layer.negative_slope), 0.0 if returns_weights else rate, returns_weights
-    )
-    out, weights = attend_unchecked(tensors, value.dtype, options, edges._graph)
-    if not returns_weights:
-        return out, None
-    if rate > 0:
-        weights = dropout(weights, rate)
-        out = gather_scatter(value, edges, weight=weights)
-    return out, weights
-
-
 def _residual(layer: Any, call: Call) -> Any:
     return None if layer.res is None or call.target is None else layer.res(call.target)
 
 
-def _finish(
-    layer: Any, attended: tuple[Tensor, Any], vector: Tensor, residual: Any, edge_index: Any
-) -> Any:
-    out, weights = attended
-    dtype = _result_dtype(out, vector)
-    out = plus(plus(_merged_heads(layer, out, dtype), residual), layer.bias)
-    return out if weights is None else (out, (edge_index, converted(weights, dtype)))
+def _finish(layer: Any, out: Tensor, residual: Any, edge_index: Any, weights: Any) -> Any:
+    out = plus(plus(out, residual), layer.bias)
+    return out if weights is None else (out, (edge_index, weights))
 
 
 # ---- GATConv ----
@@ -191,9 +190,10 @@ def _gat(layer: Any, call: Call) -> Any:
             dst_score = _scores(at_dst, layer.att_dst)
     edges, features, edge_index = _with_loops(layer, call)
     bias = None if features is None else _edge_scores(layer, features)
-    tensors = _by_heads(layer, value), src_score, dst_score, None, bias, None
-    attended = _attend(layer, call, "gat", tensors, edges)
-    return _finish(layer, attended, att_src, residual, edge_index)
+    inputs = AttentionInputs(_by_heads(layer, value), src_score, dst_score, bias=bias)
+    dtype = _result_dtype(value, att_src)
+    out, weights = _attend(layer, "gat", inputs, edges, dtype, _returns_weights(call))
+    return _finish(layer, out, residual, edge_index, weights)
 
 
 # ---- GATv2Conv ----
@@ -222,10 +222,10 @@ def _gatv2(layer: Any, call: Call) -> Any:
     edges, features, edge_index = _with_loops(layer, call)
     features = None if features is None else _by_heads(layer, layer.lin_edge(features))
     value, query = _by_heads(layer, at_src), _by_heads(layer, at_dst)
-    attended = _attend(
-        layer, call, "gatv2", (value, None, query, vector.squeeze(0), None, features), edges
-    )
-    return _finish(layer, attended, vector, residual, edge_index)
+    inputs = AttentionInputs(value, None, query, vector.squeeze(0), edge_features=features)
+    dtype = _result_dtype(value, vector)
+    out, weights = _attend(layer, "gatv2", inputs, edges, dtype, _returns_weights(call))
+    return _finish(layer, out, residual, edge_index, weights)
 
 
 # ---- TransformerConv ----
@@ -236,7 +236,7 @@ def _transformer_refusal(layer: Any, call: Call) -> str | None:
         return "it needs the targets' features, and edge_attr exactly if it has an edge_dim"
     if call.features is not None and call.features.ndim != 2:
         return "edge_attr is not a matrix"
-    return _refusal(layer, call)
+    return _refusal(call)
 
 
 def _transformer(layer: Any, call: Call) -> Any:
@@ -248,11 +248,9 @@ def _transformer(layer: Any, call: Call) -> Any:
     query, key, value = [_by_heads(layer, rows) for rows in projected[:3]]
     features = None if call.features is None else _by_heads(layer, layer.lin_edge(call.features))
     returns_weights = call.return_weights is not None  # even False, in this layer
-    options = Options("dot", layer.out_channels**-0.5, _dropout_rate(layer), returns_weights)
-    tensors, graph = (value, key, query, None, None, features), grouping(layer, call).edges._graph
-    out, weights = attend_unchecked(tensors, value.dtype, options, graph)
-    dtype = _result_dtype(value)
-    out = _merged_heads(layer, out, dtype)
+    inputs = AttentionInputs(value, key, query, edge_features=features)
+    edges = grouping(layer, call).edges
+    out, weights = _attend(layer, "dot", inputs, edges, _result_dtype(value), returns_weights)
     if layer.root_weight:
         skip = projected[3] if len(projected) > 3 else layer.lin_skip(call.target)
         if layer.lin_beta is None:
@@ -260,29 +258,23 @@ def _transformer(layer: Any, call: Call) -> Any:
         else:
             gate = layer.lin_beta(torch.cat([out, skip, out - skip], 1)).sigmoid()
             out = gate * skip + (1 - gate) * out
-    return (out, (call.edge_index, converted(weights, dtype))) if returns_weights else out
+    return out if weights is None else (out, (call.edge_index, weights))
 
 
-def _adds_loops(layer: Any) -> Any:
-    return layer.add_self_loops
-
-
-def _width(layer: Any) -> Any:
-    return layer.heads * layer.out_channels
+def _adapter(layer_class: type, read: Any, forward: Any, refusal: Any, column_cost: int) -> Adapter:
+    return Adapter(
+        layer_class,
+        read,
+        forward,
+        refusal,
+        layer_refusal=_layer_refusal,
+        replaces_loops=lambda layer: layer_class is not nn.TransformerConv and layer.add_self_loops,
+        edge_cost=lambda layer, _: column_cost * layer.heads * layer.out_channels,
+    )
 
 
 ADAPTERS = [
-    Adapter(
-        nn.GATConv, _read_gat, _gat, _loops_refusal, _adds_loops, lambda layer, _: _width(layer)
-    ),
-    Adapter(
-        nn.GATv2Conv, _read, _gatv2, _gatv2_refusal, _adds_loops, lambda layer, _: 4 * _width(layer)
-    ),
-    Adapter(
-        nn.TransformerConv,
-        _read,
-        _transformer,
-        _transformer_refusal,
-        edge_cost=lambda layer, _: 2 * _width(layer),
-    ),
+    _adapter(nn.GATConv, _read_gat, _gat, _loops_refusal, column_cost=1),
+    _adapter(nn.GATv2Conv, _read, _gatv2, _gatv2_refusal, column_cost=4),
+    _adapter(nn.TransformerConv, _read, _transformer, _transformer_refusal, column_cost=2),
 ]

@@ -27,6 +27,12 @@ def clear() -> None:
     _entries.clear()
 
 
+def set_enabled(enabled: bool) -> None:
+    global is_enabled
+    is_enabled = enabled
+    clear()
+
+
 def _id_tensors(edge_index: Any) -> list[Tensor]:
     if type(edge_index) is EdgeIndex:
         return [edge_index.as_tensor()]

@@ -81,3 +81,5 @@ class Adapter(NamedTuple):
     replaces_loops: Callable[[Any], bool | None] = _never
     # The time that an edge takes in compiled PyG, where summing one column takes 1.
     edge_cost: Callable[[Any, Call], int] = lambda _, call: call.source.shape[1]
+    # As `refusal`, for the reasons that need no call.
+    layer_refusal: Callable[[Any], str | None] = _never

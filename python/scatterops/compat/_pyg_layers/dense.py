@@ -9,16 +9,21 @@ from torch.nn.functional import linear
 from torch_geometric.nn import Linear
 
 from scatterops._runtime.dispatch import PLAIN_CLASSES
-from scatterops._runtime.torch_private import has_hooks
+from scatterops._runtime.torch_private import has_hooks, in_saved_tensor_hooks
 
 
 def is_plain_linear(module: Any) -> bool:
-    """Whether using its weight is the same as calling it. A lazy layer has a hook."""
+    """Whether its weight may be used in place of calling it. A lazy layer has a hook.
+
+    Not so within a checkpoint. That runs a layer again, perhaps without a hook or the patch, and
+    would mistake a tensor that a shortcut has saved for another one of its shape.
+    """
     return (
         type(module) is Linear
         and not has_hooks(module)
         and "forward" not in module.__dict__
         and type(module.weight) in PLAIN_CLASSES
+        and not in_saved_tensor_hooks()
     )
 
 

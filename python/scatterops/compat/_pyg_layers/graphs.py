@@ -68,6 +68,7 @@ def _group(edge_index: Any, size: tuple[int, int], is_reversed: bool, loops: str
     sorted_row = _sorted_row(edge_index)
     if sorted_row is None or len(src) < MANY_EDGES:
         return Edges(src, dst, size)
-    if sorted_row == is_reversed:
+    source_row = 1 if is_reversed else 0
+    if sorted_row == source_row:
         return edges_sorted_by_source(src, dst, size)
     return edges_sorted_by_source(dst, src, size[::-1], then_reverse=True)

@@ -96,6 +96,15 @@ def _read_caching(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) 
     return _read(layer, x, edge_index, edge_weight)
 
 
+def _without_padding(call: Call) -> tuple[Any, Any]:
+    """The edges that have no end of -1, and their weights. PyG would take -1 for the last node."""
+    if is_csr(call.edge_index):
+        return call.edge_index, call.weight
+    first, second = rows_of(call.edge_index)
+    kept = (first != -1) & (second != -1)
+    return call.edge_index[:, kept], None if call.weight is None else call.weight[kept]
+
+
 def _caching_matrix(layer: Any, call: Call, improved: bool = False) -> _Matrix:
     if not layer.normalize or _is_cached(layer):
         return _as_given(layer, call)
@@ -103,7 +112,7 @@ def _caching_matrix(layer: Any, call: Call, improved: bool = False) -> _Matrix:
         return _normalized(layer, call, layer.add_self_loops, improved)
     # PyG's own function fills the layer's cache, which must also serve without the patch.
     x, options = call.source, (improved, layer.add_self_loops, layer.flow)
-    cached = gcn_conv.gcn_norm(call.edge_index, call.weight, x.shape[0], *options, x.dtype)
+    cached = gcn_conv.gcn_norm(*_without_padding(call), x.shape[0], *options, x.dtype)
     layer._cached_edge_index = cached
     return _as_given(layer, _read(layer, x, *cached))
 

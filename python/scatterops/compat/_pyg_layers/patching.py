@@ -1,6 +1,7 @@
 """Puts the adapters in place of the layers' `forward`, and says which layers they serve."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -22,17 +23,23 @@ _verdicts: dict[int, str] | None = None  # by the id() of a layer, while `report
 
 
 def _run(adapter: Adapter, original: Any, layer: Any, args: Any, kwargs: Any) -> Any:
-    call = adapter.read(layer, *args, **kwargs)
-    reason = refusals.of_call(adapter, layer, call)
+    try:
+        call = adapter.read(layer, *args, **kwargs)
+    except TypeError:  # PyG's own error names the layer
+        reason: str | None = "it does not take these arguments"
+    else:
+        reason = refusals.of_call(adapter, layer, call)
     if _verdicts is not None and _verdicts.get(id(layer), FUSED) == FUSED:
         _verdicts[id(layer)] = reason or FUSED
     if reason:
         return original(layer, *args, **kwargs)
     if not (is_dynamo_compiling() and refusals.is_small_for_compiler(adapter, layer, call)):
         return adapter.forward(layer, call)
+    # A small graph is left to the compiler's kernels. PyG's own code leads there, unless it
+    # replaces self loops, which breaks the graph. Then ours does, as plain PyTorch operators.
     if not adapter.replaces_loops(layer):
         return original(layer, *args, **kwargs)
-    with portable():  # PyG's own code for self loops would break the graph
+    with portable():
         return adapter.forward(layer, call)
 
 
@@ -67,21 +74,27 @@ def _replace(owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
 
 
 def patch() -> None:
+    unknown = [one.layer_class.__name__ for one in ADAPTERS if not is_known(one.layer_class)]
     for adapter in ADAPTERS:
-        if is_known(adapter.layer_class):
+        if adapter.layer_class.__name__ not in unknown:
             refusals.known_steps[adapter.layer_class] = refusals.steps_of(adapter.layer_class)
             _replace(adapter.layer_class, "forward", functools.partial(_fused_forward, adapter))
     # A CUDA graph must group the edges anew in each replay, and what it groups while it is captured
     # is not computed yet. A replay may also write to any edge_index, unseen by PyTorch.
     for name in ("capture_begin", "capture_end", "replay"):
         _replace(torch.cuda.CUDAGraph, name, _clearing_cache)
+    if unknown:
+        warnings.warn(
+            f"patch_pyg: not fusing {', '.join(unknown)}, as scatterops does not know their code "
+            "in this installation of PyG",
+            stacklevel=3,
+        )
 
 
 def unpatch() -> None:
     while _patched:
         setattr(*_patched.pop())
-    cache.clear()
-    cache.is_enabled = True
+    cache.set_enabled(True)
 
 
 # ---- Which layers are fused ----

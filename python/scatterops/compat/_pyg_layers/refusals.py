@@ -10,14 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx.experimental import symbolic_shapes
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 
 from scatterops._runtime.checks import FLOAT_TYPES, ID_TYPES, differ
 from scatterops._runtime.dispatch import PLAIN_CLASSES
 from scatterops._runtime.portable import has_kernels
-from scatterops._runtime.torch_private import constant_in_graphs, has_hooks, needs_plain_pytorch
+from scatterops._runtime.torch_private import (
+    constant_in_graphs,
+    has_hooks,
+    needs_plain_pytorch,
+    surely_holds,
+)
 from scatterops.compat._pyg_layers.calls import (
     REDUCTIONS,
     Adapter,
@@ -40,9 +44,6 @@ _REPLACEABLE = (*STEPS, *_GENERATED)
 _methods_of = operator.attrgetter(*_REPLACEABLE)
 steps_of = operator.attrgetter(*STEPS)
 known_steps: dict[type, tuple[Any, ...]] = {}  # of each class that is patched
-
-# False for a condition on a size that depends on the data. PyTorch has the first from 2.8 on.
-_surely = getattr(symbolic_shapes, "guard_or_false", symbolic_shapes.statically_known_true)
 
 
 def _is_generated(function: Any, name: str) -> bool:
@@ -105,7 +106,8 @@ def of_layer(adapter: Adapter, layer: Any) -> str | None:
                 type(layer), name
             ):
                 return f"its {name} has been replaced"
-    return _of_class(type(layer), adapter.layer_class, layer.flow != "source_to_target")
+    is_reversed = layer.flow != "source_to_target"
+    return _of_class(type(layer), adapter.layer_class, is_reversed) or adapter.layer_refusal(layer)
 
 
 def _is_float_tensor(given: Any, device: torch.device) -> bool:
@@ -197,4 +199,4 @@ def of_call(adapter: Adapter, layer: Any, call: Call) -> str | None:
 
 def is_small_for_compiler(adapter: Adapter, layer: Any, call: Call) -> bool:
     cost = call.edge_index.shape[1] * adapter.edge_cost(layer, call)
-    return _surely(cost < COMPILED_MIN_COST[call.source.device.type])  # type: ignore[no-any-return]
+    return surely_holds(cost < COMPILED_MIN_COST[call.source.device.type])
