@@ -23,7 +23,6 @@ from torch_geometric.utils import add_self_loops, remove_self_loops, to_torch_cs
 from benchmarks.networks import CLASSES, HEADS, WIDTH, step
 from benchmarks.rows import Inputs, K, M
 from benchmarks.wall_time import wall_microseconds
-from scatterops._debug.timing import median_microseconds
 from scatterops.compat import patch_pyg
 
 EDGE_WIDTH = 16  # of GINE's edge features
@@ -224,13 +223,7 @@ def measure(kind: str, graph: str, inputs: Inputs, compiles: bool, turns: Any = 
         settings = {
             name: partial(patched, steps[name]) for name in (OURS, OURS_COMPILED) if name in steps
         }
-        if on_cuda:
-            times = wall_microseconds(steps, inputs.device, settings)
-        else:
-            times = {}
-            for name, take_step in steps.items():
-                with settings.get(name, contextlib.nullcontext)():
-                    times[name] = median_microseconds(take_step, inputs.device)
+        times = wall_microseconds(steps, inputs.device, settings)
         torch.cuda.empty_cache()
     return {
         "layer": kind,

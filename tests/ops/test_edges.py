@@ -188,6 +188,33 @@ def test_edges_go_into_a_graph(device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("trained", [(0,), (1,), (0, 1)], ids=["x", "bias", "both"])
+def test_a_matrix_with_a_bias_and_a_relu(dtype, reduce, trained, device):
+    """Contiguous ones take the fast path, forward and backward, and the others do not."""
+    edges = random_edges(500, 30, 20, device)
+    x, grad, bias = (small((rows, 10), dtype, device) for rows in (*edges.size, 500))
+
+    def run(ops, x, bias, grad):
+        x, bias = given = x.detach(), bias.detach()
+        leaves, options = [given[at].requires_grad_() for at in trained], {"activation": "relu"}
+        out = checkpoint(
+            ops.gather_scatter, x, edges, reduce, bias=bias, **options, use_reentrant=False
+        )
+        with FlopCounterMode(display=False) if grad is upstream[-1] else nullcontext():
+            return out, *torch.autograd.grad(out, leaves, grad)
+
+    upstream = [*layouts(grad), grad.clone()]
+    want = run(reference, x, bias, grad)
+    for given in (
+        *[(view, bias, grad) for view in layouts(x)],
+        *[(x, view, grad) for view in layouts(bias)],
+        *[(x, bias, view) for view in upstream],
+    ):
+        assert_close(run(scatterops, *given), want)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_a_matrix_with_constant_weights(dtype, reduce, device):
     """A contiguous one takes the fast path, forward and backward, and the others do not."""
     edges, weight = random_edges(500, 30, 20, device), small((500,), torch.float32, device)

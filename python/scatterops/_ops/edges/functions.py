@@ -34,11 +34,11 @@ def gather_scatter(
     `weight` and `bias` have a row for each edge, and broadcast to `x` from the left: for an `x` of
     [N, H, D], they may be [E], [E, H], [E, 1, D] or [E, H, D]. `activation` is None or "relu".
     """
-    is_linear = bias is None and activation is None
-    if is_linear and (out := fast_path.run(x, edges, reduce, weight)) is not None:
+    out: Tensor | None = fast_path.run(x, edges, reduce, weight, bias, activation)
+    if out is not None:
         return out
 
-    name = "gather_scatter"
+    name, is_linear = "gather_scatter", bias is None and activation is None
     checks.number_type(name, checks.tensor(name, "x", x), "a reduction", "x")
     graph = checked_graph(name, edges, x.device)
     checks.choice(name, "reduce", reduce, _REDUCTIONS)

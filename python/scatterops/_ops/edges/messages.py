@@ -40,7 +40,7 @@ class Options(NamedTuple):
         return Options(self.reduce, False, self.split, NO_FAULTS)
 
 
-class _Wanted(NamedTuple):
+class Wanted(NamedTuple):
     """Which gradients to compute. An empty shape stands for none."""
 
     x: bool
@@ -53,7 +53,7 @@ class _Wanted(NamedTuple):
 
 _OPTIONS = f"str reduce, bool relu, int split, str label, {GRAPH}"
 _FORWARD = f"Tensor x, Tensor? weight, Tensor? bias, Tensor? mask, {_OPTIONS}"
-_pack_options = structs.packer("scatterops_message_options")
+pack_options = structs.packer("scatterops_message_options")
 
 
 @operator(f"reduce_messages({_FORWARD}) -> Tensor", portable_form.reduce_messages)
@@ -74,7 +74,7 @@ def messages_op(
             (out, x, weight, bias, arg), options.split
         )
         _mask, (bits,) = arrays_by_heads((mask,))
-        packed = _pack_options(
+        packed = pack_options(
             REDUCTIONS[options.reduce], options.relu, weights, biases, bits, winners
         )
         arguments = result, rows, edges_struct(graph.by_dst), packed
@@ -108,12 +108,12 @@ def _for_backward_op(
     f"{_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     GRADIENT_ONLY,
 )
-def _backward_op(
+def backward_op(
     grad: Tensor,
     x: Tensor | None,
     weight: Tensor | None,
     mask: Tensor | None,
-    wanted: _Wanted,
+    wanted: Wanted,
     options: Options,
     graph: Graph,
 ) -> tuple[Tensor | None, ...]:
@@ -138,7 +138,7 @@ def _backward_op(
             grad.get_device(),
             *[NULL if array is ABSENT else array for array in arrays],
             *map(edges_struct, graph),
-            _pack_options(REDUCTIONS[options.reduce], False, weights, ABSENT, bits, ABSENT),
+            pack_options(REDUCTIONS[options.reduce], False, weights, ABSENT, bits, ABSENT),
         )
     return grads
 
@@ -188,7 +188,7 @@ class _SumOfMessages(Function):
         if grad is None:
             return NO_GRADS
         (x, weight, mask), needs = ctx.saved_tensors, ctx.needs_input_grad
-        wanted = _Wanted(
+        wanted = Wanted(
             needs[1],
             weight.shape if needs[2] else (),
             ctx.bias_shape if needs[3] else (),
@@ -196,7 +196,7 @@ class _SumOfMessages(Function):
         )
         return (
             None,
-            *_backward_op(dense(grad), x, weight, mask, wanted, ctx.options, ctx.graph),
+            *backward_op(dense(grad), x, weight, mask, wanted, ctx.options, ctx.graph),
             *NO_GRADS,
         )
 
@@ -207,7 +207,7 @@ class _SumOfMessages(Function):
         return (tangent, None) if ctx.has_relu else tangent
 
 
-@_backward_op.derivative
+@backward_op.derivative
 class _MessageGradients(Function):
     @staticmethod
     def forward(
@@ -233,8 +233,8 @@ class _MessageGradients(Function):
         if in_place_of_x is None and in_place_of_weight is None:
             return None, None
         shape = () if in_place_of_x is None else weight_shape
-        wanted = _Wanted(in_place_of_weight is not None, shape, (), ctx.wanted.edge_dtype)
-        return _backward_op(
+        wanted = Wanted(in_place_of_weight is not None, shape, (), ctx.wanted.edge_dtype)
+        return backward_op(
             grad, in_place_of_x, in_place_of_weight, mask, wanted, ctx.options, ctx.graph
         )[:2]
 
@@ -256,7 +256,7 @@ class _MessageGradients(Function):
         (grad, x, weight), mask = map(primal, ctx.saved_tensors[:3]), ctx.saved_tensors[3]
         wanted = ctx.wanted
         of_grad = torch.zeros_like(grad) if of_grad is None else of_grad
-        terms = _backward_op(of_grad, x, weight, mask, wanted, ctx.options, ctx.graph)
+        terms = backward_op(of_grad, x, weight, mask, wanted, ctx.options, ctx.graph)
         factors = of_x if wanted.weight_shape else None, of_weight if wanted.x else None
         more = *_MessageGradients.cross_terms(ctx, grad, mask, *factors, wanted.weight_shape), None
         return tuple(
