@@ -9,7 +9,7 @@ import os
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -243,9 +243,9 @@ def measure_compiled(cells: list[Any], inputs: Inputs, jobs: int) -> Iterator[An
             turns = manager.Barrier(len(together)), manager.Lock()
             with ProcessPoolExecutor(len(together), context) as pool:
                 futures = [pool.submit(measure, *one, inputs, True, turns) for one in together]
-                # A cell that fails comes last, so that the others are kept.
-                futures.sort(key=lambda future: future.exception() is not None)
-                yield from (future.result() for future in futures)
+                yield from (one.result() for one in as_completed(futures) if not one.exception())
+                for future in futures:  # a failure is raised last, so that the others are kept
+                    future.result()
 
 
 # ---- Results ----
@@ -334,6 +334,7 @@ def main(argv: list[str] | None = None) -> None:
     for cell in measured:
         print(cell["layer"], cell["graph"], cell["us"], flush=True)
         results["cells"].append(cell)
+        results["cells"].sort(key=lambda one: cells.index((one["layer"], one["graph"])))
         if options.output:  # after each cell, so that an interrupted run keeps what it has
             options.output.write_text(json.dumps(results, indent=1) + "\n")
     print(table(results["cells"]))

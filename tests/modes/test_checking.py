@@ -138,7 +138,7 @@ def test_right_messages_pass_and_wrong_ones_raise(monkeypatch, device):
     for reduce in ("max", "mean"):
         check.run(scatterops.gather_scatter, x.half(), edges, reduce, weight=weight)
     for path, name, arguments in [
-        ("edges.functions.spmm_op", "gather_scatter", (x, edges)),
+        ("edges.fast_path._weighted_sum", "gather_scatter", (x, edges)),
         ("statistics._forward_op", "scatter_softmax", (weight, edges.dst)),
     ]:
         spoil(monkeypatch, path)

@@ -96,8 +96,11 @@ def test_calls_leak_nothing(device):
                 call()
         return measure()
 
-    before = run(200)
-    assert ((run(rounds) - before) <= torch.tensor([8 * rounds, rounds // 4, 0])).all()
+    allowance, before = torch.tensor([8 * rounds, rounds // 4, 0]), run(200)
+    after = run(rounds)
+    if (after - before > allowance).any():  # a leak grows again, and a library's buffer does not
+        before, after = after, run(rounds)
+    assert (after - before <= allowance).all()
 
 
 def test_the_next_call_works_after_a_bad_index(device):

@@ -90,6 +90,9 @@ def softmax(
     return out.clone() if out.requires_grad else out  # PyG's result may be changed in place
 
 
+_HELPERS = scatter, segment, softmax
+
+
 def _index_select(self, src: Tensor, index: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
     if torch.jit.is_scripting():  # type: ignore[attr-defined]
         return src.index_select(self.node_dim, index)
@@ -105,12 +108,15 @@ def _index_select(self, src: Tensor, index: Tensor) -> Tensor:  # type: ignore[n
         return scatterops.gather(src, ids, self.node_dim)
 
 
-def _rebind(old: Callable[..., Tensor], new: Callable[..., Tensor]) -> None:
-    """In every module that holds `old` by name: PyG's, those that it generates, and the user's."""
+def _rebind(replacements: dict[Any, Any]) -> None:
+    """In every module that holds a function by name: PyG's, those it generates, and the user's."""
+    by_id = {id(old): new for old, new in replacements.items()}
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType) and module is not sys.modules[__name__]:
             names = vars(module)
-            names.update({name: new for name, value in list(names.items()) if value is old})
+            if not by_id.keys().isdisjoint(map(id, list(names.values()))):
+                held = [(name, id(value)) for name, value in list(names.items())]
+                names.update({name: by_id[old] for name, old in held if old in by_id})
 
 
 def patch_pyg(*, cache: bool = True) -> contextlib.ExitStack:
@@ -133,10 +139,10 @@ def patch_pyg(*, cache: bool = True) -> contextlib.ExitStack:
         groupings.set_enabled(False)
     if nn.MessagePassing._index_select is _index_select:
         return undo
-    for ours in (scatter, segment, softmax):
+    for ours in _HELPERS:
         theirs = _originals[ours.__name__] = getattr(utils, ours.__name__)
         ours.__prepare_scriptable__ = lambda theirs=theirs: theirs  # type: ignore[union-attr]
-        _rebind(theirs, ours)
+    _rebind({_originals[ours.__name__]: ours for ours in _HELPERS})
     _originals["_index_select"] = nn.MessagePassing._index_select
     nn.MessagePassing._index_select = _index_select
     patching.patch()
@@ -153,8 +159,7 @@ def unpatch_pyg() -> None:
 
         patching.unpatch()
         MessagePassing._index_select = _originals["_index_select"]
-        for ours in (scatter, segment, softmax):
-            _rebind(ours, _originals[ours.__name__])
+        _rebind({ours: _originals[ours.__name__] for ours in _HELPERS})
 
 
 def fusion_report(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, str]:
