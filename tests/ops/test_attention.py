@@ -340,7 +340,7 @@ def test_dropout_in_other_modes(score, mode, device):
             Layer(), backend="aot_eager", fullgraph=True, dynamic=True
         ),
         "portable": lambda: scatterops.portable()(Layer()),
-        "export": lambda: torch.export.export(Layer(), tuple(tensors.values())).module(),
+        "export": lambda: torch.export.export(Layer(), (*tensors.values(),), strict=False).module(),
     }[mode]()
     assert_close(run(layer), run(Layer()), rtol=1e-4, atol=1e-4)
 
