@@ -1,8 +1,9 @@
 """Long lives: many threads, many calls, failures, and a GPU that is shared."""
 
 import gc
+import multiprocessing
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
 from threading import Barrier
@@ -83,8 +84,8 @@ def memory_in_use(device):
     return measure
 
 
-def test_calls_leak_nothing(device):
-    """A leak of the smallest block in any one of the calls would be over twice the allowance."""
+def growth_of_memory(device):
+    """How much each of `memory_in_use` grows with one round of calls."""
     src, ids, size = inputs(device)
     calls = calls_of_all_families(scatterops, src, ids, size)
     calls.append(lambda: (scatterops.scatter(src, ids + size, 0, size), scatterops.check()))
@@ -96,11 +97,22 @@ def test_calls_leak_nothing(device):
                 call()
         return measure()
 
-    allowance, before = torch.tensor([8 * rounds, rounds // 4, 0]), run(200)
-    after = run(rounds)
-    if (after - before > allowance).any():  # a leak grows again, and a library's buffer does not
-        before, after = after, run(rounds)
-    assert (after - before <= allowance).all()
+    # A leak grows in both runs, and a library's buffer only once.
+    used = torch.stack([run(200), run(rounds // 2), run(rounds // 2)])
+    return (used.diff(dim=0).amin(0) / (rounds // 2)).tolist()
+
+
+@pytest.mark.slow
+def test_calls_leak_nothing(device):
+    """A leak of the smallest block in any one of the calls would be over twice the allowance.
+
+    It needs a new process: once the profiler has traced the GPU, every launch takes memory.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        from_malloc, blocks, on_gpu = pool.submit(growth_of_memory, device).result()
+    assert from_malloc <= 8
+    assert blocks <= 0.25
+    assert on_gpu <= 0
 
 
 def test_the_next_call_works_after_a_bad_index(device):
