@@ -101,6 +101,12 @@ def test_a_sorted_edge_index_under_the_reversed_flow(order, monkeypatch, device)
     assert_as_without_patch(partial(case.build, device), given)
 
 
+@pytest.mark.parametrize("case", [one for one in LAYERS if one.name == "GINEConv"], ids=str)
+def test_gine_as_on_a_large_graph(case, monkeypatch, device):
+    monkeypatch.setattr("scatterops.compat._pyg_layers.aggregating._GINE_FEW_EDGES", 0)
+    assert_as_without_patch(partial(case.build, device), case.arguments(device))
+
+
 def test_an_edge_index_states_the_number_of_targets(device):
     case = Layer("SAGEConv", "no_targets")
     given = case.arguments(device)

@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import linear, normalize, pad
 from torch_geometric import nn
 from torch_geometric.nn.models.schnet import CFConv
 
 from scatterops import gather_scatter
 from scatterops._runtime.checks import converted, differ, promoted
 from scatterops.compat._pyg_layers.calls import Adapter, Call, call_of, is_csr, reduction, weight_of
-from scatterops.compat._pyg_layers.dense import is_plain_linear, plus_linear
+from scatterops.compat._pyg_layers.dense import in_autocast, is_plain_linear, plus_linear
 from scatterops.compat._pyg_layers.graphs import ADD, grouping
 
-_FEW_EDGES = 1 << 21  # up to about here, a step waits for the host and not for the GPU
+# Up to about this many edges, a step waits for the host and not for the GPU.
+_GIN_FEW_EDGES, _GINE_FEW_EDGES = 1 << 21, 1 << 19
 
 
 def _aggregated(layer: Any, call: Call, x: Tensor, weight: Tensor | None) -> Tensor:
@@ -75,7 +76,7 @@ def _takes_root_as_loop(layer: Any, call: Call) -> Any:
     return (
         not (call.is_pair or eps.requires_grad or is_dynamo_compiling())
         and call.weight is None
-        and call.edge_index.shape[1] < _FEW_EDGES
+        and call.edge_index.shape[1] < _GIN_FEW_EDGES
         and reduction(layer) == "sum"
         and eps.shape == (1,)
         and eps.dtype == x.dtype
@@ -108,10 +109,27 @@ def _gine_refusal(layer: Any, call: Call) -> str | None:
     return None
 
 
+def _moves_bias_to_nodes(layer: Any, call: Call) -> Any:
+    """Whether to add the bias of the edges' linear layer to `x` instead. That costs a launch, and
+    saves passes over a row for each edge. Only large graphs are fused under `torch.compile`."""
+    x = call.source
+    return (
+        (is_dynamo_compiling() or call.edge_index.shape[1] >= _GINE_FEW_EDGES)
+        and is_plain_linear(layer.lin)
+        and layer.lin.bias is not None
+        and (layer.lin.bias.dtype, layer.lin.bias.shape[0]) == (x.dtype, x.shape[1])
+        and not in_autocast(x)
+    )
+
+
 def _gine(layer: Any, call: Call) -> Any:
-    bias = call.features if layer.lin is None else layer.lin(call.features)
+    x, lin = call.source, layer.lin
+    if _moves_bias_to_nodes(layer, call):
+        x, by_edge = x + lin.bias, linear(call.features, lin.weight)
+    else:
+        by_edge = call.features if lin is None else lin(call.features)
     edges = grouping(layer, call).edges
-    aggregate = gather_scatter(call.source, edges, reduction(layer), bias=bias, activation="relu")
+    aggregate = gather_scatter(x, edges, reduction(layer), bias=by_edge, activation="relu")
     return _finish_gin(layer, aggregate, call.target)
 
 
