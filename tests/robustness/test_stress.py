@@ -102,11 +102,10 @@ def growth_of_memory(device):
     return (used.diff(dim=0).amin(0) / (rounds // 2)).tolist()
 
 
-@pytest.mark.slow
 def test_calls_leak_nothing(device):
     """A leak of the smallest block in any one of the calls would be over twice the allowance.
 
-    It needs a new process: once the profiler has traced the GPU, every launch takes memory.
+    The heap is measured for a whole process, so the calls get one that no other test has used.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         from_malloc, blocks, on_gpu = pool.submit(growth_of_memory, device).result()
