@@ -3,10 +3,12 @@
 import copy
 import pickle
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import linear
 from torch.testing import assert_close
 
 from benchmarks.rows import extra_bytes
@@ -103,8 +105,12 @@ def test_a_sorted_edge_index_under_the_reversed_flow(order, monkeypatch, device)
 
 @pytest.mark.parametrize("case", [one for one in LAYERS if one.name == "GINEConv"], ids=str)
 def test_gine_as_on_a_large_graph(case, monkeypatch, device):
-    monkeypatch.setattr("scatterops.compat._pyg_layers.aggregating._GINE_FEW_EDGES", 0)
+    """There the bias of the edges' linear layer is added by node, so its product has none."""
+    module, product = "scatterops.compat._pyg_layers.aggregating", Mock(wraps=linear)
+    monkeypatch.setattr(f"{module}._GINE_FEW_EDGES", 0)
+    monkeypatch.setattr(f"{module}.linear", product)
     assert_as_without_patch(partial(case.build, device), case.arguments(device))
+    assert product.called == ("edge_dim" in case.options)
 
 
 def test_an_edge_index_states_the_number_of_targets(device):

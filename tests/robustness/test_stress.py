@@ -103,15 +103,15 @@ def growth_of_memory(device):
 
 
 def test_calls_leak_nothing(device):
-    """A leak of the smallest block in any one of the calls would be over twice the allowance.
+    """A leak of the smallest block in any one of the calls would be over twice these limits.
 
     The heap is measured for a whole process, so the calls get one that no other test has used.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        from_malloc, blocks, on_gpu = pool.submit(growth_of_memory, device).result()
-    assert from_malloc <= 8
-    assert blocks <= 0.25
-    assert on_gpu <= 0
+        malloc_bytes, python_blocks, gpu_bytes = pool.submit(growth_of_memory, device).result()
+    assert malloc_bytes <= 8
+    assert python_blocks <= 0.25
+    assert gpu_bytes <= 0
 
 
 def test_the_next_call_works_after_a_bad_index(device):

@@ -16,7 +16,8 @@ from scatterops.compat._pyg_layers.calls import Adapter, Call, call_of, is_csr, 
 from scatterops.compat._pyg_layers.dense import in_autocast, is_plain_linear, plus_linear
 from scatterops.compat._pyg_layers.graphs import ADD, grouping
 
-# Up to about this many edges, a step waits for the host and not for the GPU.
+# Up to about this many edges, a step waits for the host and not for the GPU. GINE has a row of
+# features for each edge, and so fills the GPU sooner.
 _GIN_FEW_EDGES, _GINE_FEW_EDGES = 1 << 21, 1 << 19
 
 
