@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.utils import add_self_loops, remove_self_loops, to_torch_csr_tensor
 
 from benchmarks.networks import CLASSES, HEADS, WIDTH, step
+from benchmarks.options import add_common_options
 from benchmarks.rows import Inputs, K, M
 from benchmarks.wall_time import wall_microseconds
 from scatterops.compat import patch_pyg
@@ -174,10 +174,12 @@ def ways(kind: str, graph: str, inputs: Inputs, compiles: bool) -> dict[str, Cal
 
 
 @contextlib.contextmanager
-def patched(take_step: Callable[[], Any]) -> Iterator[None]:
-    """Removing the patch frees its groupings, so an untimed step makes them again."""
-    with patch_pyg():
+def warmed_up(way: str, take_step: Callable[[], Any], device: torch.device) -> Iterator[None]:
+    """Every way takes an untimed step first, as removing the patch has freed its groupings."""
+    with patch_pyg() if way in (OURS, OURS_COMPILED) else contextlib.nullcontext():
         take_step()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
         yield
 
 
@@ -220,9 +222,7 @@ def measure(kind: str, graph: str, inputs: Inputs, compiles: bool, turns: Any = 
             firsts[OURS], our_bytes = first_step(steps[OURS])
         for got in firsts.values():
             assert_agree(got, wanted)
-        settings = {
-            name: partial(patched, steps[name]) for name in (OURS, OURS_COMPILED) if name in steps
-        }
+        settings = {name: partial(warmed_up, name, steps[name], inputs.device) for name in steps}
         times = wall_microseconds(steps, inputs.device, settings)
         torch.cuda.empty_cache()
     return {
@@ -300,21 +300,12 @@ def ratios(cell: dict[str, Any]) -> list[float]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pyg_models", description=__doc__)
-    parser.add_argument("--output", type=Path, help="the JSON file to write")
+    add_common_options(parser)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
     parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=GRAPHS)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
     parser.add_argument("--shrink", type=int, default=1, help="divides the sizes")
     parser.add_argument("--eager", action="store_true", help="compile nothing")
     parser.add_argument("--jobs", type=int, default=1, help="models that compile at once")
-    parser.add_argument(
-        "--data",
-        type=Path,
-        default=os.environ.get("SCATTEROPS_DATA"),
-        help="has graphs/ (default: SCATTEROPS_DATA; without it, data is made up)",
-    )
     options = parser.parse_args(argv)
     inputs = Inputs(torch.device(options.device), options.shrink, options.data)
     cells = list(itertools.product(options.layers, options.graphs))

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +26,7 @@ from benchmarks import (
     statistics,
     voxels,
 )
+from benchmarks.options import add_common_options
 from benchmarks.rows import Case, Inputs, M, Row, extra_bytes
 from benchmarks.wall_time import wall_microseconds
 from scatterops._debug.check import before_call, compare
@@ -104,17 +103,8 @@ def main(argv: list[str] | None = None) -> None:
         nargs="*",
         help=f"of {' '.join(ROWS)}; default: all, or on the CPU a selection",
     )
-    parser.add_argument("--output", type=Path, help="the JSON file to write")
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    add_common_options(parser)
     parser.add_argument("--shrink", type=int, help="divides the sizes (default: 16 on the CPU)")
-    parser.add_argument(
-        "--data",
-        type=Path,
-        default=os.environ.get("SCATTEROPS_DATA"),
-        help="has lidar/ and graphs/ (default: SCATTEROPS_DATA; without it, data is made up)",
-    )
     options = parser.parse_args(argv)
     if unknown := [name for name in options.rows if name not in ROWS]:
         parser.error(f"no row is called {', '.join(unknown)}")
