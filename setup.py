@@ -18,7 +18,7 @@ WRAPPER = NATIVE / "capi.c"
 # Free-threaded Python has no stable ABI, so there the module serves only the Python that built it.
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 # C that speeds up the Python layer, and so belongs to this module and not to the library.
-PYTHON_HELPERS = Path("csrc/python/storages.h")
+STORAGES, TENSORS = Path("csrc/python/storages.h"), Path("csrc/python/tensors.h")
 
 
 def write_wrapper() -> None:
@@ -38,7 +38,10 @@ def write_wrapper() -> None:
     # A scatterops_allocate, which _runtime/ffi.py defines.
     ffi.cdef('extern "Python" uintptr_t allocate_workspace(int32_t, int64_t, uintptr_t);')
     ffi.cdef("int hold_addresses(uintptr_t[], uintptr_t[], int64_t);")
-    source = "#include <dlfcn.h>\n" + header + PYTHON_HELPERS.read_text()
+    tensors = TENSORS.read_text()
+    _, declared, _ = re.split(r"/\* ---- .* to CFFI ---- \*/", tensors)
+    ffi.cdef(declared.replace("static inline ", ""))
+    source = "#include <dlfcn.h>\n" + header + STORAGES.read_text() + tensors
     ffi.set_source("scatterops._capi", source)
     ffi.emit_c_code(str(WRAPPER))
 

@@ -33,7 +33,46 @@ def batched(inputs: Inputs, width: int, by_element: bool = False) -> Case:
     )
 
 
+def channels_first(inputs: Inputs, batches: int, channels: int, length: int) -> Case:
+    """Forward and backward, as in pooling the points of each cloud into cells."""
+    length, size = inputs.count(length), inputs.count(length // 16)
+    src = torch.randn(batches, channels, length, device=inputs.device, requires_grad=True)
+    index = torch.randint(size, (batches, 1, length), device=inputs.device)
+    grad, expanded = src.new_empty(batches, channels, size).normal_(), index.expand_as(src)
+
+    def ours() -> tuple[Tensor, ...]:
+        total = scatter_sum(src, index, -1, dim_size=size)
+        return total, *torch.autograd.grad(total, src, grad)
+
+    def peer() -> tuple[Tensor, ...]:
+        total = src.new_zeros(batches, channels, size).scatter_add_(2, expanded, src)
+        return total, *torch.autograd.grad(total, src, grad)
+
+    return Case(
+        "scatter_sum",
+        {},
+        {"scatter_add_": peer},
+        2 * (src.nbytes + index.nbytes + grad.nbytes),
+        memory_limit(index.numel(), batches * size, src),
+        ours,
+        lambda: torch.testing.assert_close(ours(), peer(), atol=0.01, rtol=1e-4),
+    )
+
+
 ROWS = [
+    Row(
+        "drop-in-broadcast",
+        "torch_scatter's sum of [16, 64, 50k] by a [16, 1, 50k] index, forward and backward",
+        partial(channels_first, batches=16, channels=64, length=50 * K),
+        wall=True,
+        in_manual=True,
+    ),
+    Row(
+        "drop-in-broadcast-small",
+        "torch_scatter's sum of [8, 32, 4k] by an [8, 1, 4k] index, forward and backward",
+        partial(channels_first, batches=8, channels=32, length=4 * K),
+        wall=True,
+    ),
     Row(
         "drop-in",
         "torch_scatter's sum of [16, 256k, 64], an id for each row",

@@ -223,7 +223,15 @@ ROWS = [
     Row("sum-4", "Sum 16M rows of 4 into 1M", partial(total, length=16 * M, size=M, width=4)),
     Row("sum-scalars", SCALARS, scalars, in_manual=True, on_cpu=True),
     Row(
-        "sum-scalars-reproducible", f"{SCALARS}, reproducibly", partial(scalars, deterministic=True)
+        "sum-scalars-reproducible",
+        f"{SCALARS}, reproducibly",
+        partial(scalars, deterministic=True),
+        in_manual=True,
+    ),
+    Row(
+        "sum-scalars-zipf-reproducible",
+        f"{SCALARS}, Zipf ids, reproducibly",
+        partial(scalars, spread="Zipf", deterministic=True),
     ),
     Row(
         "sum-scalars-zipf", f"{SCALARS}, Zipf ids", partial(scalars, spread="Zipf"), in_manual=True

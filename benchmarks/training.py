@@ -80,6 +80,10 @@ WAYS: dict[str, dict[str, Callable[[Batch, Tensor], Tensor]]] = {
         "ours": lambda b, rows: scatterops.scatter(rows, b.index, 0, b.size, "max"),
         "scatter_reduce_": partial(plain_reduce, "amax"),
     },
+    "assign": {
+        "ours": lambda b, rows: scatterops.scatter(rows, b.index, 0, b.size, "assign"),
+        "index_copy_": lambda b, rows: rows.new_zeros(*b.shape).index_copy_(0, b.index, rows),
+    },
     "scatter_": {
         "ours": lambda b, rows: scatterops.scatter_(b.table, rows, b.index),
         "scatter_add_": lambda b, rows: b.table.scatter_add_(0, b.expanded, rows),
@@ -94,7 +98,7 @@ TRAINING, CHANGING, FORWARD = (
 PANELS = [
     *itertools.product(["sum", "gather", "mean", "max"], [TRAINING]),
     *itertools.product(["sum", "gather"], [CHANGING]),
-    *itertools.product(["sum", "gather", "scatter_"], [FORWARD]),
+    *itertools.product(["sum", "gather", "mean", "max", "assign", "scatter_"], [FORWARD]),
 ]
 
 
@@ -134,7 +138,12 @@ def calls(operation: str, mode: str, whole: Batch) -> dict[str, Callable[[], Any
 
 
 def check(operation: str, functions: dict[str, Callable[[], Any]], batch: Batch) -> None:
-    """Against the first peer."""
+    """Against the first peer. That lets any duplicate win an assignment, so there the reference
+    stands in for it."""
+    if operation == "assign":
+        wanted = scatterops.reference.scatter(batch.rows, batch.index, 0, batch.size, "assign")
+        torch.testing.assert_close(functions["ours"](), wanted)
+        return
     results = []
     for function in list(functions.values())[:2]:
         if operation == "scatter_":
@@ -173,8 +182,8 @@ def plot(results: dict[str, Any], path: Path) -> None:
     cells = results["cells"]
     lengths = sorted({cell["length"] for cell in cells})
     names = [f"{length // M}M" if length >= M else f"{length // K}k" for length in lengths]
-    figure = Figure(figsize=(13, 9), layout="constrained")
-    panels = figure.subplots(3, 3, sharex=True, sharey=True)
+    figure = Figure(figsize=(13, 12), layout="constrained")
+    panels = figure.subplots(4, 3, sharex=True, sharey=True)
     for axes, (operation, mode) in zip(panels.flat, PANELS, strict=True):
         ratios = speed_ups(cells, operation, mode)
         image = axes.imshow(ratios.numpy(), cmap="RdBu", norm=LogNorm(0.25, 4), aspect="auto")

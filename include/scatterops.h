@@ -524,6 +524,12 @@ typedef struct scatterops_tuples {
     int32_t grid_dims, axis; /* 0 and 0 without a grid */
     /* On the host: [k], or with a grid [grid_dims - 1 + k]; and [grid_dims]. */
     const int64_t *sizes, *grid;
+    /* Broadcasting, unless `repeats` is 0 or 1: `values` has only length / repeats tuples, and each
+     * `run` consecutive ones stand for `repeats` copies of that run. An index of [B, 1, N] in a
+     * grid of [B, C, N] has C repeats and a run of N. */
+    int64_t repeats, run;
+    /* 1: coordinates are ids. None counts from the end, and a tuple with a -1 names no row. */
+    int64_t as_ids;
 } scatterops_tuples;
 
 /* ids[0, i, 0] = the row that tuple i names. `ids` is int32, if that holds every row, or int64. */

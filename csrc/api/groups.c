@@ -43,7 +43,7 @@ scatterops_status so_sort_into(so_call *call, const scatterops_index *groups, so
     so_sort_job sort = {
         .ids = ids, .runs = so_stored_runs(groups), .copy = so_ids_at(groups->ids, false)};
     SO_TRY(call->backend->sort(call, &sort));
-    return call->backend->find_offsets(call, &sort.runs);
+    return sort.has_found_offsets ? SCATTEROPS_OK : call->backend->find_offsets(call, &sort.runs);
 }
 
 static scatterops_status sort_steps(so_call *call, const void *state) {

@@ -50,7 +50,10 @@ static scatterops_status update_steps(so_call *call, const void *state) {
         return call->backend->scatter_along_axis(call, &job->slices);
     scatterops_index index = *scatter.index;
     const scatterops_array *out = &scatter.out;
-    SO_TRY(so_ravel_into(call, &job->slices.tuples, &index));
+    if (so_adds_by_tuples(call, out, &scatter.src, &index, scatter.options))
+        scatter.tuples = &job->slices.tuples;
+    else
+        SO_TRY(so_ravel_into(call, &job->slices.tuples, &index));
     if (job->slices.data)
         SO_TRY(call->backend->copy_bytes(call, out->data, job->slices.data,
                                          out->outer * out->rows * so_row_bytes(out)));

@@ -18,7 +18,7 @@ static scatterops_status list_by_sorting(so_call *call, const so_entry_list_job 
     *lists = so_entry_lists_of(runs);
     if (!job->ranks)
         return SCATTEROPS_OK;
-    const so_rank_job rank = {so_ids_at(job->ranks, true), runs};
+    const so_rank_job rank = {.out = so_ids_at(job->ranks, true), .entries = runs};
     const so_ranks_to_rows_job cap = {job->ranks, job->entries, job->limit, 0, 1};
     SO_TRY(call->backend->rank_runs(call, &rank));
     return call->backend->ranks_to_rows(call, &cap);

@@ -6,8 +6,38 @@
 #include "common/types.h"
 #include "cuda/tuning.h"
 
+static bool on_cpu(const so_call *call) {
+    return call->context->device == SCATTEROPS_CPU;
+}
+
+static bool is_half(int32_t dtype) {
+    return so_element_bytes(dtype) < (int)sizeof(float);
+}
+
+static int64_t elements_of(const scatterops_array *array) {
+    return array->outer * array->rows * array->inner;
+}
+
+static bool is_one_word(const scatterops_array *rows) {
+    const int64_t bytes = so_row_bytes(rows);
+    return rows->data && bytes <= 16 && !(bytes & (bytes - 1)) && rows->outer == 1 &&
+           rows->inner_stride == 1 && rows->row_stride % rows->inner == 0 &&
+           (uintptr_t)rows->data % (uintptr_t)bytes == 0;
+}
+
+/* ---- Scatters. Each `suits_` function says where one algorithm beats the sort. ---- */
+
+enum { TABLE_ROW_ELEMENTS = 8 };
+
+/* The CPU's tables take up to 16 bytes for each element of the output. So that time and memory
+ * follow the number of entries, the output must not be much larger than the index. */
+static bool suits_tables(const scatterops_array *out, const scatterops_array *src) {
+    const int64_t elements = src->outer * src->inner;
+    return elements <= TABLE_ROW_ELEMENTS && out->rows <= 2 * src->rows / elements;
+}
+
+/* Sizes in bytes are those of the sums, which are float32 for half types. */
 enum {
-    /* CUDA. Sizes in bytes are those of the sums, which are float32 for half types. */
     ATOMIC_ROW_BYTES = 64,         /* Atomics beat the sort for rows of up to this many bytes. */
     ATOMIC_CACHED_ROW_BYTES = 128, /* The limit while the whole output fits in the L2 cache. */
     /* The limit for rows whose width is not a multiple of 4, as those slow the tile kernel. */
@@ -21,43 +51,7 @@ enum {
     /* Half types: with more bytes of sums for each entry, clearing and rounding them costs more
      * than the sort. */
     HALF_BYTES_PER_ENTRY = 48,
-    /* For ranks, counting beats the sort with up to this many ids, at any length. */
-    COUNTED_IDS = 2040,
-    /* With more ids, it does while ids times entries is at most this. */
-    COUNTED_SHORT_WORK = 1800 << 20,
-    /* The longest frame to use entry lists for. A crowded voxel's list costs in proportion to the
-     * range of its points. */
-    LISTED_FRAME = 512 << 10,
-    /* The most points in all frames, which bounds that range where frames are uneven. */
-    LISTED_ENTRIES = 8 << 20,
-    /* One block scatters this many entries along an axis in about the time of a sort's launches. */
-    AXIS_BLOCK_ENTRIES = 32 << 10,
-    /* With longer slices, it pays only if at least this many blocks share the work. */
-    AXIS_MIN_BLOCKS = 64,
-
-    /* The CPU. */
-    TABLE_ROW_ELEMENTS = 8,  /* Tables beat the sort for rows of up to this many elements. */
-    RUNNING_TERMS = 1 << 14, /* A running total of more terms than this would round too much. */
-    LISTED_GROUPS = 1 << 20, /* Counters for this many groups stay in the cache. */
-
-    /* A gather in sorted order writes its rows at random, so they must fill whole cache lines. */
-    BY_GROUP_ROW_BYTES = 128,
 };
-
-static bool on_cpu(const so_call *call) {
-    return call->context->device == SCATTEROPS_CPU;
-}
-
-static bool is_half(int32_t dtype) {
-    return so_element_bytes(dtype) < (int)sizeof(float);
-}
-
-/* A table takes up to 16 bytes for each element of the output. So that time and memory follow the
- * number of entries, the output must not be much larger than the index. */
-static bool suits_tables(const scatterops_array *out, const scatterops_array *src) {
-    const int64_t elements = src->outer * src->inner;
-    return elements <= TABLE_ROW_ELEMENTS && out->rows <= 2 * src->rows / elements;
-}
 
 static bool may_reorder(int32_t dtype, const scatterops_scatter_options *options) {
     const bool exact = so_accumulator(dtype) == SCATTEROPS_INT64;
@@ -90,22 +84,40 @@ static bool suits_atomics(const scatterops_array *out, const scatterops_array *s
     return row_bytes <= (odd_width ? ATOMIC_ODD_WIDTH_ROW_BYTES : ATOMIC_ROW_BYTES);
 }
 
-static bool skips_sort(const so_call *call, const scatterops_array *out,
-                       const scatterops_array *src, const scatterops_scatter_options *options) {
-    const bool direct =
-        options->reduce == SCATTEROPS_SUM || (on_cpu(call) && so_is_selecting(options->reduce));
-    const bool fills = options->mode == SCATTEROPS_FILL;
-    const bool updates = options->mode == SCATTEROPS_UPDATE && direct && !is_half(out->dtype);
-    if (!updates && !(fills && (direct || options->reduce == SCATTEROPS_MEAN)))
+enum {
+    BUCKET_SUM_LENGTH = 16 << 10, /* A shorter index is sorted in one launch. */
+    BUCKET_ROW_ELEMENTS = 4,      /* Each element takes 8 bytes of workspace. */
+};
+
+/* Time and memory must follow the number of entries, so there are no more sums than entries. */
+static bool suits_buckets(const scatterops_array *out, const scatterops_array *src) {
+    if (so_accumulator(src->dtype) != SCATTEROPS_FLOAT32 || src->outer > 1 ||
+        src->inner > BUCKET_ROW_ELEMENTS)
         return false;
-    return on_cpu(call) ? suits_tables(out, src) : suits_atomics(out, src, options);
+    return src->rows > BUCKET_SUM_LENGTH && elements_of(src) <= INT32_MAX &&
+           elements_of(out) <= so_min(src->rows, (int64_t)SO_MAX_BUCKETS * SO_EXACT_CELLS);
 }
 
-static bool is_one_word(const scatterops_array *rows) {
-    const int64_t bytes = so_row_bytes(rows);
-    return rows->data && bytes <= 16 && !(bytes & (bytes - 1)) && rows->outer == 1 &&
-           rows->inner_stride == 1 && rows->row_stride % rows->inner == 0 &&
-           (uintptr_t)rows->data % (uintptr_t)bytes == 0;
+enum {
+    SELECT_ROW_ELEMENTS = 8,         /* A min or max has rows of up to this many elements, */
+    SELECT_CALL_ELEMENTS = 10 << 20, /* or up to this many elements in all. */
+    SELECT_CELLS_PER_ENTRY = 4,      /* The table of winners has up to 8 bytes in a cell. */
+};
+
+/* An atomic maximum finds the winner of each group, or under min and max of each of its elements.
+ * That has room for a value of 4 bytes, which must not be scaled. */
+static bool suits_selecting(const scatterops_array *out, const scatterops_array *src,
+                            const scatterops_scatter_options *options) {
+    const bool assigns = options->reduce == SCATTEROPS_ASSIGN;
+    const int64_t cells = assigns ? out->rows : elements_of(out);
+    if (options->alpha || cells > SELECT_CELLS_PER_ENTRY * src->rows ||
+        cells * (assigns ? 4 : 8) > SO_CACHE_BYTES)
+        return false;
+    if (assigns)
+        return out->dtype == src->dtype && elements_of(out) <= INT32_MAX;
+    return so_element_bytes(src->dtype) <= 4 && elements_of(src) <= INT32_MAX &&
+           (src->outer * src->inner <= SELECT_ROW_ELEMENTS ||
+            elements_of(src) <= SELECT_CALL_ELEMENTS);
 }
 
 /* A random read of such a narrow row costs more than moving the row in every pass of the sort. */
@@ -118,15 +130,34 @@ so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *
                                    const scatterops_scatter_options *options) {
     if (index->offsets || !out->data || !src->data)
         return SO_SORT_ENTRIES;
-    if (skips_sort(call, out, src, options))
+    const bool fills = options->mode == SCATTEROPS_FILL;
+    const bool updates = options->mode == SCATTEROPS_UPDATE;
+    const bool selects = so_is_selecting(options->reduce);
+    const bool sums = options->reduce == SCATTEROPS_SUM
+                          ? fills || updates
+                          : options->reduce == SCATTEROPS_MEAN && fills;
+    /* Tables and atomic sums take old values only if `out` has the accumulator's precision. */
+    const bool accumulates = fills || (updates && !is_half(out->dtype));
+    if (on_cpu(call))
+        return (sums || selects) && accumulates && suits_tables(out, src) ? SO_UNSORTED
+                                                                          : SO_SORT_ENTRIES;
+    if ((selects || options->reduce == SCATTEROPS_ASSIGN) && suits_selecting(out, src, options))
         return SO_UNSORTED;
-    return !on_cpu(call) && !options->arg && suits_sorting_rows(src) ? SO_SORT_ROWS
-                                                                     : SO_SORT_ENTRIES;
+    if (sums && accumulates && suits_atomics(out, src, options))
+        return SO_UNSORTED;
+    if (sums && suits_buckets(out, src))
+        return SO_BUCKETS;
+    return !options->arg && suits_sorting_rows(src) ? SO_SORT_ROWS : SO_SORT_ENTRIES;
 }
 
 bool so_reduce_fills_empty(const so_call *call, const so_entries *runs) {
     return !on_cpu(call) && runs->offsets && runs->size <= SO_FILL_FEW;
 }
+
+/* ---- Gathers ---- */
+
+/* A gather in sorted order writes its rows at random, so they must fill whole cache lines. */
+enum { BY_GROUP_ROW_BYTES = 128 };
 
 bool so_gathers_by_group(const scatterops_array *src, bool with_arg,
                          const scatterops_index *index) {
@@ -137,9 +168,28 @@ bool so_gathers_by_group(const scatterops_array *src, bool with_arg,
     return row_bytes >= BY_GROUP_ROW_BYTES && src->rows * (row_bytes + arg_bytes) >= SO_CACHE_BYTES;
 }
 
+/* ---- Tuples of coordinates ---- */
+
 bool so_gathers_by_tuples(const scatterops_array *out, const scatterops_array *src) {
     return out->dtype == src->dtype && is_one_word(out) && is_one_word(src);
 }
+
+bool so_adds_by_tuples(const so_call *call, const scatterops_array *out,
+                       const scatterops_array *src, const scatterops_index *index,
+                       const scatterops_scatter_options *options) {
+    return !on_cpu(call) && options->reduce == SCATTEROPS_SUM && !is_half(src->dtype) &&
+           src->outer * src->inner == 1 &&
+           so_scatter_path_of(call, out, src, index, options) == SO_UNSORTED;
+}
+
+enum {
+    /* One block scatters this many entries along an axis in about the time of a sort's launches. */
+    AXIS_BLOCK_ENTRIES = 32 << 10,
+    /* With longer slices, it pays only if at least this many blocks share the work. */
+    AXIS_MIN_BLOCKS = 64,
+    /* On the CPU, a running total of more terms than this would round too much. */
+    RUNNING_TERMS = 1 << 14,
+};
 
 bool so_scatters_along_axis(const so_call *call, const so_axis_scatter_job *job,
                             const scatterops_scatter_options *options) {
@@ -162,15 +212,41 @@ bool so_scatters_along_axis(const so_call *call, const so_axis_scatter_job *job,
            job->length * width <= so_max(AXIS_BLOCK_ENTRIES, job->src.rows / AXIS_MIN_BLOCKS);
 }
 
-bool so_ranks_by_counting(const so_call *call, const scatterops_index *index) {
+/* ---- Ranks and padding ---- */
+
+enum {
+    /* Buckets are fastest from this many entries on, if there are more than this many ids. */
+    BUCKET_RANK_LENGTH = 1 << 20,
+    BUCKET_RANK_IDS = 1020,
+    COUNTED_IDS = 2040, /* Counting beats the sort with up to this many ids, at any length. */
+    /* With more ids, it does while ids times entries is at most this. */
+    COUNTED_SHORT_WORK = 1800 << 20,
+};
+
+so_rank_path so_rank_path_of(const so_call *call, const scatterops_index *index) {
+    const int64_t size = index->size;
+    const int64_t length = index->length;
     if (index->offsets)
-        return false;
+        return SO_RANK_BY_SORTING;
     if (on_cpu(call))
-        return index->size <= 2 * index->length;
+        return size <= 2 * length ? SO_RANK_BY_COUNTING : SO_RANK_BY_SORTING;
+    if (length >= BUCKET_RANK_LENGTH && size > BUCKET_RANK_IDS &&
+        size <= so_min(length, so_most_ranked_ids(call->shared_bytes, false)))
+        return SO_RANK_BY_BUCKETS;
     /* The second bound keeps the counters within 16 bytes an entry and 4 a group. */
-    return index->size <= COUNTED_IDS ||
-           (index->size <= 16384 && index->size * index->length <= COUNTED_SHORT_WORK);
+    const bool counts =
+        size <= COUNTED_IDS || (size <= 16384 && size * length <= COUNTED_SHORT_WORK);
+    return counts ? SO_RANK_BY_COUNTING : SO_RANK_BY_SORTING;
 }
+
+enum {
+    /* The longest frame to use entry lists for. A crowded voxel's list costs in proportion to the
+     * range of its points. */
+    LISTED_FRAME = 512 << 10,
+    /* The most points in all frames, which bounds that range where frames are uneven. */
+    LISTED_ENTRIES = 8 << 20,
+    LISTED_GROUPS = 1 << 20, /* On the CPU, counters for this many groups stay in the cache. */
+};
 
 bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_t frames) {
     if (index->offsets)

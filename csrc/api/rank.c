@@ -5,10 +5,11 @@
 #include "api/paths.h"
 
 scatterops_status so_rank(so_call *call, so_ids out, const scatterops_index *index) {
-    so_rank_job rank = {out, so_entries_of(index)};
+    const so_rank_path path = so_rank_path_of(call, index);
+    so_rank_job rank = {out, so_entries_of(index), path == SO_RANK_BY_BUCKETS};
     if (index->length == 0)
         return SCATTEROPS_OK;
-    if (so_ranks_by_counting(call, index))
+    if (path != SO_RANK_BY_SORTING)
         return call->backend->rank_by_counting(call, &rank);
     scatterops_index to_sort = *index;
     if (index->size == INT64_MAX)

@@ -60,16 +60,20 @@ static scatterops_status reduce_runs(so_call *call, const so_scatter_job *job, s
     return call->backend->reduce_runs(call, &reduce);
 }
 
-static scatterops_status reduce_unsorted(so_call *call, const so_scatter_job *job) {
+static scatterops_status reduce_unsorted(so_call *call, const so_scatter_job *job,
+                                         bool by_buckets) {
     const bool mean = job->options->reduce == SCATTEROPS_MEAN;
     const so_unsorted_reduce_job direct = {.out = job->out,
                                            .src = job->src,
                                            .arg = job->arg,
                                            .entries = so_entries_of(job->index),
+                                           .tuples = job->tuples,
                                            .reduce = mean ? SCATTEROPS_SUM : job->options->reduce,
                                            .mean = mean,
                                            .counts = job->options->counts,
+                                           .keeps_empty = job->options->mode != SCATTEROPS_FILL,
                                            .with_old = job->options->mode == SCATTEROPS_UPDATE,
+                                           .by_buckets = by_buckets,
                                            .alpha = job->alpha};
     return call->backend->reduce_unsorted(call, &direct);
 }
@@ -80,8 +84,8 @@ scatterops_status so_scatter_steps(so_call *call, const void *state) {
     const int32_t reduce = job->options->reduce;
     const so_scatter_path path =
         so_scatter_path_of(call, &job->out, &job->src, job->index, job->options);
-    if (path == SO_UNSORTED)
-        return reduce_unsorted(call, job);
+    if (path == SO_UNSORTED || path == SO_BUCKETS)
+        return reduce_unsorted(call, job, path == SO_BUCKETS);
     so_entries runs;
     SO_TRY(so_runs_of(call, job->index, &runs, path == SO_SORT_ROWS ? &job->src : NULL));
     if (job->options->counts)

@@ -8,7 +8,8 @@ typedef struct so_scatter_job {
     scatterops_scalar alpha;
     const scatterops_index *index;
     const scatterops_scatter_options *options;
-    so_spmm spmm; /* optional, and only with a grouped index */
+    const so_tuples *tuples; /* null, or replaces the ids if so_adds_by_tuples allows it */
+    so_spmm spmm;            /* optional, and only with a grouped index */
 } so_scatter_job;
 
 /* Checks `out`, `src` and the options against the index's length and size, and fills the job. */

@@ -26,7 +26,7 @@ static void add_level(so_tuples *tuples, int64_t *last_size, int64_t size, int64
     if (size == 1)
         return;
     if (*last_size > 1 && step != tuples->level_steps[tuples->levels] * *last_size) {
-        tuples->level_sizes[tuples->levels++] = (uint32_t)*last_size;
+        tuples->level_sizes[tuples->levels++] = so_divider_of(*last_size);
         *last_size = 1;
     }
     if (*last_size == 1)
@@ -39,9 +39,9 @@ static scatterops_status check_grid(so_call *call, const scatterops_tuples *give
     const int64_t columns = checked->coords.inner;
     int64_t length = 0;
     SO_TRY(check_sizes(call, "grid", given->grid, given->grid_dims, &length));
-    SO_REQUIRE(call, length == checked->coords.rows, VALUE,
+    SO_REQUIRE(call, length == checked->length, VALUE,
                "grid has %" PRId64 " cells, but needs one for each of %" PRId64 " tuples", length,
-               checked->coords.rows);
+               checked->length);
     int64_t step = 1;
     int64_t last_size = 1;
     for (int dim = given->grid_dims - 1; dim >= 0 && length > 0; --dim) {
@@ -68,7 +68,23 @@ static scatterops_status check_coords(so_arguments *arguments, const char *name,
     *checked = (so_tuples){.step = 1};
     SO_TRY(so_check_integers(arguments, name, SO_READ, given, SO_ANY, SO_ANY, &checked->coords));
     SO_TRY(so_check_count(arguments->call, "the number of coordinates", given->inner, 0));
+    checked->length = given->rows;
     return so_check_count(arguments->call, "the number of tuples", given->rows, 0);
+}
+
+static scatterops_status check_repeats(so_call *call, const scatterops_tuples *given,
+                                       so_tuples *checked) {
+    const int64_t stored = checked->coords.rows;
+    SO_TRY(so_check_count(call, "repeats", given->repeats, 0));
+    if (given->repeats <= 1 || stored == 0)
+        return SCATTEROPS_OK;
+    SO_REQUIRE(call, given->run > 0 && stored % given->run == 0, VALUE,
+               "run is %" PRId64 ", but needs to divide the number of stored tuples, %" PRId64,
+               given->run, stored);
+    checked->length = stored * given->repeats;
+    checked->run = so_divider_of(given->run);
+    checked->repeats = so_divider_of(given->repeats);
+    return so_check_count(call, "the number of tuples with their repeats", checked->length, 0);
 }
 
 static void take_shape(so_tuples *tuples, const int64_t *sizes, int first) {
@@ -81,13 +97,14 @@ scatterops_status so_check_tuples(so_arguments *arguments, const scatterops_tupl
     so_call *call = arguments->call;
     SO_ACCEPT_STRUCT(call, "tuples", given);
     SO_TRY(check_coords(arguments, "tuples", &given->values, checked));
+    SO_TRY(check_repeats(call, given, checked));
     SO_REQUIRE(call, given->grid_dims >= 0 && so_within(given->axis, so_max(given->grid_dims, 1)),
                VALUE, "axis is %d, but grid has %d dimensions", given->axis, given->grid_dims);
-    *index = (scatterops_index){sizeof *index, .length = checked->coords.rows, .stride = 1};
+    *index = (scatterops_index){sizeof *index, .length = checked->length, .stride = 1};
     const int64_t dims = so_max(given->grid_dims, 1) - 1 + checked->coords.inner;
     SO_TRY(check_sizes(call, "sizes", given->sizes, dims, &index->size));
     index->dtype = index->size > INT32_MAX ? SCATTEROPS_INT64 : SCATTEROPS_INT32;
-    checked->wraps = true;
+    checked->negatives = given->as_ids ? SO_SKIP_MINUS_ONE : SO_WRAP_NEGATIVES;
     take_shape(checked, given->sizes, given->axis);
     return given->grid_dims ? check_grid(call, given, checked) : SCATTEROPS_OK;
 }
@@ -107,7 +124,7 @@ static scatterops_status check_ids(so_arguments *arguments, const char *name,
                                    const scatterops_array *given, bool is_int64,
                                    so_ravel_job *job) {
     scatterops_array out;
-    SO_TRY(so_check_integers(arguments, name, SO_WRITE, given, job->tuples.coords.rows, 1, &out));
+    SO_TRY(so_check_integers(arguments, name, SO_WRITE, given, job->tuples.length, 1, &out));
     job->out = so_first_column(&out);
     SO_REQUIRE(arguments->call, job->out.is_int64 || !is_int64, TYPE,
                "%s is int32, but needs to be int64", name);

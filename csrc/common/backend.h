@@ -33,6 +33,7 @@ typedef struct so_sort_job {
      * data. */
     void *items;
     int item_bytes;
+    bool has_found_offsets; /* set by a back end that has filled any `runs.offsets` on its way */
 } so_sort_job;
 
 /* Whether the sorted ids need 64 bits. */
@@ -44,6 +45,7 @@ SO_INLINE bool so_sorts_int64(const so_sort_job *job) {
 typedef struct so_rank_job {
     so_ids out;
     so_entries entries;
+    bool by_buckets; /* for `rank_by_counting` on CUDA: split the entries into buckets first */
 } so_rank_job;
 
 /* Lists the entries of each group of a plain index in workspace, without a sort. Only the first
@@ -87,18 +89,19 @@ typedef struct so_reduce_job {
     so_spmm spmm; /* Optional, and not for PROD. Its weights replace alpha. */
 } so_reduce_job;
 
-/* Reduces rows by a plain index without sorting it: with atomics on CUDA, and with a table for each
- * chunk of the index on the CPU. */
+/* Reduces rows by a plain index without sorting it: with atomics or by buckets on CUDA, and with a
+ * table for each chunk of the index on the CPU. */
 typedef struct so_unsorted_reduce_job {
     scatterops_array out, src;
     scatterops_array arg; /* optional */
     so_entries entries;
-    int32_t reduce; /* SUM, or on the CPU also MIN or MAX */
+    const so_tuples *tuples; /* null, or for atomic sums: these name the rows, in place of ids */
+    int32_t reduce;          /* SUM, MIN or MAX, or on CUDA also ASSIGN */
     bool mean;
-    int32_t *counts; /* optional, for a mean: receives the number of entries in each group */
-    /* Add to the old values of `out`, which must not be a half type or get a mean. Otherwise every
-     * row of `out` is written. */
-    bool with_old;
+    int32_t *counts;  /* optional, for a mean: receives the number of entries in each group */
+    bool keeps_empty; /* leave the rows of empty groups as they are */
+    bool with_old;    /* old values take part; needs `keeps_empty`, and is not for a mean */
+    bool by_buckets;  /* for a sum on CUDA: in place of atomics, which makes it reproducible */
     scatterops_scalar alpha;
 } so_unsorted_reduce_job;
 

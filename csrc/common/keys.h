@@ -68,14 +68,6 @@ SO_INLINE uint64_t so_hash(uint64_t hash, int64_t value) {
     return (hash ^ hash >> 32) * UINT64_C(0xd6e8feb86659fd93);
 }
 
-SO_INLINE int64_t so_first_slot(const so_numbering *numbering, uint64_t hash) {
-    return (int64_t)((hash >> 32) * (uint64_t)numbering->slots >> 32);
-}
-
-SO_INLINE int64_t so_next_slot(const so_numbering *numbering, int64_t slot) {
-    return slot + 1 == numbering->slots ? 0 : slot + 1;
-}
-
 /* Negative, zero or positive, as the key of entry `a` is below, at or above that of `b`. */
 SO_INLINE int so_compare_keys(const scatterops_array *keys, int64_t a, int64_t b) {
     for (int64_t column = 0; column < keys->inner; ++column) {
@@ -103,10 +95,20 @@ SO_INLINE int64_t so_matching_owner(const so_numbering *numbering, uint32_t seen
                : -1;
 }
 
-/* The first entry with the same key as this one, or -1. It has no branch, so that a scan can have
- * many of these loads in flight. */
+/* Whether no earlier entry has the same key. It has no branch, so that a scan can have many of
+ * these loads in flight. An entry after its owner is not the first, and spares the random read. */
+SO_INLINE bool so_is_first(const so_numbering *numbering, int64_t entry) {
+    const int64_t owner = numbering->owners[entry];
+    return owner - numbering->earlier[owner < entry ? -1 : owner] == entry;
+}
+
+/* The first entry with the same key as this one, or -1. The keys must have their numbers. */
 SO_INLINE int64_t so_first_of(const so_numbering *numbering, int64_t entry) {
     const int64_t owner = numbering->owners[entry];
+    /* Most owners are first entries. Their numbers tell so, and are about to be read anyway. */
+    const int32_t *numbers = numbering->numbers;
+    if (owner < 0 || (!numbering->job.sorted && numbers[owner + 1] != numbers[owner]))
+        return owner;
     return owner - numbering->earlier[owner];
 }
 

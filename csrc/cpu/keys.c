@@ -1,6 +1,14 @@
 /* Numbers distinct keys, as common/keys.h describes. */
 #include "cpu/cpu.h"
 
+static inline int64_t first_slot(const so_numbering *numbering, uint64_t hash) {
+    return (int64_t)((hash >> 32) * (uint64_t)numbering->slots >> 32);
+}
+
+static inline int64_t next_slot(const so_numbering *numbering, int64_t slot) {
+    return slot + 1 == numbering->slots ? 0 : slot + 1;
+}
+
 enum { ENTRIES_PER_TASK = SO_ELEMENTS_PER_TASK / 4, BATCH = 32 };
 
 typedef struct probe {
@@ -18,7 +26,7 @@ static inline probe probe_of(const so_numbering *numbering, int64_t entry) {
         hash = so_hash(hash, value);
     }
     const bool takes_part = so_is_unmasked(job, entry) && !(negative && job->skips_negative);
-    return (probe){takes_part ? so_first_slot(numbering, hash) : -1,
+    return (probe){takes_part ? first_slot(numbering, hash) : -1,
                    so_slot_value(numbering, entry, hash)};
 }
 
@@ -28,7 +36,7 @@ static inline bool exchange(uint32_t *word, uint32_t *seen, int64_t value) {
 }
 
 static inline int64_t find_owner(const so_numbering *numbering, int64_t entry, probe start) {
-    for (int64_t slot = start.slot;; slot = so_next_slot(numbering, slot)) {
+    for (int64_t slot = start.slot;; slot = next_slot(numbering, slot)) {
         uint32_t seen = __atomic_load_n(&numbering->table[slot], __ATOMIC_RELAXED);
         if (!seen && exchange(&numbering->table[slot], &seen, start.claim))
             return entry;
@@ -127,7 +135,7 @@ scatterops_status so_cpu_number_keys(so_call *call, const so_number_job *job) {
     int32_t keys = 0;
     for (int64_t entry = 0; entry <= numbering.length; ++entry) {
         numbering.numbers[entry] = keys;
-        keys += so_first_of(&numbering, entry) == entry;
+        keys += so_is_first(&numbering, entry);
     }
     if (job->sorted)
         renumber_by_value(&numbering);

@@ -1,5 +1,5 @@
-/* Turns tuples of coordinates into ids, or gathers and scatters by them directly. Tuples are taken
- * in batches, one coordinate at a time, and are all checked before anything is written. */
+/* Turns tuples of coordinates into ids, or gathers and scatters by them directly. Tuples are all
+ * checked before anything is written. */
 #include "cpu/cpu.h"
 
 enum { BATCH = 256, TUPLES_PER_TASK = SO_ELEMENTS_PER_TASK / 4 };
@@ -13,11 +13,12 @@ static inline __attribute__((always_inline)) void take_column(int64_t *restrict 
         places[at] = so_append_coord(tuples, dim ? places[at] : 0, dim, so_get(column, at));
 }
 
-/* Ravels the coordinates of a batch of tuples, and returns whether any result is -1. */
+/* Ravels the coordinates of a batch of stored tuples, and returns whether any result is -1. */
 SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples *tuples,
                                       int64_t first, int count) {
     const scatterops_array *coords = &tuples->coords;
-    memset(places, 0, (size_t)count * sizeof *places);
+    if (coords->inner == 0)
+        memset(places, 0, (size_t)count * sizeof *places);
     for (int64_t dim = 0; dim < coords->inner; ++dim) {
         const so_ids column = {so_address(coords, 0, first, dim), coords->row_stride,
                                coords->dtype == SCATTEROPS_INT64};
@@ -32,18 +33,61 @@ SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples 
     return all < 0;
 }
 
-/* Finds the rows that a batch of tuples names. Along the grid's innermost level, their origins are
- * evenly spaced. */
-SO_VECTORISED static void find_rows(int64_t *restrict rows, const so_tuples *tuples, int64_t first,
-                                    int count) {
-    find_places(rows, tuples, first, count);
-    const uint32_t size = tuples->levels ? tuples->level_sizes[0] : UINT32_MAX;
-    for (int64_t at = 0, run = size - (uint32_t)first % size; at < count; run = size) {
-        int64_t origin = so_origin(tuples, (uint32_t)(first + at));
-        for (const int64_t end = so_min(at + run, count); at < end;
-             ++at, origin += tuples->level_steps[0])
-            rows[at] = rows[at] < 0 ? -1 : origin + rows[at] * tuples->step;
+/* Consecutive tuples that are stored side by side, and within which only the two innermost levels
+ * of the grid advance. Their rows so follow without a division. */
+typedef struct span {
+    int64_t count;
+    so_ids places; /* a negative one has `wrap` added, and if it is still negative names no row */
+    int64_t wrap, step;
+    int64_t origin, origin_step;
+    int64_t period, left, jump; /* after `left` tuples, and each `period` more, the origin jumps */
+} span;
+
+/* The span that starts at `first`. Tuples of several coordinates are raveled into `buffer`; a
+ * single one is read where it lies. */
+static span span_at(const so_tuples *tuples, int64_t first, int64_t last, int64_t buffer[BATCH]) {
+    const scatterops_array *coords = &tuples->coords;
+    const uint32_t stored = so_stored_tuple(tuples, (uint32_t)first);
+    span next = {.count = last - first,
+                 .step = tuples->step,
+                 .origin = so_origin(tuples, (uint32_t)first),
+                 .origin_step = tuples->level_steps[0],
+                 .period = tuples->levels ? tuples->level_sizes[0].divisor : INT64_MAX};
+    next.left = next.period - first % next.period;
+    if (tuples->levels > 0)
+        next.jump = tuples->level_steps[1] - next.period * next.origin_step;
+    if (tuples->levels > 1) {
+        const int64_t both = next.period * tuples->level_sizes[1].divisor;
+        next.count = so_min(next.count, both - first % both);
     }
+    if (so_has_repeats(tuples))
+        next.count = so_min(next.count, tuples->run.divisor - stored % tuples->run.divisor);
+    if (coords->inner == 1) {
+        next.places = so_first_column(coords);
+        next.places.data = so_address(coords, 0, stored, 0);
+        next.wrap = tuples->negatives == SO_WRAP_NEGATIVES ? tuples->shape[0] : 0;
+    } else {
+        next.count = so_min(next.count, BATCH);
+        find_places(buffer, tuples, stored, (int)next.count);
+        next.places = so_ids_at(buffer, true);
+    }
+    return next;
+}
+
+/* The row of a span's tuple number `at`, or -1. Call it for each in turn. */
+static inline __attribute__((always_inline)) int64_t next_row(span *of, int64_t at) {
+    int64_t place = of->places.is_int64
+                        ? ((const int64_t *)of->places.data)[at * of->places.stride]
+                        : ((const int32_t *)of->places.data)[at * of->places.stride];
+    const int64_t origin = of->origin;
+    of->origin += of->origin_step;
+    if (--of->left == 0) {
+        of->origin += of->jump;
+        of->left = of->period;
+    }
+    if (__builtin_expect(place < 0, 0) && (place += of->wrap) < 0)
+        return -1;
+    return origin + place * of->step;
 }
 
 typedef struct tuple_check {
@@ -79,12 +123,13 @@ static scatterops_status run_checked(so_call *call, const so_tuples *tuples, int
 
 /* Runs a statement for each `tuple` from `first` to `last`, with its `row`. */
 #define EACH_ROW(tuples, first, last, statement)                                                   \
-    for (int64_t start = (first); start < (last); start += BATCH) {                                \
-        const int count = (int)so_min(BATCH, (last)-start);                                        \
-        int64_t rows[BATCH] = {0};                                                                 \
-        find_rows(rows, tuples, start, count);                                                     \
+    for (int64_t start = (first), count = 0; start < (last); start += count) {                     \
+        int64_t buffer[BATCH];                                                                     \
+        const span found = span_at(tuples, start, last, buffer);                                   \
+        span own = found; /* whose address stays here, so that it can be kept in registers */      \
+        count = own.count;                                                                         \
         for (int64_t tuple = start; tuple < start + count; ++tuple) {                              \
-            const int64_t row = rows[tuple - start];                                               \
+            const int64_t row = next_row(&own, tuple - start);                                     \
             statement;                                                                             \
         }                                                                                          \
     }
@@ -98,8 +143,7 @@ static void ravel_task(int64_t first, int64_t last, void *state) {
 }
 
 scatterops_status so_cpu_ravel_tuples(so_call *call, const so_ravel_job *job) {
-    return run_checked(call, &job->tuples, job->tuples.coords.rows, TUPLES_PER_TASK, ravel_task,
-                       job);
+    return run_checked(call, &job->tuples, job->tuples.length, TUPLES_PER_TASK, ravel_task, job);
 }
 
 typedef struct words {
@@ -115,10 +159,12 @@ static void gather_task(int64_t first, int64_t last, void *state) {
     const so_tuple_gather_job *job = state;
     const words out = words_of(&job->out);
     const words src = words_of(&job->src);
+    static const char zeros[16];
 #define WIDTH(bytes)                                                                               \
     if (so_row_bytes(&job->src) == (bytes))                                                        \
-    EACH_ROW(&job->tuples, first, last,                                                            \
-             memcpy(out.data + tuple * out.step, src.data + row * src.step, bytes))
+    EACH_ROW(                                                                                      \
+        &job->tuples, first, last,                                                                 \
+        memcpy(out.data + tuple * out.step, row < 0 ? zeros : src.data + row * src.step, bytes))
     SO_WIDTHS(WIDTH)
 #undef WIDTH
 }
@@ -133,11 +179,11 @@ static void scatter_entries(const so_axis_scatter_job *job, int64_t first, int64
 #define WIDTH(bytes)                                                                               \
     if (!job->adds && so_row_bytes(&job->src) == (bytes))                                          \
     EACH_ROW(&job->tuples, first, last,                                                            \
-             memcpy(out.data + row * out.step, src.data + tuple * src.step, bytes))
+             if (row >= 0) memcpy(out.data + row * out.step, src.data + tuple * src.step, bytes))
 #define NUMBER(NAME, name, T, ...)                                                                 \
     if (job->adds && sizeof(T) >= sizeof(float) && job->src.dtype == SCATTEROPS_##NAME)            \
     EACH_ROW(&job->tuples, first, last,                                                            \
-             ((T *)out.data)[row] += *(const T *)(src.data + tuple * src.step))
+             if (row >= 0)((T *)out.data)[row] += *(const T *)(src.data + tuple * src.step))
     SO_WIDTHS(WIDTH)
     SO_NUMBERS(NUMBER)
 #undef WIDTH

@@ -1,6 +1,6 @@
-/* Atomic additions that return nothing (PTX `red`). In a kernel that has a fence anywhere, as
- * so_record_fault does, atomicAdd compiles to the returning instruction, which is a third
- * slower. */
+/* Atomic additions and maxima that return nothing (PTX `red`). In a kernel that has a fence
+ * anywhere, as so_record_fault does, atomicAdd compiles to the returning instruction, which is a
+ * third slower. */
 #ifndef SO_CUDA_ATOMIC_CUH
 #define SO_CUDA_ATOMIC_CUH
 
@@ -21,6 +21,14 @@ SO_ADD(double, "f64", "d")
 SO_ADD(unsigned, "u32", "r")
 SO_ADD(unsigned long long, "u64", "l")
 #undef SO_ADD
+
+static __device__ __forceinline__ void so_raise(unsigned *to, unsigned value) {
+    asm volatile("red.global.max.u32 [%0], %1;" ::"l"(to), "r"(value));
+}
+
+static __device__ __forceinline__ void so_raise(unsigned long long *to, unsigned long long value) {
+    asm volatile("red.global.max.u64 [%0], %1;" ::"l"(to), "l"(value));
+}
 
 template <typename T, int V>
 static __device__ __forceinline__ void so_add(T *to, so_pack<T, V> pack) {

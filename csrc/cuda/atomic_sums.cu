@@ -1,12 +1,14 @@
 /* Sums with atomics, in no fixed order.
  *
- * Atomics on one address are serialised. So each block caches sums in shared memory, and adds them
- * to the output when it ends. A cache slot belongs to the first id that asks for it, and a frequent
- * id nearly always asks first. Adjacent entries with the same id, as in a sorted index, are added
- * in registers. */
+ * Each block caches the sums of frequent ids in shared memory, and adds them to the output when it
+ * ends. Adjacent entries with the same id are added in registers. See repeats.cuh.
+ *
+ * A key is the number of an output row, counted across the outer dimension: outer * size + id. */
 #include "cuda/cooperative.cuh"
 #include "cuda/index.cuh"
+#include "cuda/repeats.cuh"
 #include "cuda/sum_buffer.cuh"
+#include "cuda/tuples.cuh"
 
 /* How a row is split among threads. SHIFTED is for rows that are not a whole number of vectors:
  * each thread takes one of the aligned output vectors that the row overlaps, and adds zeros to the
@@ -29,10 +31,25 @@ struct sum_plan {
     uint32_t first_key, keys; /* for half types, the range of keys that this launch adds */
     /* a cooperative launch, in which the kernel also clears and finishes the sums */
     bool cooperative;
+
+    __device__ __forceinline__ void load_ids(int64_t (&ids)[SO_SUM_BATCH],
+                                             const int32_t (&places)[SO_SUM_BATCH]) const {
+        so_get_many(ids, entries.group, places);
+    }
 };
 
-/* A key is the number of an output row, counted across the outer dimension: outer * size + id. */
-enum : uint32_t { NO_KEY = UINT32_MAX };
+/* Finds the ids from tuples of coordinates. */
+struct tuple_sum_plan : sum_plan {
+    so_tuples tuples;
+
+    __device__ __forceinline__ void load_ids(int64_t (&ids)[SO_SUM_BATCH],
+                                             const int32_t (&places)[SO_SUM_BATCH]) const {
+        so_ravel_coordinates(ids, tuples, places, recorder);
+#pragma unroll
+        for (int at = 0; at < SO_SUM_BATCH; ++at)
+            ids[at] = so_tuple_row(&tuples, places[at], ids[at]);
+    }
+};
 
 template <typename T, int V>
 struct term {
@@ -88,19 +105,9 @@ static __device__ __forceinline__ void add_to_output(const sum_plan &plan, uint3
             so_add((T *)sums.data + first + at, sum.value.at[at]);
 }
 
-/* If many of a warp's rows have the same key as the row before, sums each such sequence into its
- * first row, and sets the other rows' keys to NO_KEY. The whole warp calls this. */
 template <typename T, int V>
 static __device__ __forceinline__ void merge_neighbours(uint32_t &key, term<T, V> &sum, int lanes) {
-    const int thread = threadIdx.x % SO_WARP;
-    const bool follows =
-        (__shfl_up_sync(UINT32_MAX, key, lanes) == key) & (thread >= lanes) & (key != NO_KEY);
-    const unsigned followers = __ballot_sync(UINT32_MAX, follows);
-    if (__popc(followers) < SO_SUM_MIN_FOLLOWERS)
-        return;
-    unsigned reaches = followers >> lanes; /* threads with the same key `step` threads on */
-    for (int step = lanes; reaches; reaches &= reaches >> step, step *= 2) {
-        const bool adds = reaches >> thread & 1;
+    so_merge_neighbours(key, lanes, [&](int step, bool adds) {
 #pragma unroll
         for (int at = 0; at < V; ++at) {
             const T other = __shfl_down_sync(UINT32_MAX, sum.value.at[at], step);
@@ -108,8 +115,7 @@ static __device__ __forceinline__ void merge_neighbours(uint32_t &key, term<T, V
         }
         const uint32_t other = __shfl_down_sync(UINT32_MAX, sum.count, step);
         sum.count += adds ? other : 0;
-    }
-    key = follows ? NO_KEY : key;
+    });
 }
 
 template <typename T, int V>
@@ -132,23 +138,19 @@ struct cache {
         for (int at = threadIdx.x; at < V * plane; at += SO_SUM_THREADS)
             values[at] = 0;
         for (int slot = threadIdx.x; slot < slots; slot += SO_SUM_THREADS) {
-            keys[slot] = NO_KEY;
+            keys[slot] = SO_NO_KEY;
             if (plan.sums.counts)
                 counts[slot] = 0;
         }
     }
 
-    /* Adds to the key's slot, and returns false if another key owns it. The hash depends on the
-     * block, so keys that collide in one block do not in the next. */
+    /* Adds to the key's slot, and returns false if another key owns it. */
     __device__ __forceinline__ bool add(const sum_plan &plan, uint32_t key, int team, int lane,
                                         term<T, V> sum) {
-        const uint32_t hash = (key >> plan.slot_bits) * ((blockIdx.x * 2 + 1) * 0x9e3779b1U);
+        const uint32_t hash = so_block_hash(key >> plan.slot_bits);
         const uint32_t copy = team & ((1 << plan.copy_bits) - 1);
         const uint32_t slot = ((key << plan.copy_bits) + copy + (hash >> 16)) & (plan.slots - 1);
-        uint32_t owner = *(volatile uint32_t *)&keys[slot];
-        if (owner == NO_KEY)
-            owner = atomicCAS(&keys[slot], NO_KEY, key);
-        if (owner != key && owner != NO_KEY)
+        if (!so_claim_slot(&keys[slot], key))
             return false;
 #pragma unroll
         for (int at = 0; at < V; ++at)
@@ -162,7 +164,7 @@ struct cache {
     __device__ __forceinline__ void flush(const sum_plan &plan, int team, int lane, uint32_t pack) {
         const int copies = 1 << plan.copy_bits;
         for (int first = team * copies; first < plan.slots; first += plan.teams * copies) {
-            uint32_t key = NO_KEY;
+            uint32_t key = SO_NO_KEY;
             term<T, V> sum = {};
             for (int slot = first; slot < first + copies; ++slot) {
                 key = min(key, keys[slot]);
@@ -171,7 +173,7 @@ struct cache {
                 for (int at = 0; at < V; ++at)
                     sum.value.at[at] += values[at * plane + slot * plan.lanes + lane];
             }
-            if (key != NO_KEY)
+            if (key != SO_NO_KEY)
                 add_to_output<PACKING>(plan, key, pack, sum);
         }
     }
@@ -186,9 +188,9 @@ struct widths {
     static constexpr int whole = PACKING == VECTORS ? added : 1;
 };
 
-template <typename Number, packing PACKING>
+template <typename Number, packing PACKING, typename Plan>
 static __global__ void SO_LAUNCH_BOUNDS(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
-    add_rows(const __grid_constant__ sum_plan plan) {
+    add_rows(const __grid_constant__ Plan plan) {
     typedef so_sum_type<Number> T;
     constexpr int V = widths<Number, PACKING>::added, WHOLE = widths<Number, PACKING>::whole;
     __shared__ uint4 memory[SO_SUM_CACHE_BYTES / sizeof(uint4)];
@@ -236,7 +238,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
             if (PACKING != SHIFTED)
                 rows[at] = so_load<so_stored<Number, V>, SO_READ_ONCE>(starts[at]);
         }
-        so_get_many(ids, entries.group, places);
+        plan.load_ids(ids, places);
 #pragma unroll
         for (int at = 0; PACKING == SHIFTED && at < SO_SUM_BATCH; ++at)
             rows[at] = load_columns<Number, V>(
@@ -247,16 +249,16 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_SUM_THREADS, SO_SUM_BLOCKS_PER_SM)
             if (!good)
                 so_record_fault(plan.recorder, so_check_id(ids[at], places[at], entries.size));
             const bool present = active && at * plan.teams + team < count;
-            uint32_t key = good && present ? keys[at] + (uint32_t)ids[at] : NO_KEY;
+            uint32_t key = good && present ? keys[at] + (uint32_t)ids[at] : SO_NO_KEY;
             if (Number::is_half && key - plan.first_key >= plan.keys)
-                key = NO_KEY;
+                key = SO_NO_KEY;
             term<T, V> sum = {.count = 1};
 #pragma unroll
             for (int element = 0; element < V; ++element)
                 sum.value.at[element] = (T)(alpha * Number::widen(rows[at].at[element]));
             if (plan.lanes < SO_WARP)
                 merge_neighbours(key, sum, plan.lanes);
-            if (key != NO_KEY && !(plan.slots && hot_ids.add(plan, key, team, lane, sum)))
+            if (key != SO_NO_KEY && !(plan.slots && hot_ids.add(plan, key, team, lane, sum)))
                 add_to_output<PACKING>(plan, key, pack, sum);
         }
     }
@@ -296,12 +298,12 @@ static dim3 choose_blocks(sum_plan *plan, int64_t keys, int sm_count) {
     return dim3((unsigned)blocks, chunks);
 }
 
-template <typename Number, packing PACKING>
+template <typename Number, packing PACKING, typename Plan>
 static scatterops_status launch_sums(so_call *call, const so_unsorted_reduce_job *job,
-                                     const scatterops_array &to, sum_plan plan, bool sparse) {
+                                     const scatterops_array &to, Plan plan, bool sparse) {
     typedef so_sum_type<Number> T;
     constexpr int V = widths<Number, PACKING>::added, WHOLE = widths<Number, PACKING>::whole;
-    const auto kernel = add_rows<Number, PACKING>;
+    const auto kernel = add_rows<Number, PACKING, Plan>;
     so_sum_buffer &sums = plan.sums;
     const int64_t most_shift = PACKING != SHIFTED ? 0 : to.inner % 2 ? V - 1 : to.inner % V;
     plan.to = so_rows_of(to, WHOLE);
@@ -384,6 +386,10 @@ static scatterops_status sum_with_atomics(so_call *call, const so_unsorted_reduc
                            .keys = (uint32_t)(out.outer * out.rows)};
     if (call->sizing)
         return SCATTEROPS_OK;
+    if constexpr (!Number::is_half)
+        if (job->tuples)
+            return launch_sums<Number, SCALARS>(call, job, to, tuple_sum_plan{plan, *job->tuples},
+                                                false);
     const bool sparse = rounds && is_sparse(to, job->src);
     if constexpr (V > 1) {
         if (so_can_vectorize(out, V) && so_can_vectorize(job->src, V))
@@ -399,7 +405,7 @@ static scatterops_status sum_with_atomics(so_call *call, const so_unsorted_reduc
     return launch_sums<Number, SCALARS>(call, job, to, plan, sparse);
 }
 
-scatterops_status so_cuda_reduce_unsorted(so_call *call, const so_unsorted_reduce_job *job) {
+scatterops_status so_cuda_sum_by_atomics(so_call *call, const so_unsorted_reduce_job *job) {
 #define NUMBER(NAME, name, ...)                                                                    \
     if (job->src.dtype == SCATTEROPS_##NAME)                                                       \
         return sum_with_atomics<so_##name>(call, job);

@@ -7,7 +7,8 @@
 /* A block takes `outers` x `width` slices, or fewer at the end of a dimension. */
 struct axis_plan {
     so_axis_scatter_job job;
-    uint32_t outers, width;
+    uint32_t outers;
+    so_divider width, last_width, length;
     unsigned across; /* blocks along the inner dimension */
     so_fault_recorder recorder;
 };
@@ -71,17 +72,19 @@ struct adding {
  * axis, and column. */
 struct slice_tile {
     int64_t outer, column, inner;
-    uint32_t outers, width;
+    uint32_t outers;
+    so_divider width;
 
     __device__ explicit slice_tile(const axis_plan &plan) : inner(plan.job.inner) {
         outer = (int64_t)(blockIdx.x / plan.across) * plan.outers;
-        column = (int64_t)(blockIdx.x % plan.across) * plan.width;
+        column = (int64_t)(blockIdx.x % plan.across) * plan.width.divisor;
         outers = (uint32_t)so_min(plan.outers, plan.job.outer - outer);
-        width = (uint32_t)so_min(plan.width, inner - column);
+        width = blockIdx.x % plan.across == plan.across - 1 ? plan.last_width : plan.width;
     }
     /* The offset of an item in an array whose axis has `length` elements. */
     __device__ int64_t position(uint32_t item, int64_t length) const {
-        return (outer * length + item / width) * inner + column + item % width;
+        const so_division in_row = so_divide(item, width);
+        return (outer * length + in_row.quotient) * inner + column + in_row.remainder;
     }
 };
 
@@ -105,7 +108,7 @@ template <typename Kind>
 static __device__ __forceinline__ void take_entries(typename Kind::cell *cells,
                                                     const axis_plan &plan, const slice_tile &tile) {
     const so_axis_scatter_job &job = plan.job;
-    const uint32_t length = (uint32_t)job.length, count = tile.outers * length * tile.width;
+    const uint32_t length = (uint32_t)job.length, count = tile.outers * length * tile.width.divisor;
 #pragma unroll 1
     for (uint32_t first = 0; first < count; first += SO_AXIS_THREADS * SO_AXIS_BATCH) {
         uint32_t entries[SO_AXIS_BATCH];
@@ -123,9 +126,10 @@ static __device__ __forceinline__ void take_entries(typename Kind::cell *cells,
 #pragma unroll
         for (int at = 0; at < SO_AXIS_BATCH; ++at) {
             const uint32_t item = first + at * SO_AXIS_THREADS + threadIdx.x;
-            const uint32_t row =
-                item / tile.width / length * (uint32_t)job.size + (uint32_t)places[at];
-            const int cell = row * tile.width + item % tile.width;
+            const so_division in_row = so_divide(item, tile.width);
+            const uint32_t outer = so_divide(in_row.quotient, plan.length).quotient;
+            const uint32_t row = outer * (uint32_t)job.size + (uint32_t)places[at];
+            const int cell = row * tile.width.divisor + in_row.remainder;
             Kind::take(cells, item < count && places[at] >= 0 ? cell : -1, terms[at]);
         }
     }
@@ -138,7 +142,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_AXIS_THREADS, SO_AXIS_BLOCKS_PER_SM)
     __shared__ typename Kind::cell cells[SO_AXIS_SHARED_BYTES / sizeof(typename Kind::cell)];
     const so_axis_scatter_job &job = plan.job;
     const slice_tile tile(plan);
-    const uint32_t count = tile.outers * (uint32_t)job.size * tile.width;
+    const uint32_t count = tile.outers * (uint32_t)job.size * tile.width.divisor;
     const T *data = Kind::reads_first ? (const T *)job.data : nullptr;
     each_cell(
         count, [&](uint32_t at) { return data ? __ldcs(data + tile.position(at, job.size)) : T(); },
@@ -164,7 +168,12 @@ static scatterops_status launch_axis_scatter(so_call *call, const so_axis_scatte
     const int64_t width =
         job->inner <= slices ? job->inner : slices / SO_AXIS_MIN_SLICES * SO_AXIS_MIN_SLICES;
     const int64_t outers = so_max(1, so_min(fitting, wanted) / width);
-    const axis_plan plan = {*job, (uint32_t)outers, (uint32_t)width, so_blocks(job->inner, width),
+    const axis_plan plan = {*job,
+                            (uint32_t)outers,
+                            so_divider_of(width),
+                            so_divider_of((job->inner - 1) % width + 1),
+                            so_divider_of(job->length),
+                            so_blocks(job->inner, width),
                             so_fault_recorder_of(call)};
     return so_launch(call, scatter_along_axis<Kind>, so_blocks(job->outer, outers) * plan.across,
                      SO_AXIS_THREADS, plan);

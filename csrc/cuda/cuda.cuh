@@ -11,6 +11,13 @@
 SO_STEPS(SO_STEP)
 #undef SO_STEP
 
+/* The algorithms that some of those steps choose among. */
+scatterops_status so_cuda_select(so_call *call, const so_unsorted_reduce_job *job);
+scatterops_status so_cuda_sum_by_atomics(so_call *call, const so_unsorted_reduce_job *job);
+scatterops_status so_cuda_sum_by_buckets(so_call *call, const so_unsorted_reduce_job *job);
+scatterops_status so_cuda_rank_by_buckets(so_call *call, const so_rank_job *job);
+scatterops_status so_cuda_sort_by_buckets(so_call *call, so_sort_job *job);
+
 scatterops_status so_cuda_status(const char *label, cudaError_t error);
 
 /* False if the call's stream has only a part of the GPU, or is being captured in a graph, which may
@@ -67,6 +74,17 @@ static scatterops_status so_launch(so_call *call, void (*kernel)(Parameters...),
     return so_cuda_status(call->label,
                           cudaLaunchKernel((const void *)kernel, grid, block.threads, pointers,
                                            block.shared_bytes, so_stream(call)));
+}
+
+/* Lets a kernel have more than the usual 48 KiB of dynamic shared memory. Threads share this
+ * setting, so `most_bytes` must be the same in every call on a device. */
+template <typename Kernel>
+static scatterops_status so_allow_shared(so_call *call, Kernel kernel, size_t most_bytes) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    return so_cuda_status(
+        call->label,
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)most_bytes));
 }
 
 /* Sets memory to zero. Does nothing while sizing, or for null. */

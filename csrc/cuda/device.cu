@@ -80,6 +80,7 @@ static scatterops_status enter(so_call *call, so_previous_device *previous) {
     int current = 0;
     SO_TRY(so_cuda_status(call->label, cudaGetDevice(&current)));
     SO_TRY(so_cuda_status(call->label, (cudaError_t)driver().get_context(&previous->context)));
+    SO_TRY(so_device_attribute(call, cudaDevAttrMaxSharedMemoryPerBlockOptin, &call->shared_bytes));
     previous->switched = !previous->context || current != call->context->device;
     return so_cuda_status(call->label,
                           previous->switched ? cudaSetDevice(call->context->device) : cudaSuccess);

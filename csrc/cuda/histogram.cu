@@ -1,15 +1,18 @@
 /* Histograms. One block on each SM streams samples, counts them in shared memory, and adds its
  * counts to the result at the end. If the bins do not all fit there, it caches only the frequent
- * ones. */
+ * ones; many samples are instead split into buckets of bins that do fit. */
 #include <cub/block/block_reduce.cuh>
 
 #include "cuda/atomic.cuh"
+#include "cuda/bucket_parts.cuh"
+#include "cuda/bucket_split.cuh"
 #include "cuda/samples.cuh"
 
 struct bin_plan {
     so_bin_job job;
-    so_extremes *found; /* null unless the range is to be found */
-    int slot_bits;      /* log2 of the slots in the cache of frequent bins */
+    so_extremes *found;        /* null unless the range is to be found */
+    so_binning_float *binning; /* for a split of floats, whose short-lived blocks share it */
+    int slot_bits;             /* log2 of the slots in the cache of frequent bins */
     so_fault_recorder recorder;
 };
 
@@ -82,8 +85,7 @@ struct hot_bins {
         if (bin < 0 || (same && threadIdx.x % SO_WARP + 1 != __ffs(lanes)))
             return;
         const uint32_t count = same ? __popc(lanes) : 1, key = bin + 1u;
-        /* The hash depends on the block, so bins that collide in one block do not in the next. */
-        const uint32_t slot = key * ((blockIdx.x * 2 + 1) * 0x9e3779b1U) >> (32 - plan.slot_bits);
+        const uint32_t slot = so_block_hash(key) >> (32 - plan.slot_bits);
         uint32_t owner = *(volatile uint32_t *)&counters[slot];
         if (!owner)
             owner = atomicCAS(&counters[slot], 0, key);
@@ -95,6 +97,85 @@ struct hot_bins {
     static __device__ void finish(const bin_plan &plan) {
         for (int slot = threadIdx.x; slot < 1 << plan.slot_bits; slot += SO_BIN_THREADS)
             add_to_result(plan, counters[slot] - 1, counters[(1 << plan.slot_bits) + slot]);
+    }
+};
+
+/* ---- Sources of a split into buckets, whose keys are the bins ---- */
+
+struct split_bins {
+    typedef so_any_order order;
+    typedef so_no_payload payload;
+    static constexpr int blocks_per_sm = SO_BIN_SPLIT_BLOCKS_PER_SM;
+    bin_plan plan;
+
+    /* Whether the tile must be split. If it is all in one bin, as padding is, this counts it. */
+    __device__ __forceinline__ bool needs_split(const uint32_t (&bins)[SO_SPLIT_ITEMS]) const {
+        __shared__ uint32_t first_bin;
+        if (threadIdx.x == 0)
+            first_bin = bins[0];
+        uint32_t differences = 0;
+#pragma unroll
+        for (int at = 1; at < SO_SPLIT_ITEMS; ++at)
+            differences |= bins[at] ^ bins[0];
+        if (__syncthreads_or(differences) || __syncthreads_or(bins[0] != first_bin))
+            return true;
+        if (threadIdx.x == 0 && bins[0] != SO_NO_KEY)
+            add_to_result(plan, bins[0], SO_TILE_SLOTS);
+        return false;
+    }
+};
+
+struct split_ids : split_bins {
+    __device__ __forceinline__ bool load_keys(uint32_t (&keys)[SO_SPLIT_ITEMS], uint32_t first,
+                                              uint32_t length) const {
+        const scatterops_array &ids = plan.job.samples;
+        const so_entries entries = {length, plan.job.bins.count, so_first_column(&ids)};
+        so_load_ids(keys, entries, first, length, SO_NO_KEY, plan.recorder,
+                    [](uint32_t item) { return item; });
+        return needs_split(keys);
+    }
+};
+
+struct split_floats : split_bins {
+    static __device__ __noinline__ uint32_t searched_bin(const bin_plan &plan, float x) {
+        const so_binning_float &binning = *plan.binning;
+        return so_is_inside_float(&binning, x)
+                   ? so_search_bin_float(&binning, x, so_candidate_bins_float(&binning, x))
+                   : SO_NO_KEY;
+    }
+
+    __device__ __forceinline__ bool load_keys(uint32_t (&keys)[SO_SPLIT_ITEMS], uint32_t first,
+                                              uint32_t length) const {
+        const scatterops_array &samples = plan.job.samples;
+        float xs[SO_SPLIT_ITEMS];
+#pragma unroll
+        for (int at = 0; at < SO_SPLIT_ITEMS; ++at) {
+            const uint32_t sample = first + at * SO_WARP;
+            xs[at] = sample < length
+                         ? __ldcs((const float *)samples.data + sample * samples.row_stride)
+                         : NAN;
+        }
+        const so_binning_float binning = *plan.binning;
+        const so_spacing &spacing = binning.spacing;
+        /* If an edge is rounded by well under half a bin, a sample's bin either starts or ends at
+         * its nearest edge, which takes no search. */
+        const double magnitude = fmax(fabs(spacing.low), fabs(spacing.high)) + FLT_MIN;
+        if (!(magnitude < FLT_MAX && FLT_EPSILON * magnitude < 0.8 * spacing.step)) {
+#pragma unroll
+            for (int at = 0; at < SO_SPLIT_ITEMS; ++at)
+                keys[at] = searched_bin(plan, xs[at]);
+            return needs_split(keys);
+        }
+        constexpr double ROUNDER = 0x1.8p52; /* adding this leaves an integer in the low bits */
+        const double scale = 1 / spacing.step;
+#pragma unroll
+        for (int at = 0; at < SO_SPLIT_ITEMS; ++at) {
+            const int32_t nearest = __double2loint(fma(xs[at] - spacing.low, scale, ROUNDER));
+            const int32_t bin = nearest - (xs[at] < (float)so_even_edge(&spacing, nearest));
+            keys[at] =
+                so_is_inside_float(&binning, xs[at]) ? min(bin, binning.count - 1) : SO_NO_KEY;
+        }
+        return needs_split(keys);
     }
 };
 
@@ -132,6 +213,20 @@ static __global__ void prepare_bins(const __grid_constant__ bin_plan plan) {
         return;
     const so_spacing spacing = so_spacing_of(&bins, plan.found);
     so_record_fault(plan.recorder, so_write_or_check_edge(&bins, &spacing, so_thread()));
+}
+
+static __global__ void prepare_binning(const __grid_constant__ bin_plan plan) {
+    *plan.binning = by_float(plan).binning;
+}
+
+static __global__ void SO_LAUNCH_BOUNDS(SO_BUCKET_THREADS, SO_COUNT_BLOCKS_PER_SM)
+    count_buckets(const __grid_constant__ so_buckets buckets,
+                  const __grid_constant__ bin_plan plan) {
+    const so_part part(buckets, SO_CUT_ANYWHERE);
+    if (part.exists)
+        so_count_part(buckets, part, [&](uint32_t cell, uint32_t count) {
+            add_to_result(plan, part.of.bucket * buckets.cells.divisor + cell, count);
+        });
 }
 
 template <typename Sample, typename Counter, typename Finder>
@@ -236,8 +331,7 @@ static scatterops_status launch_count(so_call *call, const bin_kernels &kernels,
     const int64_t length = plan.job.samples.rows, count = plan.job.bins.count;
     if (plan.job.ids)
         return so_launch(call, kernels.ids, 2 * blocks, SO_BIN_THREADS, plan);
-    int room = 0;
-    SO_TRY(so_device_attribute(call, cudaDevAttrMaxSharedMemoryPerBlockOptin, &room));
+    const int room = call->shared_bytes;
     const int64_t words = room / sizeof(uint32_t);
     const bool all = count <= words && count <= so_max(SO_BIN_FEW, length / SO_BIN_SAMPLES);
     const int64_t even_bytes =
@@ -248,10 +342,40 @@ static scatterops_status launch_count(so_call *call, const bin_kernels &kernels,
         ++plan.slot_bits;
     const bin_kernel kernel = even ? kernels.even : all ? kernels.all : kernels.hot;
     const size_t bytes = even ? even_bytes : (all ? count : 2 << plan.slot_bits) * sizeof(uint32_t);
-    SO_TRY(so_cuda_status(
-        call->label,
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room)));
+    SO_TRY(so_allow_shared(call, kernel, room));
     return so_launch(call, kernel, blocks, so_block(SO_BIN_THREADS, bytes), plan);
+}
+
+enum { MOST_BUCKET_BINS = SO_BUCKET_SHARED_BYTES / sizeof(uint32_t) };
+
+/* For even float32 bins, and for ids. */
+static bool suits_buckets(const so_bin_job *job) {
+    const scatterops_bins &bins = job->bins;
+    const int32_t dtype = job->samples.dtype;
+    const int64_t length = job->samples.rows;
+    const bool has_source = bins.edges ? dtype == SCATTEROPS_FLOAT32 && bins.dtype == dtype &&
+                                             bins.spacing != SCATTEROPS_GIVEN_EDGES
+                                       : dtype == SCATTEROPS_INT32 || dtype == SCATTEROPS_INT64;
+    return has_source && job->counts && bins.count > SO_BIN_SHARED_BINS &&
+           bins.count <= (int64_t)SO_MAX_BUCKETS * MOST_BUCKET_BINS && length <= INT32_MAX &&
+           length >= so_max(SO_BIN_BUCKET_LENGTH, bins.count * SO_BIN_BUCKET_SAMPLES);
+}
+
+static scatterops_status count_by_buckets(so_call *call, bin_plan plan) {
+    const int64_t bins = plan.job.bins.count;
+    const int64_t cells = so_min(so_ceil_div(bins, SO_BIN_BUCKETS), MOST_BUCKET_BINS);
+    const so_buckets buckets =
+        so_take_buckets(call, plan.job.samples.rows, bins, cells, cells * SO_BIN_PART_SAMPLES, 0);
+    if (plan.job.bins.edges) {
+        plan.binning = (so_binning_float *)so_take_workspace(call, sizeof *plan.binning);
+        SO_TRY(so_launch(call, prepare_binning, 1, 1, plan));
+        SO_TRY(so_split(call, buckets, split_floats{{plan}}));
+    } else {
+        SO_TRY(so_split(call, buckets, split_ids{{plan}}));
+    }
+    SO_TRY(so_allow_shared(call, count_buckets, SO_BUCKET_SHARED_BYTES));
+    return so_launch(call, count_buckets, buckets.blocks(),
+                     so_block(SO_BUCKET_THREADS, cells * sizeof(uint32_t)), buckets, plan);
 }
 
 scatterops_status so_cuda_bin_samples(so_call *call, const so_bin_job *job) {
@@ -261,7 +385,7 @@ scatterops_status so_cuda_bin_samples(so_call *call, const so_bin_job *job) {
         .found = finds ? (so_extremes *)so_take_workspace(call, sizeof(so_extremes)) : nullptr,
         .recorder = so_fault_recorder_of(call)};
     if (call->sizing)
-        return SCATTEROPS_OK;
+        return suits_buckets(job) ? count_by_buckets(call, plan) : SCATTEROPS_OK;
     bin_kernels kernels = {};
 #define SAMPLE(NAME, name, ...)                                                                    \
     if (job->samples.dtype == SCATTEROPS_##NAME)                                                   \
@@ -280,5 +404,7 @@ scatterops_status so_cuda_bin_samples(so_call *call, const so_bin_job *job) {
         SO_TRY(so_launch(call, kernels.extremes, blocks, SO_BIN_THREADS, plan));
     }
     SO_TRY(so_launch(call, prepare_bins, so_blocks(job->bins.count + 1, SO_BLOCK), SO_BLOCK, plan));
+    if (suits_buckets(job))
+        return count_by_buckets(call, plan);
     return blocks ? launch_count(call, kernels, blocks, plan) : SCATTEROPS_OK;
 }

@@ -7,18 +7,36 @@
 
 /* ---- Kernels ---- */
 
+/* The owner in a slot, which this entry becomes if the slot is free. -1 if another key has it. */
+static __device__ __forceinline__ int32_t try_slot(const so_numbering &numbering, int64_t slot,
+                                                   int32_t entry, uint32_t claim) {
+    /* Reading before the atomic saves a frequent key's entries from contending for it. */
+    uint32_t seen = __ldcg(&numbering.table[slot]);
+    if (!seen)
+        seen = atomicCAS(&numbering.table[slot], 0, claim);
+    return seen ? (int32_t)so_matching_owner(&numbering, seen, claim) : entry;
+}
+
+/* The table must have room for all keys to be distinct, but there are usually far fewer. Spread
+ * over a large table, they would fall out of the cache. So there, a key first tries a few slots
+ * near the table's start, and otherwise goes to the rest. */
 static __device__ int32_t find_owner(const so_numbering &numbering, int32_t entry, uint64_t hash) {
-    const uint32_t claim = so_slot_value(&numbering, entry, hash);
-    for (int64_t slot = so_first_slot(&numbering, hash);; slot = so_next_slot(&numbering, slot)) {
-        /* Reading before the atomic saves a frequent key's entries from contending for it. */
-        uint32_t seen = __ldcg(&numbering.table[slot]);
-        if (!seen)
-            seen = atomicCAS(&numbering.table[slot], 0, claim);
-        if (!seen)
-            return entry;
-        const int32_t owner = (int32_t)so_matching_owner(&numbering, seen, claim);
+    const uint32_t claim = so_slot_value(&numbering, entry, hash), high = (uint32_t)(hash >> 32);
+    const uint32_t cached = numbering.slots >= 4 * SO_KEY_CACHED_SLOTS ? SO_KEY_CACHED_SLOTS : 0;
+    const uint32_t rest = (uint32_t)numbering.slots - cached;
+    uint32_t tries = cached ? SO_KEY_CACHED_TRIES : 0;
+    uint32_t slot = __umulhi(high, cached ? cached : rest);
+    for (;;) {
+        const int32_t owner = try_slot(numbering, slot, entry, claim);
         if (owner >= 0)
             return owner;
+        if (tries == 0)
+            slot = slot + 1 == numbering.slots ? cached : slot + 1;
+        else if (--tries == 0)
+            slot = cached + __umulhi(high, rest);
+        else /* the next of the same sector */
+            slot =
+                slot / SO_KEY_CACHED_TRIES * SO_KEY_CACHED_TRIES + (slot + 1) % SO_KEY_CACHED_TRIES;
     }
 }
 
@@ -90,7 +108,7 @@ static __global__ void write_ids(const __grid_constant__ so_numbering numbering)
 struct is_first {
     so_numbering numbering;
     __host__ __device__ int32_t operator()(int64_t entry) const {
-        return so_first_of(&numbering, entry) == entry;
+        return so_is_first(&numbering, entry);
     }
 };
 

@@ -98,6 +98,8 @@ static __global__ void scatter_ranks(so_rank_job job, const int32_t *entries,
 /* ---- Launchers ---- */
 
 scatterops_status so_cuda_rank_by_counting(so_call *call, const so_rank_job *job) {
+    if (job->by_buckets)
+        return so_cuda_rank_by_buckets(call, job);
     const dim3 grid = rank_tile::grid(job->entries);
     const int64_t cells = grid.x * job->entries.size;
     uint32_t *counts = nullptr;

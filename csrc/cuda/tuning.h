@@ -6,6 +6,8 @@
 #ifndef SO_CUDA_TUNING_H
 #define SO_CUDA_TUNING_H
 
+#include <stdbool.h>
+
 enum {
     SO_BLOCK = 256,            /* threads in a block, unless a kernel has its own number below */
     SO_CACHE_BYTES = 24 << 20, /* how much data stays in the L2 cache */
@@ -31,6 +33,11 @@ enum {
     /* sort.cu and rank.cu */
     SO_SORT_BATCH = 4,
     SO_SORT_SHORT_IDS = 65536, /* with up to this many ids, a short index is sorted in one launch */
+    /* Buckets beat the radix sort from this many entries on, if it would take more than two passes,
+     * and the average group has this many entries. */
+    SO_SORT_BUCKET_LENGTH = 3 << 19,
+    SO_SORT_BUCKET_IDS = 1 << 16,
+    SO_SORT_BUCKET_GROUP_SIZE = 4,
     SO_DIGIT_BATCH = 16,
     SO_RANK_THREADS = 256,
     SO_RANK_BLOCKS_PER_SM = 3,
@@ -41,6 +48,10 @@ enum {
     /* cooperative.cuh */
     SO_COOPERATIVE_THREADS = 512, /* large blocks, as a barrier among fewer blocks is faster */
     SO_COOPERATIVE_BLOCKS_PER_SM = 4,
+
+    /* keys.cu */
+    SO_KEY_CACHED_SLOTS = 3 << 20, /* the part of a large hash table that keys try first */
+    SO_KEY_CACHED_TRIES = 8,
 
     /* entry_lists.cu */
     SO_LIST_BATCH = 4,
@@ -71,6 +82,14 @@ enum {
     SO_BIN_BATCH = 4,
     SO_BIN_FEW = 8192,   /* up to this many bins are always counted in shared memory */
     SO_BIN_SAMPLES = 64, /* more bins are, if there are this many samples for each */
+    /* More bins than this, about as many as fit in shared memory, are counted by buckets, if there
+     * are this many samples in all and this many for each bin. */
+    SO_BIN_SHARED_BINS = 56 << 10,
+    SO_BIN_BUCKET_LENGTH = 8 << 20,
+    SO_BIN_BUCKET_SAMPLES = 8,
+    SO_BIN_SPLIT_BLOCKS_PER_SM = 3,
+    SO_BIN_BUCKETS = 64,      /* or more, if a bucket would have too many bins */
+    SO_BIN_PART_SAMPLES = 16, /* a part has this many samples for each of its bins */
 
     /* pairs.cu */
     SO_PAIR_BATCH = 4, /* of vectors; narrower words have twice as many */
@@ -95,8 +114,44 @@ enum {
     SO_SUM_ENTRY_BYTES = 256,
     SO_SUM_CLEARS = 4,            /* the most packs that a thread clears in a cooperative launch */
     SO_SUM_SMALL_BYTES = 2 << 20, /* a buffer this small is cleared whole, however few entries */
-    /* A warp merges adjacent rows if at least this many of its threads repeat the previous id. */
-    SO_SUM_MIN_FOLLOWERS = 12,
+
+    /* repeats.cuh */
+    /* A warp merges adjacent entries if at least this many of its threads repeat the previous id.
+     */
+    SO_MERGE_MIN_FOLLOWERS = 12,
+    SO_MERGE_MIN_REPEATS = 6, /* the same, where a merge takes one instruction */
+
+    /* select.cu */
+    SO_SELECT_BATCH = 4,
+    SO_SELECT_BLOCKS_PER_SM = 2,
+
+    /* buckets.cuh */
+    SO_BUCKET_BITS = 9,
+    SO_MAX_BUCKETS = 1 << SO_BUCKET_BITS,
+    SO_BUCKET_SHARED_BYTES = 64 << 10, /* what a block can have on every supported GPU */
+    SO_SPLIT_THREADS = 512,
+    SO_SPLIT_ITEMS = 16, /* the entries that a thread splits */
+    SO_SPLIT_BLOCKS_PER_SM = 2,
+    SO_BUCKET_THREADS = 512, /* of a block that finishes a part */
+    SO_BUCKET_BATCH = 8,
+    SO_BUCKET_BLOCKS_PER_SM = 3,
+    SO_COUNT_BLOCKS_PER_SM = 3, /* of a block that only counts */
+
+    /* bucket_sums.cu. These fix the parts, and so the last bits of a sum. */
+    SO_EXACT_BUCKETS = 256, /* there are more only if a bucket would have too many cells */
+    SO_EXACT_CELLS = SO_BUCKET_SHARED_BYTES / 16,
+    SO_EXACT_MIN_CELLS = 256, /* with fewer, a warp's atomics would contend */
+    SO_EXACT_PART_LENGTH = 48 << 10,
+
+    /* bucket_ranks.cu */
+    SO_RANKED_THREADS = 1024,
+    SO_RANKED_ITEMS = 18, /* the entries that a thread keeps in registers */
+    SO_RANKED_PART_LENGTH = SO_RANKED_THREADS * SO_RANKED_ITEMS,
+    SO_RANKED_CELL_BITS = 12,
+    /* A block's shared memory: for its scan, for each cell, and for a part that it sorts. */
+    SO_RANKED_STATIC_BYTES = 1024,
+    SO_RANKED_CELL_BYTES = 6 + 2 * SO_RANKED_THREADS / 32,
+    SO_RANKED_SORTED_BYTES = 6 * SO_RANKED_PART_LENGTH,
 
     /* edges.cu */
     SO_SDDMM_BATCH = 2,
@@ -130,5 +185,16 @@ enum {
     SO_TILE_FILL_GROUPS = 4,    /* the groups that a team tests, if it also fills the empty ones */
     SO_TILE_SHORT_CROSSING = 8, /* a run over more tiles is merged by a whole block */
 };
+
+/* The most groups that buckets can rank or sort, if a block can have `shared_bytes`. It is -1 if
+ * that is too little. One more key is for the entries in no group. */
+static inline int so_most_ranked_ids(int shared_bytes, bool sorts) {
+    const int bytes = shared_bytes - SO_RANKED_STATIC_BYTES;
+    int cells = bytes / SO_RANKED_CELL_BYTES;
+    if (cells > 1 << SO_RANKED_CELL_BITS)
+        cells = 1 << SO_RANKED_CELL_BITS;
+    return sorts && bytes < SO_RANKED_SORTED_BYTES + 6 * cells ? -1
+                                                               : cells / 2 * 2 * SO_MAX_BUCKETS - 1;
+}
 
 #endif

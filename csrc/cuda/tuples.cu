@@ -17,7 +17,7 @@ struct batch {
         const uint32_t first = blockIdx.x * SO_BLOCK * N + threadIdx.x;
 #pragma unroll
         for (int at = 0; at < N; ++at)
-            tuples[at] = min(first + at * SO_BLOCK, (uint32_t)of.coords.rows - 1);
+            tuples[at] = min(first + at * SO_BLOCK, (uint32_t)of.length - 1);
         so_ravel_coordinates(rows, of, tuples, recorder);
 #pragma unroll
         for (int at = 0; at < N; ++at)
@@ -58,7 +58,7 @@ static scatterops_status launch(so_call *call, const so_tuples &tuples,
                                 Parameters... parameters) {
     const int each = tuples.coords.inner > 1 ? 1 : SO_TUPLE_BATCH;
     return so_launch(call, each == 1 ? for_one : for_batch,
-                     so_blocks(tuples.coords.rows, SO_BLOCK * each), SO_BLOCK, parameters...);
+                     so_blocks(tuples.length, SO_BLOCK * each), SO_BLOCK, parameters...);
 }
 
 scatterops_status so_cuda_ravel_tuples(so_call *call, const so_ravel_job *job) {

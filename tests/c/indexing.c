@@ -16,12 +16,9 @@ static scatterops_array numbers(int64_t rows, int64_t inner) {
 static scatterops_tuples make_tuples(const int64_t *grid, bool by_elements, int64_t *rows) {
     const int64_t length = grid[0] * grid[1];
     const scatterops_tuples tuples = {
-        sizeof tuples,
-        guarded_array(SCATTEROPS_INT64, 1, length, by_elements ? 1 : 2),
-        by_elements ? 2 : 0,
-        by_elements,
-        sizes,
-        grid};
+        sizeof tuples,       guarded_array(SCATTEROPS_INT64, 1, length, by_elements ? 1 : 2),
+        by_elements ? 2 : 0, by_elements,
+        .sizes = sizes,      .grid = grid};
     int64_t *value = tuples.values.data;
     for (int64_t at = 0; at < length; ++at) {
         const int64_t y = by_elements ? at / grid[1] : draw(HEIGHT);
@@ -60,6 +57,43 @@ static void test_call(int64_t each, int64_t inner, bool by_elements, int32_t red
     release_buffers();
 }
 
+#ifndef RELEASE_0_1
+/* One line of ids, with some -1, serves all lines. */
+static void test_broadcast_ids(int64_t each, int64_t inner) {
+    const int64_t grid[] = {HEIGHT, each};
+    const scatterops_tuples tuples = {
+        sizeof tuples,     guarded_array(SCATTEROPS_INT32, 1, each, 1),
+        .grid_dims = 2,    .axis = 1,
+        .sizes = sizes,    .grid = grid,
+        .repeats = HEIGHT, .run = each,
+        .as_ids = 1};
+    int32_t *ids = tuples.values.data;
+    for (int64_t at = 0; at < each; ++at)
+        ids[at] = (int32_t)draw(WIDTH + 1) - 1;
+    const scatterops_array data = numbers(CELLS, inner);
+    const scatterops_array out = numbers(CELLS, inner);
+    const scatterops_array src = numbers(HEIGHT * each, inner);
+    const scatterops_scatter_options options = {sizeof options, SCATTEROPS_SUM,
+                                                .mode = SCATTEROPS_UPDATE};
+    int32_t *want = data.data;
+    int32_t *updates = src.data;
+    EXPECT(RUN(scatter_nd, &out, &data, &src, &tuples, &options) == SCATTEROPS_OK);
+    for (int64_t at = 0; at < HEIGHT * each * inner; ++at) {
+        const int64_t id = ids[at / inner % each];
+        if (id >= 0)
+            want[(at / inner / each * WIDTH + id) * inner + at % inner] += updates[at];
+    }
+    EXPECT(!memcmp(out.data, want, (size_t)(CELLS * inner) * sizeof *want));
+    EXPECT(RUN(gather_nd, &src, &out, &tuples) == SCATTEROPS_OK);
+    for (int64_t at = 0; at < HEIGHT * each * inner; ++at) {
+        const int64_t id = ids[at / inner % each];
+        EXPECT(updates[at] ==
+               (id < 0 ? 0 : want[(at / inner / each * WIDTH + id) * inner + at % inner]));
+    }
+    release_buffers();
+}
+#endif
+
 #define REFUSED(spoil, status, text)                                                               \
     {                                                                                              \
         int64_t grid[] = {HEIGHT, 2};                                                              \
@@ -81,6 +115,17 @@ void test_indexing(void) {
         for (int options = 0; options < 8; ++options)
             test_call(lengths[at], options & 1 ? 3 : 1, options & 2,
                       options & 4 ? SCATTEROPS_SUM : SCATTEROPS_ASSIGN);
+#ifndef RELEASE_0_1
+    for (int at = 1; at < COUNT(lengths); ++at)
+        for (int inner = 1; inner <= 3; inner += 2)
+            test_broadcast_ids(lengths[at], inner);
+    REFUSED(tuples.repeats = -1, VALUE, "repeats is -1")
+    REFUSED((tuples.repeats = 2, tuples.run = 5), VALUE, "run is 5")
+    REFUSED((tuples.repeats = INT32_MAX, tuples.run = 1), VALUE, "tuples with their repeats")
+    REFUSED((tuples.as_ids = 1, memset(tuples.values.data, 0, sizeof rows),
+             *(int64_t *)tuples.values.data = -2),
+            INDEX, "index holds -2 at position 0")
+#endif
     REFUSED(tuples.struct_size = 8, VALUE, "tuples has struct_size 8")
     REFUSED(tuples.axis = 2, VALUE, "axis is 2")
     REFUSED(tuples.sizes = NULL, VALUE, "sizes is null")

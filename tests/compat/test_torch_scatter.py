@@ -1,13 +1,14 @@
 """compat.torch_scatter, against loops. test_peers.py has the real package."""
 
 import io
+import itertools
 from functools import partial
 
 import pytest
 import torch
 
 import scatterops
-from cases import assert_same, layouts, run_python
+from cases import assert_same, deterministic_algorithms, layouts, run_python
 from scatter_calls import STATISTICS, each_call, with_gradient
 from scatterops.compat import torch_scatter as ts
 
@@ -228,3 +229,51 @@ assert torch_scatter.composite.std.scatter_std is torch_scatter.scatter_std
 print(torch_scatter.__version__, scatter(torch.ones(3), torch.tensor([1, 1, 0])).tolist())
 """
     assert run_python("-c", program).stdout == "2.1.2 [1.0, 2.0]\n"
+
+
+# The shapes of the source and of the index, `dim`, and the number of groups.
+BROADCASTS = [
+    ((3, 5, 700), (3, 1, 700), -1, 40),
+    ((2, 3, 20_000), (2, 1, 20_000), 2, 13_000),
+    ((4, 900, 3), (1, 900, 3), 1, 2000),
+    ((4, 900, 3), (4, 900, 3), 1, 2000),
+    ((2, 3, 50, 6), (2, 1, 50), 2, 7),
+    ((2, 3, 4, 50), (1, 3, 1, 50), 3, 7),
+]
+
+
+@pytest.mark.parametrize(("shape", "index_shape", "dim", "size"), BROADCASTS)
+def test_sums_by_a_broadcast_index(shape, index_shape, dim, size, device):
+    index = torch.randint(-1, size, index_shape, device=device)
+    expanded = ts.utils.broadcast(index, torch.empty(shape), dim)
+    for dtype in (torch.float32, torch.float64, torch.bfloat16):
+        src = torch.randint(-3, 4, shape, device=device).to(dtype).requires_grad_()
+        spare = src.new_zeros(*shape[:dim], size + 1, *shape[dim:][1:])
+        want = spare.scatter_add(dim, expanded + 1, src).narrow(dim, 1, size)
+        grad = torch.randint_like(want, 9)
+        want_grad = torch.autograd.grad(want, src, grad)
+        for given, enabled in itertools.product((index, index.int(), expanded), (False, True)):
+            with deterministic_algorithms(enabled):
+                got = ts.scatter_sum(src, given, dim, dim_size=size)
+            assert_same(got, want)
+            for one in (grad, next(layouts(grad))):
+                assert_same(torch.autograd.grad(got, src, one, retain_graph=True), want_grad)
+
+
+def test_a_sum_by_a_broadcast_index_has_second_derivatives(device):
+    src = torch.randn(2, 3, 6, dtype=torch.float64, device=device, requires_grad=True)
+    index = torch.randint(-1, 4, (2, 1, 6), device=device)
+
+    def squared_sum(src):
+        return ts.scatter_sum(src, index, dim_size=4) ** 2
+
+    assert torch.autograd.gradgradcheck(squared_sum, src, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("bad", [-2, 4])
+def test_a_bad_id_in_a_broadcast_index(bad, device):
+    index = torch.zeros(2, 1, 6, dtype=torch.long, device=device)
+    index[1, 0, 2] = bad
+    with pytest.raises(IndexError, match=f"index holds {bad} at position 8"):  # noqa: PT012
+        ts.scatter_sum(torch.ones(2, 3, 6, device=device), index, dim_size=4)
+        scatterops.check()

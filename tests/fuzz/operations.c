@@ -62,7 +62,11 @@ static void indexing(shape of) {
         grid[dim] = pick_count();
         of.length = times(dim ? of.length : 1, grid[dim]);
     }
-    tuples->values = *integers(of.length, columns, pick(8));
+    tuples->repeats = mostly(pick(4));
+    tuples->run = mostly(pick(4));
+    tuples->as_ids = pick(2);
+    tuples->values =
+        *integers(of.length / (tuples->repeats > 1 ? tuples->repeats : 1), columns, pick(8));
     tuples->sizes = sizes;
     tuples->grid = grid;
     if (tuples->values.inner != columns)

@@ -285,3 +285,13 @@ def test_refusals(call, error, message, device):
     with pytest.raises(error, match=message):
         call(data, coords(4, (4, 2), device))
     assert data.flatten().tolist() == list(range(24))
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 40), (1, 5, 40), (1, 1, 40), (3, 5, 1), (1, 5, 1)])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_expanded_indices(shape, axis, device):
+    data, updates = (values((3, 5, 40), torch.float32, device) for _ in "du")
+    indices = torch.randint(-5, 5, shape, device=device).expand(3, 5, 40)
+    assert_follows("gather_elements", data, indices, axis)
+    for reduction in ("none", "add", "max"):
+        assert_follows("scatter_elements", data, indices, updates, axis, reduction)

@@ -356,3 +356,36 @@ def test_a_move_does_not_rebind_a_tensor_whose_data_was_replaced(device):
     src.resize_(1000).resize_(4)
     pairs.copy_()
     assert (first.tolist(), dst.tolist()) == ([1] * 4, [0] * 4)
+
+
+def without_memory(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error"),
+    [
+        (lambda src: src.view(3, 2), ValueError),
+        (lambda src: src.view(2, 3, 1), ValueError),
+        (lambda src: src.bool(), TypeError),
+        (lambda src: src.to_sparse(), TypeError),
+        (lambda src: src.to("meta"), ValueError),
+        (lambda src: src.tolist(), TypeError),
+        (without_memory, ValueError),
+    ],
+)
+def test_the_last_of_many_pairs_is_checked_too(spoil, error, device):
+    dsts = [torch.zeros(2, 3, dtype=torch.int8, device=device) for _ in range(50)]
+    srcs = [torch.ones_like(dst) for dst in dsts]
+    with pytest.raises(error):
+        copy_many_(dsts, [*srcs[:-1], spoil(srcs[-1])])
+    assert not torch.stack(dsts).any()
+
+
+def test_a_lazy_view_among_plain_pairs(device):
+    src = torch.tensor([1 + 2j, 3j], device=device)
+    dsts = [torch.zeros_like(src), torch.zeros_like(src), torch.zeros(2, device=device)]
+    copy_many_(dsts[:2], [src, src.conj()])
+    copy_many_([torch.zeros_like(dsts[2]), dsts[2]], [src.real, src.conj().imag])
+    assert [dst.tolist() for dst in dsts] == [[1 + 2j, 3j], [1 - 2j, -3j], [-2, -3]]

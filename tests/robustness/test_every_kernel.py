@@ -124,7 +124,31 @@ def many_sums(device):
 
 
 def many_ranks(device):
-    return scatterops.group_rank(torch.randint(50_000, ((3 << 20) + 1,)).to(device), 50_000)
+    return scatterops.group_rank(torch.randint(50_000, ((3 << 20) + 1,)).to(device))
+
+
+def buckets(device):
+    """One bucket is crowded, and is cut into parts."""
+    ids = torch.randint(-1, 70_000, ((3 << 19) + 1,))
+    ids[::16] = 5
+    ids, src = ids.to(device), torch.randint(9, (len(ids),)).float().to(device)
+    means = scatterops.scatter(src[:900_000], ids[:900_000], 0, 70_000, "mean", deterministic=True)
+    return means, scatterops.group_rank(ids, 70_000), Groups(ids, 70_000).order
+
+
+def buckets_of_bins(device):
+    x = torch.randn((8 << 20) + 1)
+    x[:20_000] = 0
+    ids = x.abs().mul(9000).int().to(device)
+    return scatterops.histogram(x.to(device), 60_000, (-3, 3)), scatterops.bincount(ids, 99_000)
+
+
+def long_axis(device):
+    data, indices = torch.zeros(2000, 8).to(device), torch.randint(2000, (300, 8)).to(device)
+    return [
+        scatterops.scatter_elements(data, indices, indices.float(), 0, reduction)
+        for reduction in ("none", "add", "max")
+    ]
 
 
 def crowded_voxels(device):
@@ -161,6 +185,9 @@ CALLS = {
             many_means,
             many_sums,
             many_ranks,
+            buckets,
+            buckets_of_bins,
+            long_axis,
             crowded_voxels,
             many_bins,
             many_pairs,

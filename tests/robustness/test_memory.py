@@ -24,12 +24,12 @@ LENGTH = 1 << 22  # long enough that the allocator's rounding does not count
 
 
 @pytest.mark.parametrize("size", [50, 2000, LENGTH // 8, 4 * LENGTH])
-@pytest.mark.parametrize("width", [1, 2, 16])
+@pytest.mark.parametrize("width", [1, 2, 4, 16])
 def test_scatter(size, width, cuda):
     ids = torch.randint(size, (LENGTH,), device=cuda)
     for dtype in (torch.float32, torch.float16):
         src = torch.ones(LENGTH, width, dtype=dtype, device=cuda)
-        for reduce in ("sum", "mean", "max"):
+        for reduce in ("sum", "mean", "max", "assign"):
             for deterministic in (False, True):
                 call = partial(scatter, src, ids, 0, size, reduce, deterministic=deterministic)
                 widened = size * width * 4 if dtype == torch.float16 and not deterministic else 0

@@ -25,7 +25,7 @@ _INTEGERS = {one.itemsize: one for one in (torch.int8, torch.int16, torch.int32,
 
 # The gradient of a gather is a sum.
 BY_IDS, _BY_GROUPS = (
-    plans.LinearMap(
+    plans.Operation(
         plans.CCall(lib.scatterops_gather, "gather", (structs.NULL, structs.NULL)),
         plans.CCall(lib.scatterops_scatter, NO_FAULTS, planned_options("sum", None, kind)),
         lambda grad, dim, size, index: scatter_op(grad, None, Reduction(dim, size), index),

@@ -21,8 +21,8 @@ from scatterops._ops.buffers import (
 from scatterops._portable import groups as portable_form
 from scatterops._portable.core import differences
 from scatterops._runtime import checks, structs, torch_private
-from scatterops._runtime.dispatch import operator
-from scatterops._runtime.ffi import call
+from scatterops._runtime.dispatch import needs_dispatcher, operator
+from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of
 from scatterops._runtime.library import MAX_LENGTH
 from scatterops._runtime.structs import new_tensor
@@ -337,11 +337,34 @@ def group_keys(
     """The groups of equal rows, the distinct rows, and their count. Without `size`, that count is
     read back from the device."""
     capacity = keys.shape[0] if size is None else size
-    ids, distinct, count = _number_keys_op(keys, mask, capacity, by_value, skips_negative, label)
+    # C's sort of the distinct keys costs as much as if all were distinct, as it does not wait for
+    # their count. Where that count is read anyway, sorting afterwards is faster.
+    sorts_later = by_value and size is None and keys.shape[1] == 1 and not needs_dispatcher(keys)
+    ids, distinct, count = _number_keys_op(
+        keys, mask, capacity, by_value and not sorts_later, skips_negative, label
+    )
     if size is None:
         size = checks.read_count(count)
         distinct = distinct.narrow(0, 0, size).clone()
+    if sorts_later:
+        values, order = distinct.view(size).sort()
+        distinct, ids = (
+            values.view(size, 1),
+            _renumbered(ids, order, mask is not None or skips_negative),
+        )
     return CSR(*_group_op(ids, size)), distinct, count
+
+
+def _renumbered(ids: Tensor, order: Tensor, has_skipped: bool) -> Tensor:
+    """Replaces each id by its position in `order`."""
+    size = len(order)
+    positions = torch.arange(size, dtype=ids.dtype, device=ids.device)
+    numbers = torch.empty_like(positions).scatter_(0, order, positions)
+    _, length, entries = structs.index(ids, size)
+    new = call_with_result(
+        lib.scatterops_gather, NO_FAULTS, numbers, 0, length, entries, structs.NULL
+    )
+    return new.masked_fill_(ids < 0, -1) if has_skipped else new
 
 
 def _key_rows(name: str, keys: Tensor) -> Tensor:

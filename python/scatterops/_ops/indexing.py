@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from scatterops._capi import ffi, lib
+from scatterops._capi import lib
 from scatterops._ops import public
 from scatterops._ops.gather import gather_op, named_rows
 from scatterops._ops.scatter import other_types
@@ -33,6 +33,8 @@ from scatterops._runtime.ffi import NO_FAULTS, call
 from scatterops._runtime.portable import is_portable
 from scatterops._runtime.structs import new_tensor
 from scatterops._runtime.torch_private import Function, is_fake, is_traced
+from scatterops._runtime.tuples import Repetition, repetition
+from scatterops._runtime.tuples import pack as pack_tuples
 
 _REDUCTIONS = {"none": "assign", "add": "sum", "mul": "prod", "min": "min", "max": "max"}
 
@@ -231,7 +233,11 @@ def _scatter_by_ids(updates: Tensor, data: Tensor, tuples: Tensor, update: _Upda
 # ---- Operators ----
 
 _UPDATE = "Tensor tuples, int axis, str reduce, bool? deterministic, str label"
-_pack_tuples = structs.packer("scatterops_tuples")
+
+
+def _expansion(tuples: Tensor) -> Repetition | None:
+    """How C can repeat tuples of one coordinate that have been expanded, which spares a copy."""
+    return None if tuples.is_contiguous() else repetition(tuples.shape[:-1], tuples.stride()[:-1])
 
 
 class _Tuples:
@@ -241,10 +247,12 @@ class _Tuples:
         (*grid, columns), dims, sizes = tuples.shape, indexed_dims(tuples), list(shape)
         self.length = math.prod(grid)
         self.rows, self.inner = math.prod(sizes[:dims]), math.prod(sizes[dims:])
-        self._tuples, values = structs.array(tuples, 1, self.length, columns)
-        self._sizes = ffi.new("int64_t[]", [*sizes[:dims], *grid])
-        address = int(ffi.cast("uintptr_t", self._sizes))
-        self.struct = _pack_tuples(values, len(grid), axis, address, address + 8 * dims)
+        repeated, stored = Repetition(), self.length
+        if columns == 1 and stored and (found := _expansion(tuples)):
+            repeated, stored = found, stored // found.repeats
+            tuples = tuples.as_strided((stored, 1), (1, 1))
+        self._tuples, values = structs.array(tuples, 1, stored, columns)
+        self._sizes, self.struct = pack_tuples(values, sizes[:dims], grid, axis, repeated)
 
 
 @operator(

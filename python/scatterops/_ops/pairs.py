@@ -13,7 +13,7 @@ from scatterops._capi import ffi, lib
 from scatterops._debug import check
 from scatterops._ops import unscriptable, without_tracer_warnings
 from scatterops._portable import pairs as portable_form
-from scatterops._runtime import checks, structs, torch_private
+from scatterops._runtime import checks, structs, tensor_lists, torch_private
 from scatterops._runtime.dispatch import needs_dispatcher, operator
 from scatterops._runtime.ffi import call
 from scatterops._runtime.structs import C_TYPES
@@ -27,14 +27,15 @@ _Tensors = Sequence[Tensor]
 @unscriptable
 def copy_many_(dsts: Iterable[Tensor], srcs: Iterable[Tensor]) -> None:
     """Copies each source to its target, in a few launches for thousands of pairs."""
-    _Pairs("copy_many_", dsts, srcs).run("copy_many_", None)
+    pairs = _Pairs("copy_many_", dsts, srcs)
+    pairs.run("copy_many_", None, pairs.plan_as_read("copy_many_"))
 
 
 @unscriptable
 def add_many_(dsts: Iterable[Tensor], srcs: Iterable[Tensor], *, alpha: float | Tensor = 1) -> None:
     """Adds `alpha` times each source to its target. Targets that overlap get theirs in order."""
     pairs = _Pairs("add_many_", dsts, srcs)
-    pairs.run("add_many_", pairs.alpha("add_many_", alpha))
+    pairs.run("add_many_", pairs.alpha("add_many_", alpha), pairs.plan_as_read("add_many_"))
 
 
 class TensorPairs:
@@ -150,14 +151,22 @@ class _Pairs:
             raise ValueError(
                 f"{name}: srcs has {len(self.srcs)} tensors, but needs {len(self.dsts)}"
             )
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            without_tracer_warnings(_check_pairs, name, self.dsts, self.srcs)
-        else:
-            _check_pairs(name, self.dsts, self.srcs)
+        self._read = tensor_lists.read_pairs(self.dsts, self.srcs)
+        if self._read is not None:
+            first_not_float = self._read.first_not_float
+        else:  # they are unusual, or wrong
+            if torch.jit.is_tracing():  # type: ignore[attr-defined]
+                without_tracer_warnings(_check_pairs, name, self.dsts, self.srcs)
+            else:
+                _check_pairs(name, self.dsts, self.srcs)
+            first_not_float = [*[dst.is_floating_point() for dst in self.dsts], False].index(False)
         self.with_gradient = [at for at, dst in enumerate(self.dsts) if dst.requires_grad]
-        floats = [dst.is_floating_point() for dst in self.dsts]
         # alpha is checked against the first pair of integers if there is one, as that is stricter.
-        self.strictest = 0 if all(floats) else floats.index(False)
+        self.strictest = first_not_float if first_not_float < len(self.dsts) else 0
+
+    def plan_as_read(self, name: str) -> "_Plan | None":
+        """A plan from what C has read, if it did. The tensors must not have changed since."""
+        return None if self._read is None else _Plan(name, self.dsts, self.srcs, self._read.structs)
 
     def alpha(self, name: str, value: object) -> checks.Alpha:
         if not self.dsts:
@@ -219,8 +228,19 @@ class _Plan:
     A tensor that C cannot address goes through a copy in each run.
     """
 
-    def __init__(self, label: str, dsts: Sequence[Tensor], srcs: Sequence[Tensor]) -> None:
-        self.dsts, self.srcs, self._tensors = dsts, srcs, [*dsts, *srcs]
+    def __init__(self, label: str, dsts: _Tensors, srcs: _Tensors, pairs: Any = None) -> None:
+        """`pairs` are the tensors' structs, if C has read them already."""
+        self.dsts, self.srcs = dsts, srcs
+        self._copies: list[tuple[Tensor, Tensor, int]] = []
+        if pairs is None:
+            _fields = self._stage_and_describe(label)
+            pairs = ffi.new("scatterops_pair[]", _fields)
+        plan = ffi.new("scatterops_plan **")
+        self._workspace = call(lib.scatterops_plan_pairs, label, -1, plan, pairs, len(dsts))
+        self._plan = plan[0]
+
+    def _stage_and_describe(self, label: str) -> list[tuple[Any, ...]]:
+        count, self._tensors = len(self.dsts), [*self.dsts, *self.srcs]
         staged = [
             at for at, tensor in enumerate(self._tensors) if not structs.is_addressable(tensor)
         ]
@@ -234,10 +254,7 @@ class _Plan:
         ]
         for _, copy, at in self._copies:
             self._tensors[at] = copy
-        pairs = list(map(_pair_fields, self._tensors[: len(dsts)], self._tensors[len(dsts) :]))
-        plan, table = ffi.new("scatterops_plan **"), ffi.new("scatterops_pair[]", pairs)
-        self._workspace = call(lib.scatterops_plan_pairs, label, -1, plan, table, len(pairs))
-        self._plan = plan[0]
+        return list(map(_pair_fields, self._tensors[:count], self._tensors[count:]))
 
     def _check_apart(self, label: str, at: int, in_same_storage: list[int]) -> None:
         """C sees only the copy of such a tensor, and so cannot find the original's overlaps."""

@@ -52,6 +52,19 @@ def is_plain(tensor: Tensor) -> bool:
         return False
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether it is a plain tensor whose elements follow each other from an aligned address."""
+    try:
+        return (
+            type(tensor) in PLAIN_CLASSES
+            and (address := tensor.data_ptr()) > LARGEST_OFFSET
+            and not (address % 8 or tensor.is_neg() or tensor.is_nested)
+            and tensor.is_contiguous()
+        )
+    except RuntimeError:  # a sparse tensor, or a wrapper
+        return False
+
+
 def needs_dispatcher(*tensors: Tensor) -> bool:
     """Whether PyTorch must see a call on these tensors."""
     return is_traced() or not all(map(is_plain, tensors))

@@ -1,7 +1,6 @@
 """Calls a C function of the library, with its context and its workspace."""
 
 import functools
-import os
 import threading
 from typing import Any
 
@@ -55,8 +54,7 @@ def _c_string(label: str) -> Any:
 @functools.cache
 def _parallel_for() -> int:
     """PyTorch's own thread pool, as a second one would hang forked workers. Null before 2.10."""
-    handle = lib.dlopen(os.fsencode(torch_private.EXTENSION_PATH), os.RTLD_NOLOAD | os.RTLD_NOW)
-    return _address(lib.dlsym(handle, b"torch_parallel_for"))
+    return _address(torch_private.c_function("torch_parallel_for"))
 
 
 @functools.lru_cache(maxsize=256)

@@ -51,14 +51,14 @@ class CCall(NamedTuple):
     options: tuple[Any, Any]  # without and with `torch.use_deterministic_algorithms`
 
 
-class LinearMap(NamedTuple):
+class Operation(NamedTuple):
     forward: CCall
-    backward: CCall
+    backward: CCall | None  # None if the gradient needs more than the index, and so has no plan
     # Takes (grad, dim, size, index), where PyTorch must see the gradient or differentiate it again.
     backward_by_operators: Callable[[Tensor, int, int, Index], Tensor]
 
 
-def run(linear: LinearMap, src: Any, index: Any, dim: Any, size: Any) -> Tensor | None:
+def run(operation: Operation, src: Any, index: Any, dim: Any, size: Any) -> Tensor | None:
     """Makes the call by its plan. Its arguments may be anything: it returns None if PyTorch must
     see the call, or if they need the full checks to convert or to refuse them."""
     if is_traced() or (plan := _find(src, index, dim, size)) is None:
@@ -66,9 +66,11 @@ def run(linear: LinearMap, src: Any, index: Any, dim: Any, size: Any) -> Tensor 
     if plan.may_copy_too_much and not src.is_contiguous():
         return None
     if src.requires_grad and is_grad_enabled():
+        if operation.backward is None:
+            return None
         node = _Gather if size is GATHER else _Scatter
-        return node.apply(linear, plan, src, index)  # type: ignore[no-any-return]
-    return _launch(linear.forward, plan.forward, src, index)
+        return node.apply(operation, plan, src, index)  # type: ignore[no-any-return]
+    return _launch(operation.forward, plan.forward, src, index)
 
 
 def run_in_place(c_call: CCall, out: Any, src: Any, index: Any, dim: Any) -> Tensor | None:
@@ -191,23 +193,28 @@ def _launch(
 
 class _PlannedNode(Function):
     @staticmethod
-    def forward(ctx: Any, linear: LinearMap, plan: _Plan, src: Tensor, index: Index) -> Tensor:
+    def forward(ctx: Any, operation: Operation, plan: _Plan, src: Tensor, index: Index) -> Tensor:
         if type(index) is CSR:
-            ctx.call = linear, plan, index
+            ctx.call = operation, plan, index
         else:
-            ctx.call, ctx.to_save = (linear, plan, None), (index,)
-        return _launch(linear.forward, plan.forward, src, index)
+            ctx.call, ctx.to_save = (operation, plan, None), (index,)
+        return _launch(operation.forward, plan.forward, src, index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, None]:
-        linear, plan, index = ctx.call
+        operation, plan, index = ctx.call
         is_planned = not (is_traced() or is_grad_enabled()) and is_plain(grad)
         if index is None:
             (index,) = ctx.saved_tensors  # which a hook for saved tensors may have converted
             is_planned = is_planned and (index.shape, index.dtype) == plan.ids
         if not is_planned:
-            return None, None, linear.backward_by_operators(grad, plan.dim, plan.size, index), None
-        return None, None, _launch(linear.backward, plan.backward, grad, index), None
+            return (
+                None,
+                None,
+                operation.backward_by_operators(grad, plan.dim, plan.size, index),
+                None,
+            )
+        return None, None, _launch(operation.backward, plan.backward, grad, index), None
 
 
 # Profilers and `grad_fn` show a node by its class's name.

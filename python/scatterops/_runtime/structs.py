@@ -65,6 +65,7 @@ def packer(name: str) -> Callable[..., bytes]:
 
 pack_array = packer("scatterops_array")
 pack_index = packer("scatterops_index")
+pack_address = struct.Struct("P").pack
 _pack_scalar = packer("scatterops_scalar")
 ABSENT = bytes(ffi.sizeof("scatterops_array"))  # an optional array within another struct
 
@@ -90,7 +91,7 @@ def resized(tensor: Tensor, dim: int, size: int) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _contiguous_strides(*later_sizes: int) -> tuple[int, ...]:
+def contiguous_strides(*later_sizes: int) -> tuple[int, ...]:
     """Takes all sizes but the first, which they do not depend on, and which mini-batches vary."""
     sizes = [size or 1 for size in later_sizes]
     return tuple(math.prod(sizes[dim:]) for dim in range(len(sizes) + 1))
@@ -100,7 +101,7 @@ def new_tensor(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tens
     """`like.new_empty(shape, dtype=dtype)`, but faster."""
     if type(like) not in PLAIN_CLASSES or like.is_meta or not shape:
         return like.new_empty(shape, dtype=dtype)
-    tensor: Tensor = empty_strided(shape, _contiguous_strides(*shape[1:]), dtype, like.get_device())
+    tensor: Tensor = empty_strided(shape, contiguous_strides(*shape[1:]), dtype, like.get_device())
     return tensor
 
 
@@ -217,7 +218,7 @@ def contiguous_layout(shape: tuple[int, ...], dtype: torch.dtype, dim: int, rows
             "apart, use Groups.from_keys"
         )
     whole = pack_array(0, C_TYPES[dtype], outer, rows, inner, rows * inner, inner, 1)
-    return tuple(sizes), _contiguous_strides(*sizes[1:]), whole[_POINTER_BYTES:]
+    return tuple(sizes), contiguous_strides(*sizes[1:]), whole[_POINTER_BYTES:]
 
 
 def finish_write(out: Tensor, written: Tensor) -> Tensor:

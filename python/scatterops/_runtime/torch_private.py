@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API."""
 
 import functools
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -22,8 +23,12 @@ from scatterops._runtime.portable import this_thread
 
 Constant = TypeVar("Constant", bound=Callable[..., Any])
 
-# The library that `torch_parallel_for` can be reached through.
-EXTENSION_PATH: str = _C.__file__
+
+def c_function(name: str) -> Any:
+    """The address of a function of PyTorch's C ABI, or null if this release lacks it."""
+    handle = lib.dlopen(os.fsencode(_C.__file__), os.RTLD_NOLOAD | os.RTLD_NOW)
+    return lib.dlsym(handle, name.encode())
+
 
 # ---- Faster forms of public functions. A PyTorch without CUDA lacks the first two. ----
 
@@ -58,6 +63,16 @@ def _data_field_offset() -> int:
     storage = torch.UntypedStorage(1, device="cpu")
     words = ffi.unpack(ffi.cast("uintptr_t *", storage._cdata), 8)
     return words.index(storage.data_ptr()) * ffi.sizeof("uintptr_t")  # type: ignore[no-any-return]
+
+
+impl_address_of = attrgetter("_cdata")  # of a tensor's TensorImpl
+
+
+def dispatch_keys_offset() -> int:
+    """Where a TensorImpl keeps its dispatch keys. Looking for them suits every release."""
+    tensor = _empty_cpu((1,), (1,), torch.float32)
+    words, keys = ffi.cast("uint64_t *", tensor._cdata), _C._dispatch_keys(tensor).raw_repr()
+    return next(at for at in range(32) if words[at] == keys) * ffi.sizeof("uint64_t")  # type: ignore[no-any-return]
 
 
 def watch_storages(tensors: Sequence[Tensor]) -> Callable[[], bool]:

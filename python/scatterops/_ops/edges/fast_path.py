@@ -13,7 +13,7 @@ from scatterops._ops.edges.graph import Edges, Graph, edges_struct
 from scatterops._ops.scatter.operators import FILL, REDUCTIONS, pack_options
 from scatterops._runtime.autograd import dense
 from scatterops._runtime.checks import FLOAT_TYPES, accumulator
-from scatterops._runtime.dispatch import LARGEST_OFFSET, PLAIN_CLASSES
+from scatterops._runtime.dispatch import is_dense
 from scatterops._runtime.ffi import NO_FAULTS, call
 from scatterops._runtime.structs import ABSENT, C_TYPES, NULL, array_along, pack_array
 from scatterops._runtime.torch_private import Function, empty_strided, is_traced
@@ -22,21 +22,8 @@ _OPTIONS = {name: pack_options(REDUCTIONS[name], FILL, True, 0, 0, 0) for name i
 _WEIGHT_TYPES = {dtype: accumulator(dtype) for dtype in FLOAT_TYPES}
 
 
-def _is_dense(tensor: Any) -> bool:
-    """Whether it is a plain tensor whose elements follow each other from an aligned address."""
-    try:
-        return (
-            type(tensor) in PLAIN_CLASSES
-            and (address := tensor.data_ptr()) > LARGEST_OFFSET
-            and not (address % 8 or tensor.is_neg() or tensor.is_nested)
-            and tensor.is_contiguous()
-        )
-    except RuntimeError:  # a sparse tensor, or a wrapper
-        return False
-
-
 def _is_dense_of(tensor: Any, shape: tuple[int, ...], dtype: Any, device: Any) -> bool:
-    return _is_dense(tensor) and (tensor.shape, tensor.dtype, tensor.device) == (
+    return is_dense(tensor) and (tensor.shape, tensor.dtype, tensor.device) == (
         shape,
         dtype,
         device,
@@ -45,7 +32,7 @@ def _is_dense_of(tensor: Any, shape: tuple[int, ...], dtype: Any, device: Any) -
 
 def run(x: Any, edges: Any, reduce: Any, weight: Any, bias: Any, activation: Any) -> Any:
     """Its arguments may be anything. It returns None unless the call is of one of those kinds."""
-    if is_traced() or type(edges) is not Edges or type(reduce) is not str or not _is_dense(x):
+    if is_traced() or type(edges) is not Edges or type(reduce) is not str or not is_dense(x):
         return None
     graph, weight_type = edges._checked, _WEIGHT_TYPES.get(x.dtype)
     if graph is None or weight_type is None or reduce not in _OPTIONS or x.ndim != 2:
@@ -82,7 +69,7 @@ def _new_matrix(like: Tensor, rows: int) -> Any:
 
 
 def _needs_operators(grad: Tensor) -> Any:
-    return is_traced() or is_grad_enabled() or not _is_dense(grad)
+    return is_traced() or is_grad_enabled() or not is_dense(grad)
 
 
 # ---- With at most a weight for each edge ----
@@ -145,7 +132,7 @@ class _SumOfRelus(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         (reduce, graph), (mask,) = ctx.call, ctx.saved_tensors
         needs_x, needs_bias, _, _ = ctx.needs_input_grad
-        if _needs_operators(grad) or not _is_dense(mask):
+        if _needs_operators(grad) or not is_dense(mask):
             bias_shape = (graph.length(), grad.shape[1]) if needs_bias else ()
             wanted = messages.Wanted(needs_x, (), bias_shape, grad.dtype)
             options = messages.Options(reduce, False, 1, NO_FAULTS)

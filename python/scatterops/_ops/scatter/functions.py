@@ -47,11 +47,11 @@ def scatter(
     name = "scatter"
     given: Any = index._csr if type(index) is Groups else index
     if type(reduce) is str and (deterministic is None or type(deterministic) is bool):
-        linear = _LINEAR_MAPS.get((reduce, deterministic, type(given)))
+        planned = _PLANNED.get((reduce, deterministic, type(given)))
         if (
-            linear
+            planned
             and fill is None
-            and (out := plans.run(linear, src, given, dim, dim_size)) is not None
+            and (out := plans.run(planned, src, given, dim, dim_size)) is not None
         ):
             return out
 
@@ -172,19 +172,21 @@ def planned_options(
     return pack_options(code, mode, off, 0, 0, 0), pack_options(code, mode, on, 0, 0, 0)
 
 
-def _linear_map(reduce: str, deterministic: bool | None, kind: type) -> plans.LinearMap:
+def _planned(reduce: str, deterministic: bool | None, kind: type) -> plans.Operation:
     options = planned_options(reduce, deterministic, kind)
-    return plans.LinearMap(
+    # The gradients of the others need more from the forward pass than the index.
+    is_planned = reduce == "sum" or (reduce == "mean" and kind is CSR)
+    return plans.Operation(
         plans.CCall(lib.scatterops_scatter, "scatter", options),
-        plans.CCall(lib.scatterops_scatter_backward, NO_FAULTS, options),
+        plans.CCall(lib.scatterops_scatter_backward, NO_FAULTS, options) if is_planned else None,
         lambda grad, dim, _, index: backward_op(grad, None, dim, None, reduce, index),
     )
 
 
-# The reductions whose gradient needs nothing from the forward pass but the index.
-_LINEAR_MAPS = {
-    (reduce, deterministic, kind): _linear_map(reduce, deterministic, kind)
-    for reduce, kind in (("sum", Tensor), ("sum", CSR), ("mean", CSR))
+_PLANNED = {
+    (reduce, deterministic, kind): _planned(reduce, deterministic, kind)
+    for reduce in REDUCTIONS
+    for kind in (Tensor, CSR)
     for deterministic in (None, False, True)
 }
 _ADD_BY_IDS, _ADD_BY_GROUPS = (

@@ -11,7 +11,7 @@ from torch import Tensor
 import scatterops
 from scatterops._runtime import checks
 from scatterops._runtime.structs import resized
-from scatterops.compat.torch_scatter import _old_values
+from scatterops.compat.torch_scatter import _fast_path, _old_values
 from scatterops.compat.torch_scatter._layout import Layout, by_ids, by_offsets
 
 _REDUCTIONS = {
@@ -96,6 +96,12 @@ def _is_by_rows(src: Tensor, index: Tensor, dim: int) -> bool:
     return index.ndim == 1 and -src.ndim <= dim < src.ndim and index.shape[0] == src.shape[dim]
 
 
+def _gather_by_ids(by_group: Tensor, index: Tensor, shape: tuple[int, ...], dim: int) -> Tensor:
+    """The gradient of a sum of a source of `shape`."""
+    layout = by_ids("scatter", shape, index, dim, by_group.shape[dim], False)
+    return layout.split(scatterops.gather(layout.merged_groups(by_group), layout.index, layout.at))
+
+
 def reduce(
     src: Tensor, index: Tensor, form: str, dim: int, out: Tensor | None, size: int | None, how: str
 ) -> Tensor:
@@ -103,6 +109,10 @@ def reduce(
     how = _REDUCTIONS[how]
     if form == "scatter" and out is None and _is_by_rows(src, index, dim):
         return scatterops.scatter(src, index, dim, size, how)  # whose conventions are the same here
+    if form == "scatter" and out is None and how == "sum":
+        total: Tensor | None = _fast_path.run(src, index, dim, size, _gather_by_ids)
+        if total is not None:
+            return total
     if isinstance(src, Tensor) and src.is_complex() and how in ("sum", "mean"):
         dim = _checked_dim(_NAMES[form], form, src, index, dim)
         pairs = None if out is None else torch.view_as_real(out)
