@@ -524,11 +524,11 @@ typedef struct scatterops_tuples {
     int32_t grid_dims, axis; /* 0 and 0 without a grid */
     /* On the host: [k], or with a grid [grid_dims - 1 + k]; and [grid_dims]. */
     const int64_t *sizes, *grid;
-    /* Broadcasting, unless `repeats` is 0 or 1: `values` has only length / repeats tuples, and each
-     * `run` consecutive ones stand for `repeats` copies of that run. An index of [B, 1, N] in a
-     * grid of [B, C, N] has C repeats and a run of N. */
+    /* Broadcasting, unless `repeats` is 0 or 1: the tuples in `values` are seen as [n, run], and
+     * are expanded to [n, repeats, run]. An index of [B, 1, N] in a grid of [B, C, N] has C repeats
+     * and a run of N. An error gives a tuple's position in `values`. */
     int64_t repeats, run;
-    /* 1: coordinates are ids. None counts from the end, and a tuple with a -1 names no row. */
+    /* 1: as in an index, negative coordinates do not wrap, and a -1 skips its tuple. */
     int64_t as_ids;
 } scatterops_tuples;
 

@@ -95,7 +95,7 @@ static bool suits_buckets(const scatterops_array *out, const scatterops_array *s
         src->inner > BUCKET_ROW_ELEMENTS)
         return false;
     return src->rows > BUCKET_SUM_LENGTH && elements_of(src) <= INT32_MAX &&
-           elements_of(out) <= so_min(src->rows, (int64_t)SO_MAX_BUCKETS * SO_EXACT_CELLS);
+           elements_of(out) <= so_min(src->rows, (int64_t)SO_MAX_BUCKETS * SO_FIXED_POINT_CELLS);
 }
 
 enum {
@@ -187,8 +187,10 @@ enum {
     AXIS_BLOCK_ENTRIES = 32 << 10,
     /* With longer slices, it pays only if at least this many blocks share the work. */
     AXIS_MIN_BLOCKS = 64,
-    /* On the CPU, a running total of more terms than this would round too much. */
+    /* On the CPU, one thread takes all entries of an outer index. A longer axis is worth that only
+     * for float32, which is added in float64, and if this many outer indices share the work. */
     RUNNING_TERMS = 1 << 14,
+    RUNNING_MIN_OUTER = 8,
 };
 
 bool so_scatters_along_axis(const so_call *call, const so_axis_scatter_job *job,
@@ -202,8 +204,9 @@ bool so_scatters_along_axis(const so_call *call, const so_axis_scatter_job *job,
         return false;
     if (job->adds ? options->mode == SCATTEROPS_REPLACE : options->reduce != SCATTEROPS_ASSIGN)
         return false;
-    if (on_cpu(call)) /* there, the sums are running totals in `out` itself */
-        return !job->adds || (!is_half(out->dtype) && job->length <= RUNNING_TERMS);
+    if (on_cpu(call)) /* there, the sums are running totals */
+        return !job->adds || (!is_half(out->dtype) && job->length <= RUNNING_TERMS) ||
+               (out->dtype == SCATTEROPS_FLOAT32 && job->outer >= RUNNING_MIN_OUTER);
     if (job->adds && !may_reorder(out->dtype, options))
         return false;
     const int64_t cell_bytes = job->adds ? so_max(so_element_bytes(out->dtype), 4) : 4;

@@ -1,5 +1,5 @@
 /* Division by a number that a whole kernel shares, as a multiplication and a shift. A GPU has no
- * instruction for integer division, which so takes about twenty. */
+ * instruction for integer division, so a plain one takes about twenty instructions. */
 #ifndef SO_COMMON_DIVIDER_H
 #define SO_COMMON_DIVIDER_H
 

@@ -2,7 +2,7 @@
  * checked before anything is written. */
 #include "cpu/cpu.h"
 
-enum { BATCH = 256, TUPLES_PER_TASK = SO_ELEMENTS_PER_TASK / 4 };
+enum { BATCH = 256, MOST_CHUNKS = 64, TUPLES_PER_TASK = SO_ELEMENTS_PER_TASK / 4 };
 
 /* ---- Finding rows ---- */
 
@@ -17,8 +17,7 @@ static inline __attribute__((always_inline)) void take_column(int64_t *restrict 
 SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples *tuples,
                                       int64_t first, int count) {
     const scatterops_array *coords = &tuples->coords;
-    if (coords->inner == 0)
-        memset(places, 0, (size_t)count * sizeof *places);
+    memset(places, 0, (size_t)count * sizeof *places);
     for (int64_t dim = 0; dim < coords->inner; ++dim) {
         const so_ids column = {so_address(coords, 0, first, dim), coords->row_stride,
                                coords->dtype == SCATTEROPS_INT64};
@@ -34,7 +33,7 @@ SO_VECTORISED static bool find_places(int64_t *restrict places, const so_tuples 
 }
 
 /* Consecutive tuples that are stored side by side, and within which only the two innermost levels
- * of the grid advance. Their rows so follow without a division. */
+ * of the grid advance. Their rows therefore follow without a division. */
 typedef struct span {
     int64_t count;
     so_ids places; /* a negative one has `wrap` added, and if it is still negative names no row */
@@ -207,9 +206,47 @@ static void slices_task(int64_t first, int64_t last, void *state) {
     }
 }
 
+/* Sums of float32 are made in float64, as a running total of thousands of terms would lose digits.
+ * Each chunk of the slices has room for the sums of `step` slices at a time. */
+typedef struct widened_sums {
+    const so_axis_scatter_job *job;
+    int64_t chunks, step;
+    double *sums;
+} widened_sums;
+
+static void add_widened(const so_axis_scatter_job *job, double *sums, int64_t first_slice,
+                        int64_t slices) {
+    const int64_t first_cell = first_slice * job->size * job->inner;
+    const int64_t cells = slices * job->size * job->inner;
+    const int64_t entries = job->length * job->inner;
+    const float *src = job->src.data;
+    const int64_t stride = job->src.row_stride;
+    for (int64_t cell = 0; cell < cells; ++cell)
+        sums[cell] = job->data ? ((const float *)job->data)[first_cell + cell] : 0;
+    EACH_ROW(&job->tuples, first_slice * entries, (first_slice + slices) * entries,
+             if (row >= 0) sums[row - first_cell] += src[tuple * stride])
+    for (int64_t cell = 0; cell < cells; ++cell)
+        ((float *)job->out.data)[first_cell + cell] = (float)sums[cell];
+}
+
+static void widened_task(int64_t first, int64_t last, void *state) {
+    const widened_sums *all = state;
+    const so_axis_scatter_job *job = all->job;
+    double *sums = all->sums + first * all->step * job->size * job->inner;
+    const int64_t end = job->outer * last / all->chunks;
+    for (int64_t slice = job->outer * first / all->chunks; slice < end; slice += all->step)
+        add_widened(job, sums, slice, so_min(all->step, end - slice));
+}
+
 scatterops_status so_cpu_scatter_along_axis(so_call *call, const so_axis_scatter_job *job) {
     const int64_t grain = so_ceil_div(TUPLES_PER_TASK, so_max(job->size, job->length) * job->inner);
     if (!call->sizing)
         so_cpu_will_fill(&job->out);
-    return run_checked(call, &job->tuples, job->outer, grain, slices_task, job);
+    if (!job->adds || job->src.dtype != SCATTEROPS_FLOAT32)
+        return run_checked(call, &job->tuples, job->outer, grain, slices_task, job);
+    widened_sums all = {.job = job, .step = so_min(grain, job->outer)};
+    all.chunks = so_min(job->outer / all.step, MOST_CHUNKS);
+    all.sums = so_take_workspace(call, all.chunks * all.step * job->size * job->inner *
+                                           (int64_t)sizeof(double));
+    return run_checked(call, &job->tuples, all.chunks, 1, widened_task, &all);
 }

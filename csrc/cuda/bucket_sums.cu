@@ -68,10 +68,11 @@ static __device__ __forceinline__ uint32_t exponent_of(uint32_t magnitude) {
     return max((max(magnitude, 2U) - 2) >> 24, 1U);
 }
 
-/* A cell's unit is this many bits below the last place of its largest term. A term is so under 2^47
- * units, and the fewer than 2^16 terms of a part add up to less than 2^63. */
+/* A cell's unit is this many bits below the last place of its largest term. A term is therefore
+ * under 2^47 units, and the fewer than 2^16 terms of a part add up to less than 2^63. */
 enum { EXTRA_BITS = 23, MANTISSA_BITS = 23, EXPONENT_BIAS = 127 };
-static_assert(SO_EXACT_PART_LENGTH + SO_TILE_SLOTS <= 1 << 16, "a part's sum must not overflow");
+static_assert(SO_FIXED_POINT_PART_LENGTH + SO_TILE_SLOTS <= 1 << 16,
+              "a part's sum must not overflow");
 
 /* If the largest term is infinite, the lower half of the sum counts the terms that are +inf and the
  * upper half those that are -inf. NaN counts as both. */
@@ -231,10 +232,11 @@ static __global__ void merge_part_sums(const __grid_constant__ sum_plan plan) {
 scatterops_status so_cuda_sum_by_buckets(so_call *call, const so_unsorted_reduce_job *job) {
     const scatterops_array &out = job->out, &src = job->src;
     const int64_t keys = out.rows * out.inner;
-    const int64_t cells = so_max(so_min(so_ceil_div(keys, SO_EXACT_BUCKETS), SO_EXACT_CELLS),
-                                 so_min(keys, SO_EXACT_MIN_CELLS));
+    const int64_t cells =
+        so_max(so_min(so_ceil_div(keys, SO_FIXED_POINT_BUCKETS), SO_FIXED_POINT_CELLS),
+               so_min(keys, SO_FIXED_POINT_MIN_CELLS));
     const so_buckets buckets = so_take_buckets(call, src.rows * src.inner, keys, cells,
-                                               SO_EXACT_PART_LENGTH, sizeof(float));
+                                               SO_FIXED_POINT_PART_LENGTH, sizeof(float));
     const int64_t partials = buckets.partial_cells();
     const sum_plan plan = {
         .buckets = buckets,

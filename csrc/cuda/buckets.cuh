@@ -1,13 +1,18 @@
-/* Grouping without a full sort. Each entry has a key, such as its id. One pass splits the entries
- * into "buckets": ranges of keys so short that a block can keep a "cell" for each key in shared
- * memory. A second kernel then finishes each bucket there. Sums, ranks and histograms differ only
+/* Grouping without a full sort: one radix partition by the high part of each entry's key, such as
+ * its id. A "bucket" is a range of keys so short that a block can keep a "cell" for each key in
+ * shared memory, where a second kernel finishes the bucket. Sums, ranks and histograms differ only
  * in what an entry carries, and in what a cell holds.
  *
  * The split moves an entry only within its own tile, so blocks need not know of each other. A
- * bucket is thus one "segment" of each tile. A scan of the segments' lengths gives each entry a
- * "place": where it would lie if the buckets were contiguous. Where it does lie is its "slot".
+ * bucket is thus one "segment" of each tile. With buckets A, B and C, and two tiles of four:
  *
- * A crowded bucket is cut into "parts" of a limited length, and each part gets a block. */
+ *     before the split    B A C A | C B B A
+ *     after it            A A B C | A B B C
+ *     slot                0 1 2 3 | 4 5 6 7    where an entry lies
+ *     place               0 1 3 6 | 2 4 5 7    where it would lie if buckets were contiguous
+ *
+ * A scan of the segments' lengths gives the places. A crowded bucket is cut into "parts" of a
+ * limited number of places, and each part gets a block. */
 #ifndef SO_CUDA_BUCKETS_CUH
 #define SO_CUDA_BUCKETS_CUH
 
@@ -30,8 +35,8 @@ struct so_buckets {
     uint16_t *cell_by_slot;
     void *payload_by_slot; /* what else an entry carries */
 
-    /* A block is launched for the first part of each bucket, and for each `part_length` places, in
-     * which at most one later part starts. */
+    /* One block for each bucket, and one for each `part_length` entries, which is enough for the
+     * further parts of crowded buckets. */
     uint32_t blocks() const {
         return count + tiles * SO_TILE_SLOTS / part_length + 1;
     }

@@ -349,7 +349,7 @@ static scatterops_status launch_count(so_call *call, const bin_kernels &kernels,
 enum { MOST_BUCKET_BINS = SO_BUCKET_SHARED_BYTES / sizeof(uint32_t) };
 
 /* For even float32 bins, and for ids. */
-static bool suits_buckets(const so_bin_job *job) {
+static bool counts_by_buckets(const so_bin_job *job) {
     const scatterops_bins &bins = job->bins;
     const int32_t dtype = job->samples.dtype;
     const int64_t length = job->samples.rows;
@@ -361,7 +361,7 @@ static bool suits_buckets(const so_bin_job *job) {
            length >= so_max(SO_BIN_BUCKET_LENGTH, bins.count * SO_BIN_BUCKET_SAMPLES);
 }
 
-static scatterops_status count_by_buckets(so_call *call, bin_plan plan) {
+static scatterops_status split_and_count(so_call *call, bin_plan plan) {
     const int64_t bins = plan.job.bins.count;
     const int64_t cells = so_min(so_ceil_div(bins, SO_BIN_BUCKETS), MOST_BUCKET_BINS);
     const so_buckets buckets =
@@ -385,7 +385,7 @@ scatterops_status so_cuda_bin_samples(so_call *call, const so_bin_job *job) {
         .found = finds ? (so_extremes *)so_take_workspace(call, sizeof(so_extremes)) : nullptr,
         .recorder = so_fault_recorder_of(call)};
     if (call->sizing)
-        return suits_buckets(job) ? count_by_buckets(call, plan) : SCATTEROPS_OK;
+        return counts_by_buckets(job) ? split_and_count(call, plan) : SCATTEROPS_OK;
     bin_kernels kernels = {};
 #define SAMPLE(NAME, name, ...)                                                                    \
     if (job->samples.dtype == SCATTEROPS_##NAME)                                                   \
@@ -404,7 +404,7 @@ scatterops_status so_cuda_bin_samples(so_call *call, const so_bin_job *job) {
         SO_TRY(so_launch(call, kernels.extremes, blocks, SO_BIN_THREADS, plan));
     }
     SO_TRY(so_launch(call, prepare_bins, so_blocks(job->bins.count + 1, SO_BLOCK), SO_BLOCK, plan));
-    if (suits_buckets(job))
-        return count_by_buckets(call, plan);
+    if (counts_by_buckets(job))
+        return split_and_count(call, plan);
     return blocks ? launch_count(call, kernels, blocks, plan) : SCATTEROPS_OK;
 }

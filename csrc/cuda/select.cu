@@ -1,7 +1,7 @@
 /* Min, max and assignment by a plain index, without a sort.
  *
- * Each entry has a "bid": an integer that is highest for the entry that must win. For a min or max,
- * its upper half orders the value and its lower half the position; for an assignment it is the
+ * Each entry has a "bid": an integer that is highest for the entry that must win. For a min or max
+ * it packs (value, position), with the value in the high bits; for an assignment it is the
  * position. A table keeps each group's highest bid by an atomic maximum, whose result does not
  * depend on the order. The winners are then read from src. */
 #include "common/divider.h"

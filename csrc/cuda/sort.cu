@@ -119,7 +119,7 @@ static scatterops_status sort_in_one_launch(so_call *call, so_sort_job *job) {
 }
 
 /* The radix sort is faster again once the average bucket is too long for one block. */
-static bool suits_buckets(const so_call *call, const so_entries &runs) {
+static bool sorts_by_buckets(const so_call *call, const so_entries &runs) {
     return runs.length >= SO_SORT_BUCKET_LENGTH &&
            runs.length <= SO_MAX_BUCKETS * SO_RANKED_PART_LENGTH &&
            runs.size >= SO_SORT_BUCKET_IDS &&
@@ -132,7 +132,7 @@ scatterops_status so_cuda_sort(so_call *call, so_sort_job *job) {
         return SCATTEROPS_OK;
     if (job->runs.length <= short_tile::entries && so_within(job->runs.size, SO_SORT_SHORT_IDS + 1))
         return sort_in_one_launch(call, job);
-    if (!job->items && suits_buckets(call, job->runs))
+    if (!job->items && sorts_by_buckets(call, job->runs))
         return so_cuda_sort_by_buckets(call, job);
     if (job->runs.offsets)
         return sort_into_groups(call, job);

@@ -138,10 +138,10 @@ enum {
     SO_COUNT_BLOCKS_PER_SM = 3, /* of a block that only counts */
 
     /* bucket_sums.cu. These fix the parts, and so the last bits of a sum. */
-    SO_EXACT_BUCKETS = 256, /* there are more only if a bucket would have too many cells */
-    SO_EXACT_CELLS = SO_BUCKET_SHARED_BYTES / 16,
-    SO_EXACT_MIN_CELLS = 256, /* with fewer, a warp's atomics would contend */
-    SO_EXACT_PART_LENGTH = 48 << 10,
+    SO_FIXED_POINT_BUCKETS = 256, /* there are more only if a bucket would have too many cells */
+    SO_FIXED_POINT_CELLS = SO_BUCKET_SHARED_BYTES / 16,
+    SO_FIXED_POINT_MIN_CELLS = 256, /* with fewer, a warp's atomics would contend */
+    SO_FIXED_POINT_PART_LENGTH = 48 << 10,
 
     /* bucket_ranks.cu */
     SO_RANKED_THREADS = 1024,

@@ -37,8 +37,8 @@ typedef struct tensor_fields {
 } tensor_fields;
 
 static inline uint64_t keys_of(const tensor_reader *reader, uintptr_t tensor) {
-    return *(const uint64_t *)(tensor +
-                               reader->keys_offset); /* NOLINT(performance-no-int-to-ptr) */
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    return *(const uint64_t *)(tensor + reader->keys_offset);
 }
 
 /* Returns whether the tensor has these keys, a dtype that C knows, and aligned memory. */
@@ -71,11 +71,11 @@ static inline int is_half(int32_t dtype) {
 /* `tensors` has `count` targets and then their sources; the first is known to be plain. Fills
  * `pairs`, which point to the tensors' own sizes and strides. Returns -1 unless all tensors are
  * plain and on one device, and all pairs match. Otherwise it returns the number of the first pair
- * that is not of floats, or `count`. */
+ * of int32 or int64, or `count`. */
 static inline int64_t read_pairs(const tensor_reader *reader, const uintptr_t tensors[],
                                  int64_t count, scatterops_pair pairs[]) {
     const uint64_t keys = keys_of(reader, tensors[0]);
-    int64_t first_other = count;
+    int64_t first_integer = count;
     int32_t device = 0;
     for (int64_t at = 0; at < count; ++at) {
         tensor_fields dst;
@@ -92,9 +92,8 @@ static inline int64_t read_pairs(const tensor_reader *reader, const uintptr_t te
             matches = dst.sizes[dim] == src.sizes[dim];
         if (!matches)
             return -1;
-        if (at < first_other &&
-            !(to == SCATTEROPS_FLOAT32 || to == SCATTEROPS_FLOAT64 || is_half(to)))
-            first_other = at;
+        if (at < first_integer && (to == SCATTEROPS_INT32 || to == SCATTEROPS_INT64))
+            first_integer = at;
         const int32_t dims = dst.is_contiguous && src.is_contiguous ? 0 : (int32_t)dst.dims;
         /* In the CFFI module these two fields are integers. */
         const scatterops_pair pair = {(__typeof__(pairs->dst))dst.data,
@@ -108,5 +107,5 @@ static inline int64_t read_pairs(const tensor_reader *reader, const uintptr_t te
                                       src.strides};
         pairs[at] = pair;
     }
-    return first_other;
+    return first_integer;
 }

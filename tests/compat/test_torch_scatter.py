@@ -267,7 +267,25 @@ def test_a_sum_by_a_broadcast_index_has_second_derivatives(device):
     def squared_sum(src):
         return ts.scatter_sum(src, index, dim_size=4) ** 2
 
+    assert torch.autograd.gradcheck(squared_sum, src, nondet_tol=1e-12, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(squared_sum, src, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_broadcast_index_may_change_before_the_backward_pass(channels, device):
+    src, index = (
+        torch.ones(2, 3, 2, device=device),
+        torch.tensor([[[0, 1]], [[1, 1]]], device=device),
+    )
+    total = ts.scatter_sum(src.requires_grad_(), index.expand(2, channels, 2))
+    index.zero_()
+    (grad,) = torch.autograd.grad(total[..., 1].sum(), src)
+    assert grad.tolist() == [[[0, 1]] * 3, [[1, 1]] * 3]
+
+
+def test_a_long_sum_by_a_broadcast_index_keeps_its_digits_on_the_cpu():
+    src, index = torch.full((2, 3, 16_000), 0.1), torch.zeros(2, 1, 16_000, dtype=torch.long)
+    assert_same(ts.scatter_sum(src, index), src.double().sum(2, keepdim=True).float())
 
 
 @pytest.mark.parametrize("bad", [-2, 4])

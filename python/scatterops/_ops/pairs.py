@@ -153,16 +153,16 @@ class _Pairs:
             )
         self._read = tensor_lists.read_pairs(self.dsts, self.srcs)
         if self._read is not None:
-            first_not_float = self._read.first_not_float
+            first_integer = self._read.first_integer
         else:  # they are unusual, or wrong
             if torch.jit.is_tracing():  # type: ignore[attr-defined]
                 without_tracer_warnings(_check_pairs, name, self.dsts, self.srcs)
             else:
                 _check_pairs(name, self.dsts, self.srcs)
-            first_not_float = [*[dst.is_floating_point() for dst in self.dsts], False].index(False)
+            first_integer = [*[dst.dtype in checks.ID_TYPES for dst in self.dsts], True].index(True)
         self.with_gradient = [at for at, dst in enumerate(self.dsts) if dst.requires_grad]
         # alpha is checked against the first pair of integers if there is one, as that is stricter.
-        self.strictest = first_not_float if first_not_float < len(self.dsts) else 0
+        self.strictest = first_integer if first_integer < len(self.dsts) else 0
 
     def plan_as_read(self, name: str) -> "_Plan | None":
         """A plan from what C has read, if it did. The tensors must not have changed since."""

@@ -65,7 +65,6 @@ def packer(name: str) -> Callable[..., bytes]:
 
 pack_array = packer("scatterops_array")
 pack_index = packer("scatterops_index")
-pack_address = struct.Struct("P").pack
 _pack_scalar = packer("scatterops_scalar")
 ABSENT = bytes(ffi.sizeof("scatterops_array"))  # an optional array within another struct
 

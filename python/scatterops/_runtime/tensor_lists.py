@@ -13,17 +13,21 @@ from scatterops._runtime.dispatch import LARGEST_OFFSET, PLAIN_CLASSES, is_plain
 
 class ReadPairs(NamedTuple):
     structs: Any  # a scatterops_pair for each, valid while the tensors keep their shapes
-    first_not_float: int  # or the number of pairs
+    first_integer: int  # the first pair of int32 or int64, or else the number of pairs
 
 
 @functools.cache
 def _reader() -> Any:
+    """None for a PyTorch that lacks one of the functions, or hides its dispatch keys."""
+    if (keys_offset := torch_private.dispatch_keys_offset()) is None:
+        return None
     reader = ffi.new("tensor_reader *")
     for name, field in ffi.typeof("tensor_reader").fields:
         if field.type.kind == "function":
-            function = torch_private.c_function(f"aoti_torch_{name}")
+            if not (function := torch_private.c_function(f"aoti_torch_{name}")):
+                return None
             setattr(reader, name, ffi.cast(field.type, function))
-    reader.keys_offset, reader.largest_offset = torch_private.dispatch_keys_offset(), LARGEST_OFFSET
+    reader.keys_offset, reader.largest_offset = keys_offset, LARGEST_OFFSET
     for dtype, code in structs.C_TYPES.items():
         if function := torch_private.c_function(str(dtype).replace("torch.", "aoti_torch_dtype_")):
             number = ffi.cast("int32_t (*)(void)", function)()
@@ -34,7 +38,7 @@ def _reader() -> Any:
 def read_pairs(dsts: Sequence[Tensor], srcs: Sequence[Tensor]) -> ReadPairs | None:
     """For lists of one length, which may hold anything. None unless they are plain tensors that
     match in pairs, are on one device, and can be addressed as they are."""
-    if torch_private.is_traced() or not dsts:
+    if torch_private.is_traced() or not dsts or (reader := _reader()) is None:
         return None
     tensors = [*dsts, *srcs]
     if not {*map(type, tensors)} <= {*PLAIN_CLASSES}:
@@ -46,5 +50,5 @@ def read_pairs(dsts: Sequence[Tensor], srcs: Sequence[Tensor]) -> ReadPairs | No
         return None
     addresses = ffi.new("uintptr_t[]", [*map(torch_private.impl_address_of, tensors)])
     pairs = ffi.new("scatterops_pair[]", len(dsts))
-    first_not_float = lib.read_pairs(_reader(), addresses, len(dsts), pairs)
-    return None if first_not_float < 0 else ReadPairs(pairs, first_not_float)
+    first_integer = lib.read_pairs(reader, addresses, len(dsts), pairs)
+    return None if first_integer < 0 else ReadPairs(pairs, first_integer)

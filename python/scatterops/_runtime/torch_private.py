@@ -68,11 +68,11 @@ def _data_field_offset() -> int:
 impl_address_of = attrgetter("_cdata")  # of a tensor's TensorImpl
 
 
-def dispatch_keys_offset() -> int:
+def dispatch_keys_offset() -> int | None:
     """Where a TensorImpl keeps its dispatch keys. Looking for them suits every release."""
     tensor = _empty_cpu((1,), (1,), torch.float32)
     words, keys = ffi.cast("uint64_t *", tensor._cdata), _C._dispatch_keys(tensor).raw_repr()
-    return next(at for at in range(32) if words[at] == keys) * ffi.sizeof("uint64_t")  # type: ignore[no-any-return]
+    return next((8 * at for at in range(32) if words[at] == keys), None)
 
 
 def watch_storages(tensors: Sequence[Tensor]) -> Callable[[], bool]:

@@ -2,13 +2,17 @@
 
 import itertools
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from scatterops._capi import ffi
 from scatterops._runtime import structs
 
 _pack = structs.packer("scatterops_tuples")
+_pack_address = struct.Struct("P").pack
 
 
 class Repetition(NamedTuple):
@@ -49,3 +53,24 @@ def pack(
     address = int(ffi.cast("uintptr_t", vectors))
     grid_at = address + ffi.sizeof("int64_t") * len(sizes)
     return vectors, _pack(values, len(grid), axis, address, grid_at, *repeated, as_ids)
+
+
+class Reusable:
+    """The struct of contiguous ids, as tuples of one coordinate, for any address of those ids."""
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        sizes: Sequence[int],
+        grid: Sequence[int],
+        axis: int,
+        repeated: Repetition,
+    ) -> None:
+        self.stored = stored = math.prod(grid) // repeated.repeats
+        values = structs.pack_array(0, structs.C_TYPES[dtype], 1, stored, 1, stored, 1, 1)
+        self._vectors, packed = pack(values, sizes, grid, axis, repeated, as_ids=True)
+        start = ffi.offsetof("scatterops_tuples", "values", "data")
+        self._before, self._after = packed[:start], packed[start + ffi.sizeof("void *") :]
+
+    def at(self, address: int) -> bytes:
+        return self._before + _pack_address(address) + self._after

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
-from scatterops._capi import ffi, lib
+from scatterops._capi import lib
 from scatterops._debug import check
 from scatterops._ops.scatter.operators import FILL, REDUCTIONS, pack_options
 from scatterops._runtime import structs, tuples
@@ -34,7 +34,7 @@ _OPTIONS = [pack_options(REDUCTIONS["sum"], FILL, flag, 0, 0, 0) for flag in (Fa
 Gather = Callable[[Tensor, Tensor, tuple[int, ...], int], Tensor]
 
 
-class _Side(NamedTuple):
+class _Rows(NamedTuple):
     """The source or the result, as a contiguous tensor and as C's rows."""
 
     shape: tuple[int, ...]
@@ -44,14 +44,13 @@ class _Side(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    src: _Side
-    out: _Side
+    src: _Rows
+    out: _Rows
     dim: int
-    index_layout: tuple[Any, ...]  # its shape, strides and dtype
-    # The struct of the tuples, before and after the index's address, and what it points to.
-    head: bytes
-    tail: bytes
-    sizes: Any
+    index_shape: tuple[int, ...]
+    index_strides: tuple[int, ...]
+    index_dtype: torch.dtype
+    ids: tuples.Reusable
 
 
 def run(src: Any, index: Any, dim: Any, size: Any, gather: Gather) -> Any:
@@ -105,34 +104,23 @@ def _plan(
     repetition = tuples.repetition(grid, steps)
     if repetition is None or math.prod(out_shape) > MAX_LENGTH:
         return None
-    stored, inner = math.prod(grid) // repetition.repeats, math.prod(shape[len(steps) :])
-    values = structs.pack_array(0, structs.C_TYPES[index_dtype], 1, stored, 1, stored, 1, 1)
-    sizes, struct = tuples.pack(values, out_shape[: len(steps)], grid, dim, repetition, as_ids=True)
-    address_at = ffi.offsetof("scatterops_tuples", "values", "data")
-    head, tail = struct[:address_at], struct[address_at + ffi.sizeof("void *") :]
+    struct = tuples.Reusable(index_dtype, out_shape[: len(steps)], grid, dim, repetition)
+    inner = math.prod(shape[len(steps) :])
     src, out = (
-        _Side(one, structs.contiguous_strides(*one[1:]), math.prod(one) // inner, inner)
+        _Rows(one, structs.contiguous_strides(*one[1:]), math.prod(one) // inner, inner)
         for one in (tuple(shape), out_shape)
     )
-    return _Plan(src, out, dim, (index_shape, index_strides, index_dtype), head, tail, sizes)
+    return _Plan(src, out, dim, index_shape, index_strides, index_dtype, struct)
 
 
-def _arguments(plan: _Plan, given: Tensor, index: Tensor, of: _Side, to: _Side) -> tuple[Any, ...]:
-    """A new result, what to keep alive, and the structs of the result, `given` and the tuples."""
-    result = empty_strided(to.shape, to.strides, given.dtype, given.get_device())
-    target = structs.array(result, 1, to.rows, to.inner)[1]
-    kept, source = structs.array(given, 1, of.rows, of.inner)
-    return (
-        result,
-        kept,
-        target,
-        source,
-        plan.head + structs.pack_address(index.data_ptr()) + plan.tail,
-    )
+def _new_result(like: Tensor, rows: _Rows) -> tuple[Tensor, bytes]:
+    result = empty_strided(rows.shape, rows.strides, like.dtype, like.get_device())
+    return structs.array(result, 1, rows.rows, rows.inner)
 
 
-def _sum(plan: _Plan, src: Tensor, index: Tensor) -> Any:
-    out, _src, target, source, ids = _arguments(plan, src, index, plan.src, plan.out)
+def _sum(plan: _Plan, src: Tensor, index: Tensor) -> Tensor:
+    (out, target), ids = _new_result(src, plan.out), plan.ids.at(index.data_ptr())
+    _src, source = structs.array(src, 1, plan.src.rows, plan.src.inner)
     options = _OPTIONS[deterministic_algorithms_enabled()]
     call(lib.scatterops_scatter_nd, "scatter", src.get_device(), target, NULL, source, ids, options)
     return out
@@ -141,16 +129,24 @@ def _sum(plan: _Plan, src: Tensor, index: Tensor) -> Any:
 class _SumByElements(Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, gather: Gather, src: Tensor, index: Tensor) -> Any:
-        ctx.call, ctx.to_save = (plan, gather), (index,)
-        return _sum(plan, src, index)
+        out = _sum(plan, src, index)
+        # A copy, as the caller may change the index before the backward pass.
+        stored = index if index.is_contiguous() else index.as_strided((plan.ids.stored,), (1,))
+        ctx.call, ctx.to_save = (plan, gather), (stored.clone(),)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, None]:
-        (plan, gather), (index,) = ctx.call, ctx.saved_tensors
+        (plan, gather), (stored,) = ctx.call, ctx.saved_tensors
         # A hook for saved tensors may have converted the index.
-        is_same = (index.shape, index.stride(), index.dtype) == plan.index_layout
+        is_same = (stored.dtype, stored.numel()) == (
+            plan.index_dtype,
+            plan.ids.stored,
+        ) and is_dense(stored)
         if is_traced() or is_grad_enabled() or not (is_same and is_plain(grad)):
+            index = stored.contiguous().as_strided(plan.index_shape, plan.index_strides)
             return None, None, gather(grad, index, plan.src.shape, plan.dim), None
-        result, _grad, target, source, ids = _arguments(plan, grad, index, plan.out, plan.src)
+        (result, target), ids = _new_result(grad, plan.src), plan.ids.at(stored.data_ptr())
+        _grad, source = structs.array(grad, 1, plan.out.rows, plan.out.inner)
         call(lib.scatterops_gather_nd, NO_FAULTS, grad.get_device(), target, source, ids)
         return None, None, result, None

@@ -36,7 +36,10 @@ class Layout:
     def merged(self, tensor: Tensor) -> Tensor:
         if not self.merges:
             return tensor
-        return tensor.movedim(self.dims, self._places()).flatten(self.at, self._places()[-1])
+        # Not `flatten`, which autograd's batched gradients cannot follow.
+        moved, end = tensor.movedim(self.dims, self._places()), self.at + len(self.dims)
+        sizes = [*moved.shape]
+        return moved.reshape([*sizes[: self.at], math.prod(sizes[self.at : end]), *sizes[end:]])
 
     def merged_groups(self, tensor: Tensor) -> Tensor:
         if self.margin:
@@ -73,9 +76,8 @@ class Layout:
     def _unmerged(self, rows: Tensor, along_dim: int) -> Tensor:
         if not self.merges:
             return rows
-        return torch.unflatten(rows, self.at, self.sizes(along_dim)).movedim(
-            self._places(), self.dims
-        )
+        sizes = [*rows.shape[: self.at], *self.sizes(along_dim), *rows.shape[self.at + 1 :]]
+        return rows.reshape(sizes).movedim(self._places(), self.dims)
 
 
 def _unexpanded(
