@@ -70,6 +70,11 @@ def calls_of_all_families(ops, src, ids, size):
     ]
 
 
+def in_a_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def memory_in_use(device):
     """Bytes from malloc, Python's own blocks, and PyTorch's bytes on the GPU."""
     ffi = cffi.FFI()
@@ -107,8 +112,7 @@ def test_calls_leak_nothing(device):
 
     The heap is measured for a whole process, so the calls get one that no other test has used.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        malloc_bytes, python_blocks, gpu_bytes = pool.submit(growth_of_memory, device).result()
+    malloc_bytes, python_blocks, gpu_bytes = in_a_new_process(growth_of_memory, device)
     assert malloc_bytes <= 8
     assert python_blocks <= 0.25
     assert gpu_bytes <= 0
@@ -135,8 +139,9 @@ def test_the_next_call_works_after_too_large_a_result(device):
     assert_close(scatterops.scatter(src, ids, 0, size), reference.scatter(src, ids, 0, size))
 
 
-def test_the_next_call_works_wherever_memory_runs_out(cuda):
+def count_failures_to_allocate(cuda):
     """The allowance grows until a call succeeds, so each of its large allocations fails in turn."""
+    torch.manual_seed(0)
     given, failures = inputs(cuda, 1 << 21, 1 << 19), 0
     total = torch.cuda.get_device_properties(cuda).total_memory
     for call in calls_of_all_families(scatterops, *given):
@@ -152,7 +157,12 @@ def test_the_next_call_works_wherever_memory_runs_out(cuda):
             finally:
                 torch.cuda.set_per_process_memory_fraction(1.0)
         assert_close(got, wanted)
-    assert failures > 20
+    return failures
+
+
+def test_the_next_call_works_wherever_memory_runs_out(cuda):
+    """Other tests may leave free blocks in PyTorch's cache, with which no call would fail."""
+    assert in_a_new_process(count_failures_to_allocate, cuda) > 20
 
 
 def assert_repeats_beside_other_work(function):
