@@ -104,8 +104,8 @@ enum {
     SELECT_CELLS_PER_ENTRY = 4,      /* The table of winners has up to 8 bytes in a cell. */
 };
 
-/* An atomic maximum finds the winner of each group, or under min and max of each of its elements.
- * That has room for a value of 4 bytes, which must not be scaled. */
+/* A table has a cell for the winner of each group, or under min and max of each output element. A
+ * cell packs a position with a value of at most 4 bytes, which leaves no room for scaling it. */
 static bool suits_selecting(const scatterops_array *out, const scatterops_array *src,
                             const scatterops_scatter_options *options) {
     const bool assigns = options->reduce == SCATTEROPS_ASSIGN;
@@ -187,8 +187,8 @@ enum {
     AXIS_BLOCK_ENTRIES = 32 << 10,
     /* With longer slices, it pays only if at least this many blocks share the work. */
     AXIS_MIN_BLOCKS = 64,
-    /* On the CPU, one thread takes all entries of an outer index. A longer axis is worth that only
-     * for float32, which is added in float64, and if this many outer indices share the work. */
+    /* The CPU adds along an axis of up to RUNNING_TERMS as a running total. It adds float32 in
+     * float64, so that may be longer, if threads have RUNNING_MIN_OUTER slices to share. */
     RUNNING_TERMS = 1 << 14,
     RUNNING_MIN_OUTER = 8,
 };
