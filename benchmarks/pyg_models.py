@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -26,6 +27,7 @@ from benchmarks.wall_time import wall_microseconds
 from scatterops.compat import patch_pyg
 
 EDGE_WIDTH = 16  # of GINE's edge features
+WARM_UP_SECONDS = 0.02
 OURS, OURS_COMPILED = "patched", "patched, compiled"
 EAGER, COMPILED, SPARSE = "PyG", "PyG, compiled", "PyG, sparse"
 
@@ -175,11 +177,14 @@ def ways(kind: str, graph: str, inputs: Inputs, compiles: bool) -> dict[str, Cal
 
 @contextlib.contextmanager
 def warmed_up(way: str, take_step: Callable[[], Any], device: torch.device) -> Iterator[None]:
-    """Every way takes an untimed step first, as removing the patch has freed its groupings."""
+    """Every way takes untimed steps first. Removing the patch has freed its groupings, and the
+    previous way has filled the processor's caches, which slows the next few steps."""
     with patch_pyg() if way in (OURS, OURS_COMPILED) else contextlib.nullcontext():
-        take_step()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        end = time.perf_counter() + WARM_UP_SECONDS
+        while time.perf_counter() < end:
+            take_step()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
         yield
 
 
@@ -228,7 +233,7 @@ def measure(kind: str, graph: str, inputs: Inputs, compiles: bool, turns: Any = 
     return {
         "layer": kind,
         "graph": graph,
-        "us": {name: round(time) for name, time in times.items()},
+        "us": {name: round(us) for name, us in times.items()},
         "peak_bytes": {OURS: our_bytes, EAGER: their_bytes},
     }
 

@@ -28,17 +28,19 @@ def _run(adapter: Adapter, original: Any, layer: Any, args: Any, kwargs: Any) ->
     except TypeError:  # PyG's own error names the layer
         reason: str | None = "it does not take these arguments"
     else:
+        # A small graph is left to the compiler's kernels. PyG's own code leads there, unless it
+        # replaces self loops, which breaks the graph. Then ours does, as plain PyTorch operators.
+        # This is settled first, as each further check adds guards to every compiled step.
+        is_small = is_dynamo_compiling() and refusals.is_small_for_compiler(adapter, layer, call)
+        if is_small and not adapter.replaces_loops(layer):
+            return original(layer, *args, **kwargs)
         reason = refusals.of_call(adapter, layer, call)
     if _verdicts is not None and _verdicts.get(id(layer), FUSED) == FUSED:
         _verdicts[id(layer)] = reason or FUSED
     if reason:
         return original(layer, *args, **kwargs)
-    if not (is_dynamo_compiling() and refusals.is_small_for_compiler(adapter, layer, call)):
+    if not is_small:
         return adapter.forward(layer, call)
-    # A small graph is left to the compiler's kernels. PyG's own code leads there, unless it
-    # replaces self loops, which breaks the graph. Then ours does, as plain PyTorch operators.
-    if not adapter.replaces_loops(layer):
-        return original(layer, *args, **kwargs)
     with portable():
         return adapter.forward(layer, call)
 

@@ -198,5 +198,9 @@ def of_call(adapter: Adapter, layer: Any, call: Call) -> str | None:
 
 
 def is_small_for_compiler(adapter: Adapter, layer: Any, call: Call) -> bool:
+    if _of_nodes(call) or type(call.edge_index) not in (Tensor, EdgeIndex):
+        return False
+    if call.edge_index.ndim != 2:
+        return False
     cost = call.edge_index.shape[1] * adapter.edge_cost(layer, call)
     return surely_holds(cost < COMPILED_MIN_COST[call.source.device.type])
