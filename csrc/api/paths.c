@@ -234,7 +234,7 @@ so_rank_path so_rank_path_of(const so_call *call, const scatterops_index *index)
     if (on_cpu(call))
         return size <= 2 * length ? SO_RANK_BY_COUNTING : SO_RANK_BY_SORTING;
     if (length >= BUCKET_RANK_LENGTH && size > BUCKET_RANK_IDS &&
-        size <= so_min(length, so_most_ranked_ids(call->shared_bytes, false)))
+        size <= so_min(length, so_most_ranked_ids(so_cuda_shared_bytes(call), false)))
         return SO_RANK_BY_BUCKETS;
     /* The second bound keeps the counters within 16 bytes an entry and 4 a group. */
     const bool counts =

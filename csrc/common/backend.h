@@ -170,6 +170,9 @@ static inline scatterops_status so_ensure_ids(so_call *call, so_entries *runs) {
 
 extern const so_backend so_cpu_backend;
 
+/* The most shared memory that a block can have on the call's GPU. */
+int so_cuda_shared_bytes(const so_call *call);
+
 /* In a build without CUDA, these fail with a message that says what to install. */
 extern const so_backend so_cuda_backend;
 scatterops_status so_cuda_pin(so_call *call, void **memory, size_t bytes);

@@ -18,8 +18,6 @@ typedef struct so_call {
     const scatterops_context *context;
     const struct so_backend *backend;
 
-    int shared_bytes; /* on CUDA: the most shared memory that a block can have */
-
     bool sizing; /* steps only reserve their workspace, and do not run */
     char *workspace;
     int64_t workspace_used, workspace_peak; /* in bytes */

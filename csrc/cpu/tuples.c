@@ -172,6 +172,11 @@ scatterops_status so_cpu_gather_by_tuples(so_call *call, const so_tuple_gather_j
     return run_checked(call, &job->tuples, job->out.rows, TUPLES_PER_TASK, gather_task, job);
 }
 
+/* Float32 is added by `add_widened`, and half types take another path. */
+static bool adds_in_place(int32_t dtype) {
+    return dtype != SCATTEROPS_FLOAT32 && so_element_bytes(dtype) >= (int)sizeof(float);
+}
+
 static void scatter_entries(const so_axis_scatter_job *job, int64_t first, int64_t last) {
     const words out = words_of(&job->out);
     const words src = words_of(&job->src);
@@ -180,7 +185,7 @@ static void scatter_entries(const so_axis_scatter_job *job, int64_t first, int64
     EACH_ROW(&job->tuples, first, last,                                                            \
              if (row >= 0) memcpy(out.data + row * out.step, src.data + tuple * src.step, bytes))
 #define NUMBER(NAME, name, T, ...)                                                                 \
-    if (job->adds && sizeof(T) >= sizeof(float) && job->src.dtype == SCATTEROPS_##NAME)            \
+    if (job->adds && job->src.dtype == SCATTEROPS_##NAME && adds_in_place(SCATTEROPS_##NAME))      \
     EACH_ROW(&job->tuples, first, last,                                                            \
              if (row >= 0)((T *)out.data)[row] += *(const T *)(src.data + tuple * src.step))
     SO_WIDTHS(WIDTH)

@@ -17,6 +17,11 @@ static scatterops_status enter(so_call *call, so_previous_device *previous) {
     return refuse(call->label);
 }
 
+int so_cuda_shared_bytes(const so_call *call) {
+    (void)call;
+    return 0;
+}
+
 scatterops_status so_cuda_pin(so_call *call, void **memory, size_t bytes) {
     (void)memory;
     (void)bytes;

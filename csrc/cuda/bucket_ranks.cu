@@ -233,7 +233,8 @@ static scatterops_status split_and_rank(so_call *call, ranking *plan, const so_e
     SO_TRY(so_launch(call, count_parts, buckets.blocks(),
                      so_block(SO_BUCKET_THREADS, cells * sizeof(uint32_t)), *plan));
     SO_TRY(so_launch(call, scan_parts, so_merge_grid(buckets), SO_BLOCK, *plan));
-    SO_TRY(so_allow_shared(call, rank_parts<SORTS>, call->shared_bytes - SO_RANKED_STATIC_BYTES));
+    SO_TRY(so_allow_shared(call, rank_parts<SORTS>,
+                           so_cuda_shared_bytes(call) - SO_RANKED_STATIC_BYTES));
     return so_launch(call, rank_parts<SORTS>, buckets.blocks(),
                      so_block(SO_RANKED_THREADS, rank_memory::bytes(cells, SORTS)), *plan);
 }

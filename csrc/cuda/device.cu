@@ -73,6 +73,13 @@ bool so_has_whole_gpu(const so_call *call) {
            (!driver().get_green_context(so_stream(call), &green) && !green);
 }
 
+int so_cuda_shared_bytes(const so_call *call) {
+    int bytes = 0; /* a launch reports any error again */
+    (void)cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                                 call->context->device);
+    return bytes;
+}
+
 /* The runtime can only make a device current by starting a context on it. A thread that has used no
  * GPU reports device 0, so going back to that would take memory on a GPU that the process may never
  * use. The driver can restore a thread exactly, also to no context, or to a green one. */
@@ -80,7 +87,6 @@ static scatterops_status enter(so_call *call, so_previous_device *previous) {
     int current = 0;
     SO_TRY(so_cuda_status(call->label, cudaGetDevice(&current)));
     SO_TRY(so_cuda_status(call->label, (cudaError_t)driver().get_context(&previous->context)));
-    SO_TRY(so_device_attribute(call, cudaDevAttrMaxSharedMemoryPerBlockOptin, &call->shared_bytes));
     previous->switched = !previous->context || current != call->context->device;
     return so_cuda_status(call->label,
                           previous->switched ? cudaSetDevice(call->context->device) : cudaSuccess);

@@ -10,8 +10,11 @@
 /* The owner in a slot, which this entry becomes if the slot is free. -1 if another key has it. */
 static __device__ __forceinline__ int32_t try_slot(const so_numbering &numbering, int64_t slot,
                                                    int32_t entry, uint32_t claim) {
-    /* Reading before the atomic saves a frequent key's entries from contending for it. */
-    uint32_t seen = __ldcg(&numbering.table[slot]);
+    /* A taken slot never changes, so the L1 cache may serve it, and then serves the next slots too.
+     * Reading before the atomic saves a frequent key's entries from contending for it. */
+    uint32_t seen = __ldca(&numbering.table[slot]);
+    if (!seen)
+        seen = __ldcg(&numbering.table[slot]);
     if (!seen)
         seen = atomicCAS(&numbering.table[slot], 0, claim);
     return seen ? (int32_t)so_matching_owner(&numbering, seen, claim) : entry;

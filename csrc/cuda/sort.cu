@@ -124,7 +124,7 @@ static bool sorts_by_buckets(const so_call *call, const so_entries &runs) {
            runs.length <= SO_MAX_BUCKETS * SO_RANKED_PART_LENGTH &&
            runs.size >= SO_SORT_BUCKET_IDS &&
            runs.size <= runs.length / SO_SORT_BUCKET_GROUP_SIZE &&
-           runs.size <= so_most_ranked_ids(call->shared_bytes, true);
+           runs.size <= so_most_ranked_ids(so_cuda_shared_bytes(call), true);
 }
 
 scatterops_status so_cuda_sort(so_call *call, so_sort_job *job) {

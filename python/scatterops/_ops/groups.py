@@ -348,10 +348,8 @@ def group_keys(
         distinct = distinct.narrow(0, 0, size).clone()
     if sorts_later:
         values, order = distinct.view(size).sort()
-        distinct, ids = (
-            values.view(size, 1),
-            _renumbered(ids, order, mask is not None or skips_negative),
-        )
+        has_skipped = mask is not None or skips_negative
+        distinct, ids = values.view(size, 1), _renumbered(ids, order, has_skipped)
     return CSR(*_group_op(ids, size)), distinct, count
 
 

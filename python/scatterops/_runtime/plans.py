@@ -61,13 +61,15 @@ class Operation(NamedTuple):
 def run(operation: Operation, src: Any, index: Any, dim: Any, size: Any) -> Tensor | None:
     """Makes the call by its plan. Its arguments may be anything: it returns None if PyTorch must
     see the call, or if they need the full checks to convert or to refuse them."""
-    if is_traced() or (plan := _find(src, index, dim, size)) is None:
+    if is_traced() or type(src) not in PLAIN_CLASSES:
         return None
-    if plan.may_copy_too_much and not src.is_contiguous():
+    needs_gradient = src.requires_grad and is_grad_enabled()
+    if needs_gradient and operation.backward is None:
         return None
-    if src.requires_grad and is_grad_enabled():
-        if operation.backward is None:
-            return None
+    plan = _find(src, index, dim, size)
+    if plan is None or (plan.may_copy_too_much and not src.is_contiguous()):
+        return None
+    if needs_gradient:
         node = _Gather if size is GATHER else _Scatter
         return node.apply(operation, plan, src, index)  # type: ignore[no-any-return]
     return _launch(operation.forward, plan.forward, src, index)
@@ -75,7 +77,9 @@ def run(operation: Operation, src: Any, index: Any, dim: Any, size: Any) -> Tens
 
 def run_in_place(c_call: CCall, out: Any, src: Any, index: Any, dim: Any) -> Tensor | None:
     """As `run`, for a reduction into a contiguous `out` that needs no gradient."""
-    if is_traced() or type(out) not in PLAIN_CLASSES or type(dim) is not int:
+    if is_traced() or type(out) not in PLAIN_CLASSES or type(src) not in PLAIN_CLASSES:
+        return None
+    if type(dim) is not int:
         return None
     try:
         shape, address = out.shape, out.data_ptr()
@@ -97,10 +101,8 @@ def run_in_place(c_call: CCall, out: Any, src: Any, index: Any, dim: Any) -> Ten
     return out  # type: ignore[no-any-return]
 
 
-def _find(src: Any, index: Any, dim: Any, size: Any) -> _Plan | None:
-    if type(src) not in PLAIN_CLASSES or type(dim) is not int:
-        return None
-    if not (size is GATHER or type(size) is int or size is None):
+def _find(src: Tensor, index: Any, dim: Any, size: Any) -> _Plan | None:
+    if type(dim) is not int or not (size is GATHER or type(size) is int or size is None):
         return None
     index_shape: tuple[int, ...]
     try:

@@ -21,7 +21,7 @@ from scatterops._runtime.checks import FLOAT_TYPES, ID_TYPES, size_of
 from scatterops._runtime.dispatch import is_dense, is_plain
 from scatterops._runtime.ffi import NO_FAULTS, call
 from scatterops._runtime.library import MAX_LENGTH
-from scatterops._runtime.structs import NULL
+from scatterops._runtime.structs import NULL, array_at
 from scatterops._runtime.torch_private import (
     Function,
     deterministic_algorithms_enabled,
@@ -41,11 +41,13 @@ class _Rows(NamedTuple):
     strides: tuple[int, ...]
     rows: int
     inner: int
+    array: bytes  # the part of its struct that follows the address
 
 
 class _Plan(NamedTuple):
     src: _Rows
     out: _Rows
+    dtype: torch.dtype
     dim: int
     index_shape: tuple[int, ...]
     index_strides: tuple[int, ...]
@@ -55,12 +57,9 @@ class _Plan(NamedTuple):
 
 def run(src: Any, index: Any, dim: Any, size: Any, gather: Gather) -> Any:
     """Its arguments may be anything. It returns None unless it serves the call."""
-    if (
-        is_traced()
-        or check.ENABLED
-        or type(dim) is not int
-        or not (size is None or type(size) is int)
-    ):
+    if is_traced() or check.ENABLED or type(dim) is not int:
+        return None
+    if not (size is None or type(size) is int):
         return None
     if not (is_dense(src) and is_plain(index)) or index.is_nested or index.device != src.device:
         return None
@@ -69,7 +68,7 @@ def run(src: Any, index: Any, dim: Any, size: Any, gather: Gather) -> Any:
     if not structs.is_addressable(index):
         return None
     size = size_of("scatter", index) if size is None else size
-    plan = _plan(src.shape, index.shape, index.stride(), index.dtype, dim, size)
+    plan = _plan(src.shape, src.dtype, index.shape, index.stride(), index.dtype, dim, size)
     if plan is None:
         return None
     if src.requires_grad and is_grad_enabled():
@@ -80,6 +79,7 @@ def run(src: Any, index: Any, dim: Any, size: Any, gather: Gather) -> Any:
 @functools.lru_cache(maxsize=256)
 def _plan(
     shape: torch.Size,
+    dtype: torch.dtype,
     index_shape: torch.Size,
     index_strides: tuple[int, ...],
     index_dtype: torch.dtype,
@@ -106,23 +106,22 @@ def _plan(
         return None
     struct = tuples.Reusable(index_dtype, out_shape[: len(steps)], grid, dim, repetition)
     inner = math.prod(shape[len(steps) :])
-    src, out = (
-        _Rows(one, structs.contiguous_strides(*one[1:]), math.prod(one) // inner, inner)
-        for one in (tuple(shape), out_shape)
-    )
-    return _Plan(src, out, dim, index_shape, index_strides, index_dtype, struct)
+    src, out = (_rows(one, dtype, inner) for one in (tuple(shape), out_shape))
+    return _Plan(src, out, dtype, dim, index_shape, index_strides, index_dtype, struct)
 
 
-def _new_result(like: Tensor, rows: _Rows) -> tuple[Tensor, bytes]:
-    result = empty_strided(rows.shape, rows.strides, like.dtype, like.get_device())
-    return structs.array(result, 1, rows.rows, rows.inner)
+def _rows(shape: tuple[int, ...], dtype: torch.dtype, inner: int) -> _Rows:
+    rows = math.prod(shape) // inner
+    _, _, array = structs.contiguous_layout((rows, inner), dtype, 0, rows)
+    return _Rows(shape, structs.contiguous_strides(*shape[1:]), rows, inner, array)
 
 
 def _sum(plan: _Plan, src: Tensor, index: Tensor) -> Tensor:
-    (out, target), ids = _new_result(src, plan.out), plan.ids.at(index.data_ptr())
-    _src, source = structs.array(src, 1, plan.src.rows, plan.src.inner)
-    options = _OPTIONS[deterministic_algorithms_enabled()]
-    call(lib.scatterops_scatter_nd, "scatter", src.get_device(), target, NULL, source, ids, options)
+    device, rows = src.get_device(), plan.out
+    out: Tensor = empty_strided(rows.shape, rows.strides, plan.dtype, device)
+    target, source = array_at(out.data_ptr(), rows.array), array_at(src.data_ptr(), plan.src.array)
+    ids, options = plan.ids.at(index.data_ptr()), _OPTIONS[deterministic_algorithms_enabled()]
+    call(lib.scatterops_scatter_nd, "scatter", device, target, NULL, source, ids, options)
     return out
 
 
@@ -139,14 +138,17 @@ class _SumByElements(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, None]:
         (plan, gather), (stored,) = ctx.call, ctx.saved_tensors
         # A hook for saved tensors may have converted the index.
-        is_same = (stored.dtype, stored.numel()) == (
-            plan.index_dtype,
-            plan.ids.stored,
-        ) and is_dense(stored)
-        if is_traced() or is_grad_enabled() or not (is_same and is_plain(grad)):
+        is_same = stored.dtype == plan.index_dtype and stored.numel() == plan.ids.stored
+        if (
+            is_traced()
+            or is_grad_enabled()
+            or not (is_same and is_dense(stored) and is_plain(grad))
+        ):
             index = stored.contiguous().as_strided(plan.index_shape, plan.index_strides)
             return None, None, gather(grad, index, plan.src.shape, plan.dim), None
-        (result, target), ids = _new_result(grad, plan.src), plan.ids.at(stored.data_ptr())
+        device, rows = grad.get_device(), plan.src
+        result = empty_strided(rows.shape, rows.strides, plan.dtype, device)
+        target, ids = array_at(result.data_ptr(), rows.array), plan.ids.at(stored.data_ptr())
         _grad, source = structs.array(grad, 1, plan.out.rows, plan.out.inner)
-        call(lib.scatterops_gather_nd, NO_FAULTS, grad.get_device(), target, source, ids)
+        call(lib.scatterops_gather_nd, NO_FAULTS, device, target, source, ids)
         return None, None, result, None
