@@ -1,4 +1,4 @@
-/* scatterops: gather, scatter, histograms and voxels on raw pointers, for the CPU and CUDA.
+/* scatterops: gather, scatter, histograms, voxels and neighbors on raw pointers, for CPU and CUDA.
  *
  * An operation never allocates by itself, synchronises, prints or exits. It uses only the given
  * stream, leaves the current device as it found it, and may be called from many threads at once.
@@ -28,6 +28,9 @@ extern "C" {
 
 /* The most dimensions in a scatterops_layout. */
 #define SCATTEROPS_MAX_DIMS 64
+
+/* The most images of a periodic cell that the radius of a search may reach. */
+#define SCATTEROPS_MAX_IMAGES 1048576
 
 /* The `device` of a call that runs on the CPU. */
 #define SCATTEROPS_CPU (-1)
@@ -172,7 +175,8 @@ scatterops_status scatterops_fault_destroy(scatterops_fault *fault);
 int32_t scatterops_fault_pending(const scatterops_fault *fault);
 
 /* Returns SCATTEROPS_ERROR_INDEX, with a message, if a fault is pending, and clears it. Wait for
- * the device first, or a kernel that is still running may record its next bad id. */
+ * the device first, or a kernel that is still running may record its next bad id. The fault of a
+ * periodic cell gives SCATTEROPS_ERROR_VALUE. */
 scatterops_status scatterops_fault_take(scatterops_fault *fault);
 
 /* ---- Aliasing ---- */
@@ -313,6 +317,21 @@ scatterops_status scatterops_group_edges_workspace(const scatterops_context *con
                                                    const scatterops_edges *by_dst,
                                                    const scatterops_index *src,
                                                    const scatterops_index *dst, int64_t *bytes);
+
+/* The same for edges that are sorted by target already, as those of a search are, which saves one
+ * of the two sorts. An edge with -1 at either end must come last. An unsorted target is treated as
+ * in scatterops_group_sorted. */
+scatterops_status scatterops_group_sorted_edges(const scatterops_context *context,
+                                                const scatterops_edges *by_src,
+                                                const scatterops_edges *by_dst,
+                                                const scatterops_index *src,
+                                                const scatterops_index *dst);
+scatterops_status scatterops_group_sorted_edges_workspace(const scatterops_context *context,
+                                                          const scatterops_edges *by_src,
+                                                          const scatterops_edges *by_dst,
+                                                          const scatterops_index *src,
+                                                          const scatterops_index *dst,
+                                                          int64_t *bytes);
 
 /* Sparse-dense matrix product (SpMM): scatterops_scatter of weight * x[neighbour] by the groups,
  * for SUM, MEAN, MIN or MAX, without an alpha. `x` is 1 x nodes x (heads x width). `weight` is
@@ -790,6 +809,84 @@ scatterops_status scatterops_fill_voxels(const scatterops_context *context,
 scatterops_status scatterops_fill_voxels_workspace(const scatterops_context *context,
                                                    const scatterops_voxels *voxels,
                                                    const scatterops_cloud *cloud, int64_t *bytes);
+
+/* ---- Neighbors ----
+ * Points are 1 x length x dimensions of a float type, and a point's number is its row. One with NaN
+ * or infinity has no neighbors, and is none. Squared distances are added axis by axis, in float32,
+ * or in float64 for such points. The lower number wins a tie.
+ *
+ * A batch gives each point's cloud. It is null for a single cloud, or a plain or grouped index
+ * whose ids are sorted, with any -1 last. Other ids, and a bad cell, are treated as bad ids are. */
+
+typedef struct scatterops_search {
+    size_t struct_size; /* sizeof(scatterops_search) */
+    scatterops_array points;
+    const scatterops_index *batch;
+    /* Null, or rows like the points. If it is null, each point is a query, and is not its own
+     * neighbor unless `includes_self` is 1. Its periodic images are. */
+    const scatterops_array *queries;
+    const scatterops_index *query_batch;
+    int32_t includes_self;
+
+    double radius;         /* a pair's distance is under this; INFINITY is allowed without a cell */
+    int64_t max_neighbors; /* -1, or keep this many of each query's pairs, nearest first */
+    int32_t keeps_lowest;  /* 1: keep the lowest numbers instead, in rising order */
+
+    /* Null, or (1 or clouds) x 3 x 3 floats, whose rows are lattice vectors. */
+    const scatterops_array *cell;
+    int32_t open_axes; /* bit i is set if vector i is not periodic, in any cloud */
+    /* Null, or 1 x (1 or clouds) x 3 BYTES1. A vector is also not periodic where this is 0. */
+    const scatterops_array *pbc;
+} scatterops_search;
+
+/* Pairs, by rising query. A pair's vector is points[src] + shifts * cell - queries[dst]. */
+typedef struct scatterops_neighbors {
+    size_t struct_size; /* sizeof(scatterops_neighbors) */
+    int64_t capacity;
+    int64_t *src, *dst; /* [capacity] the point and the query; -1 past the last pair */
+    int32_t *shifts;    /* [capacity, 3], and 0 past the last pair; only with a cell */
+} scatterops_neighbors;
+
+/* A search takes two calls with the same `search`, `offsets` and `tree`. Between them, the caller
+ * may read the number of pairs and allocate exactly that many, but changes none of the three or the
+ * data that they point to. `tree` is memory on the device, at any alignment. This gives its bytes.
+ */
+scatterops_status scatterops_search_tree_bytes(const scatterops_context *context,
+                                               const scatterops_search *search, int64_t *bytes);
+
+/* Fills `tree`, and `offsets`, [queries + 1], with where each query's pairs start. The last is the
+ * number of pairs. If that is over SCATTEROPS_MAX_LENGTH, the counting may have stopped early. */
+scatterops_status scatterops_count_neighbors(const scatterops_context *context, int64_t *offsets,
+                                             void *tree, const scatterops_search *search);
+scatterops_status scatterops_count_neighbors_workspace(const scatterops_context *context,
+                                                       int64_t *offsets, void *tree,
+                                                       const scatterops_search *search,
+                                                       int64_t *bytes);
+
+/* Writes the pairs. More pairs than the capacity are reported as a bad id is; CUDA then writes the
+ * first ones. */
+scatterops_status scatterops_list_neighbors(const scatterops_context *context,
+                                            const scatterops_neighbors *out, const int64_t *offsets,
+                                            const void *tree, const scatterops_search *search);
+scatterops_status scatterops_list_neighbors_workspace(const scatterops_context *context,
+                                                      const scatterops_neighbors *out,
+                                                      const int64_t *offsets, const void *tree,
+                                                      const scatterops_search *search,
+                                                      int64_t *bytes);
+
+/* Farthest point sampling. `out` is 1 x clouds x count of int32 or int64, where clouds is the size
+ * of `batch`, or 1. Each cloud gets its first point, then each time the point that is farthest from
+ * all so far, and -1 once it has run out. `start` is null, or 1 x clouds x 1 integers: the number
+ * of the point to begin at, or -1 for the cloud's first. */
+scatterops_status scatterops_farthest_points(const scatterops_context *context,
+                                             const scatterops_array *out,
+                                             const scatterops_array *points,
+                                             const scatterops_index *batch,
+                                             const scatterops_array *start);
+scatterops_status
+scatterops_farthest_points_workspace(const scatterops_context *context, const scatterops_array *out,
+                                     const scatterops_array *points, const scatterops_index *batch,
+                                     const scatterops_array *start, int64_t *bytes);
 
 #ifdef __cplusplus
 }

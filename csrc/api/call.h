@@ -29,6 +29,8 @@
     scatterops_index: SO_SIZE_UP_TO(scatterops_index, offsets),                                    \
     scatterops_key_options: SO_SIZE_UP_TO(scatterops_key_options, mask),                           \
     scatterops_message_options: SO_SIZE_UP_TO(scatterops_message_options, arg.inner_stride),       \
+    scatterops_neighbors: SO_SIZE_UP_TO(scatterops_neighbors, shifts),                             \
+    scatterops_search: SO_SIZE_UP_TO(scatterops_search, pbc),                                      \
     scatterops_scatter_options: SO_SIZE_UP_TO(scatterops_scatter_options, arg),                    \
     scatterops_statistic_options: SO_SIZE_UP_TO(scatterops_statistic_options, correction),         \
     scatterops_tuples: SO_SIZE_UP_TO(scatterops_tuples, grid),                                     \

@@ -13,30 +13,58 @@ typedef struct grouping_job {
     so_copy_edges_job copy;
 } grouping_job;
 
+/* Groups the edges by one end, from the copies of both. */
+static scatterops_status sort_by_end(so_call *call, so_grouped_edges edges, int32_t *own_end,
+                                     int32_t *other_end) {
+    const int64_t length = edges.groups->length;
+    const so_copy_rows_job neighbours = {
+        .out = so_int32_vector(edges.neighbours, length),
+        .src = so_int32_vector(other_end, length),
+        .entries = {
+            .length = length, .size = length, .group = so_ids_at(edges.groups->order, false)}};
+    const int64_t workspace_used = call->workspace_used;
+    SO_TRY(so_sort_into(call, edges.groups, so_ids_at(own_end, false)));
+    so_release_workspace(call, workspace_used);
+    return call->backend->copy_rows(call, &neighbours);
+}
+
 static scatterops_status grouping_steps(so_call *call, const void *state) {
     const grouping_job *job = state;
     SO_TRY(call->backend->copy_edges(call, &job->copy));
-    for (int end = 0; end < 2; ++end) {
-        const scatterops_index *groups = job->by_end[end].groups;
-        const int64_t length = groups->length;
-        const so_copy_rows_job neighbours = {
-            .out = so_int32_vector(job->by_end[end].neighbours, length),
-            .src = so_int32_vector(job->copy.copies[!end], length),
-            .entries = {
-                .length = length, .size = length, .group = so_ids_at(groups->order, false)}};
-        /* Both sorts share one workspace. */
-        const int64_t workspace_used = call->workspace_used;
-        SO_TRY(so_sort_into(call, groups, so_ids_at(groups->ids, false)));
-        SO_TRY(call->backend->copy_rows(call, &neighbours));
-        so_release_workspace(call, workspace_used);
-    }
+    for (int end = 0; end < 2; ++end)
+        SO_TRY(sort_by_end(call, job->by_end[end], job->copy.copies[end], job->copy.copies[!end]));
     return SCATTEROPS_OK;
+}
+
+/* The ends are copied to workspace first, so that the CPU can refuse them before it writes. */
+static scatterops_status sorted_grouping_steps(so_call *call, const void *state) {
+    const grouping_job *job = state;
+    const so_grouped_edges by_dst = job->by_end[1];
+    const so_entries runs = so_stored_runs(by_dst.groups);
+    so_copy_edges_job copy = job->copy;
+    for (int end = 0; end < 2; ++end)
+        copy.copies[end] = so_take_ids(call, runs.length, false).data;
+    SO_TRY(call->backend->copy_edges(call, &copy));
+    SO_TRY(call->backend->copy_sorted(call, &runs, so_ids_at(copy.copies[1], false)));
+    SO_TRY(call->backend->find_offsets(call, &runs));
+
+    /* The order is 0, 1, 2, ..., which is how ids without data read. */
+    const so_entries order = {.length = runs.length, .size = runs.length, .group = runs.entry};
+    SO_TRY(call->backend->copy_sorted(call, &order, so_ids_at(NULL, false)));
+
+    /* CUDA has left out the targets that are not sorted. This leaves out their sources too. */
+    copy.ends[0].group = so_ids_at(copy.copies[0], false);
+    copy.ends[1].group = runs.group;
+    copy.copies[0] = by_dst.neighbours;
+    copy.copies[1] = by_dst.groups->ids;
+    SO_TRY(call->backend->copy_edges(call, &copy));
+    return sort_by_end(call, job->by_end[0], by_dst.neighbours, by_dst.groups->ids);
 }
 
 static scatterops_status group_edges(const scatterops_context *context,
                                      const scatterops_edges *by_src, const scatterops_edges *by_dst,
                                      const scatterops_index *src, const scatterops_index *dst,
-                                     so_request request) {
+                                     so_steps *steps, so_request request) {
     so_call call;
     so_arguments arguments;
     grouping_job job;
@@ -55,7 +83,7 @@ static scatterops_status group_edges(const scatterops_context *context,
     SO_REQUIRE(&call, src->length == dst->length, VALUE,
                "dst has %" PRId64 " entries, but needs as many as src, %" PRId64, dst->length,
                src->length);
-    return so_finish(&call, request, grouping_steps, &job);
+    return so_finish(&call, request, steps, &job);
 }
 
 /* ---- Checks ---- */
@@ -255,7 +283,7 @@ scatterops_status scatterops_group_edges(const scatterops_context *context,
                                          const scatterops_edges *by_src,
                                          const scatterops_edges *by_dst,
                                          const scatterops_index *src, const scatterops_index *dst) {
-    return group_edges(context, by_src, by_dst, src, dst, SO_RUN);
+    return group_edges(context, by_src, by_dst, src, dst, grouping_steps, SO_RUN);
 }
 
 scatterops_status scatterops_group_edges_workspace(const scatterops_context *context,
@@ -263,7 +291,24 @@ scatterops_status scatterops_group_edges_workspace(const scatterops_context *con
                                                    const scatterops_edges *by_dst,
                                                    const scatterops_index *src,
                                                    const scatterops_index *dst, int64_t *bytes) {
-    return group_edges(context, by_src, by_dst, src, dst, SO_QUERY(bytes));
+    return group_edges(context, by_src, by_dst, src, dst, grouping_steps, SO_QUERY(bytes));
+}
+
+scatterops_status scatterops_group_sorted_edges(const scatterops_context *context,
+                                                const scatterops_edges *by_src,
+                                                const scatterops_edges *by_dst,
+                                                const scatterops_index *src,
+                                                const scatterops_index *dst) {
+    return group_edges(context, by_src, by_dst, src, dst, sorted_grouping_steps, SO_RUN);
+}
+
+scatterops_status scatterops_group_sorted_edges_workspace(const scatterops_context *context,
+                                                          const scatterops_edges *by_src,
+                                                          const scatterops_edges *by_dst,
+                                                          const scatterops_index *src,
+                                                          const scatterops_index *dst,
+                                                          int64_t *bytes) {
+    return group_edges(context, by_src, by_dst, src, dst, sorted_grouping_steps, SO_QUERY(bytes));
 }
 
 scatterops_status scatterops_gather_scatter(const scatterops_context *context,

@@ -2,6 +2,7 @@
  * behind those for CUDA. */
 #include "api/paths.h"
 
+#include "common/curve.h"
 #include "common/reducers.h"
 #include "common/types.h"
 #include "cuda/tuning.h"
@@ -259,4 +260,28 @@ bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_
     /* Lists are faster where neighbouring entries share ids and few groups are crowded, as in a
      * LiDAR scan. */
     return frames > 0 && index->length <= so_min(frames * LISTED_FRAME, LISTED_ENTRIES);
+}
+
+/* ---- Neighbors ---- */
+
+enum {
+    /* On CUDA, testing all pairs of this many points costs less than the sort's launches. One warp
+     * takes a query, so more points are sorted even for few queries. */
+    UNSORTED_POINTS = 6 << 10,
+    UNSORTED_QUERIES = 64,   /* On the CPU, a sort costs about as much as this many queries. */
+    SAMPLED_UNSORTED = 2048, /* Sampling gains from a sort if the average cloud is larger. */
+};
+
+bool so_sorts_for_search(const so_call *call, const so_point_tree *tree) {
+    const int64_t points = tree->points.rows.rows;
+    const int64_t queries = tree->queries.rows.rows;
+    if (points < SO_SMALL_CLOUD)
+        return false;
+    if (on_cpu(call))
+        return queries > UNSORTED_QUERIES;
+    return points * so_max(points, queries) > (int64_t)UNSORTED_POINTS * UNSORTED_POINTS;
+}
+
+bool so_sorts_for_sampling(const so_point_tree *tree) {
+    return tree->points.rows.rows > SAMPLED_UNSORTED * so_max(tree->points.batch.size, 1);
 }

@@ -46,4 +46,8 @@ so_rank_path so_rank_path_of(const so_call *call, const scatterops_index *index)
  * voxels, `frames` is the number of point clouds; otherwise it is 0. */
 bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_t frames);
 
+/* Whether a tree's points are sorted along the curve, or keep their order. */
+bool so_sorts_for_search(const so_call *call, const so_point_tree *tree);
+bool so_sorts_for_sampling(const so_point_tree *tree);
+
 #endif

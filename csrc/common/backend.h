@@ -12,6 +12,7 @@
 #include "common/edges.h"
 #include "common/keys.h"
 #include "common/messages.h"
+#include "common/neighbors.h"
 #include "common/padding.h"
 #include "common/pairs.h"
 #include "common/statistics.h"
@@ -141,6 +142,12 @@ typedef struct so_unsorted_reduce_job {
     X(attention, const so_attention_job *job)                                                      \
     X(attention_gradients, const so_attention_gradient_job *job)                                   \
     X(statistic, const so_statistic_job *job)                                                      \
+    X(prepare_lattices, const so_lattice_job *job)                                                 \
+    X(curve_keys, const so_tree_job *job)                                                          \
+    X(build_point_tree, const so_tree_job *job)                                                    \
+    X(count_neighbors, const so_search_job *job)                                                   \
+    X(list_neighbors, const so_search_job *job)                                                    \
+    X(farthest_points, const so_farthest_job *job)                                                 \
     /* These work on tuples directly, without a pass that turns them into ids. */                  \
     X(gather_by_tuples, const so_tuple_gather_job *job)                                            \
     X(scatter_along_axis, const so_axis_scatter_job *job)

@@ -14,7 +14,17 @@ typedef enum so_fault_kind {
     SO_TUPLE_OUT_OF_RANGE,
     SO_EDGE_FALLS,
     SO_SRC_OUT_OF_RANGE, /* the two ends of a graph's edges */
-    SO_DST_OUT_OF_RANGE
+    SO_DST_OUT_OF_RANGE,
+    SO_BATCH_OUT_OF_RANGE, /* from here on, those of neighbor search */
+    SO_BATCH_UNSORTED,
+    SO_QUERY_BATCH_OUT_OF_RANGE,
+    SO_QUERY_BATCH_UNSORTED,
+    SO_START_OUTSIDE,
+    SO_CELL_SINGULAR,
+    SO_TOO_MANY_IMAGES,
+    SO_POINT_TOO_FAR,
+    SO_QUERY_TOO_FAR,
+    SO_TOO_MANY_PAIRS
 } so_fault_kind;
 
 typedef struct so_index_error {

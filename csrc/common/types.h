@@ -59,6 +59,16 @@ SO_INLINE int64_t so_row_bytes(const scatterops_array *array) {
     return array->inner * so_element_bytes(array->dtype);
 }
 
+/* The element at an offset in an array of any float type. */
+SO_INLINE double so_float_at(const scatterops_array *array, int64_t offset) {
+#define SO_NUMBER(NAME, name, T, A, widen, ...)                                                    \
+    if (array->dtype == SCATTEROPS_##NAME)                                                         \
+        return widen(((const T *)array->data)[offset]);
+    SO_FLOATS(SO_NUMBER)
+#undef SO_NUMBER
+    return 0;
+}
+
 /* A row, and a column, of an int32 or int64 array whose `outer` is 1. */
 
 SO_INLINE so_ids so_row_of(const scatterops_array *array, int64_t row) {

@@ -153,6 +153,19 @@ enum {
     SO_RANKED_CELL_BYTES = 6 + 2 * SO_RANKED_THREADS / 32,
     SO_RANKED_SORTED_BYTES = 6 * SO_RANKED_PART_LENGTH,
 
+    /* neighbors.cu */
+    SO_SEARCH_THREADS = 256,
+    SO_SEARCH_BLOCKS_PER_SM = 5,
+    SO_WIDE_SEARCH_BLOCKS_PER_SM = 3, /* for periodic cells and for float64 */
+    SO_SEARCH_PADDING = 16 << 10,     /* the most unused pairs that a block fills with -1 */
+    SO_FEATURE_QUERIES = 4,           /* that a warp takes, in more than three dimensions */
+    SO_FEATURE_LEAVES = 4,            /* in a tile of points */
+    SO_FEATURE_BLOCKS_PER_SM = 2,
+
+    /* farthest.cu */
+    SO_SAMPLE_THREADS = 1024, /* the most in a block; half as many for float64 */
+    SO_SAMPLE_CHUNKS = 4,     /* that a thread keeps in registers */
+
     /* edges.cu */
     SO_SDDMM_BATCH = 2,
 

@@ -1,4 +1,4 @@
-"""Fast, reproducible gather, scatter, histograms and voxelization for PyTorch."""
+"""Fast, reproducible gather, scatter, histograms, voxelization and neighbor search for PyTorch."""
 
 import importlib
 import sys
@@ -18,6 +18,7 @@ from scatterops._ops.indexing import (
     scatter_nd,
     scatter_nd_,
 )
+from scatterops._ops.neighbors import Neighbors, farthest_points, knn_search, radius_search
 from scatterops._ops.padding import from_padded, to_padded
 from scatterops._ops.pairs import TensorPairs, add_many_, copy_many_
 from scatterops._ops.scatter.functions import scatter, scatter_, scatter_max, scatter_min
@@ -42,6 +43,7 @@ from scatterops._runtime.portable import portable
 __all__ = [
     "Edges",
     "Groups",
+    "Neighbors",
     "TensorPairs",
     "VoxelGrid",
     "Voxels",
@@ -52,6 +54,7 @@ __all__ = [
     "copy_many_",
     "dot_attention",
     "edge_dot",
+    "farthest_points",
     "from_padded",
     "gat_attention",
     "gather",
@@ -63,8 +66,10 @@ __all__ = [
     "get_library_dir",
     "group_rank",
     "histogram",
+    "knn_search",
     "points_to_voxels",
     "portable",
+    "radius_search",
     "ravel_index",
     "reference",
     "scatter",

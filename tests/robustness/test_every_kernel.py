@@ -167,6 +167,26 @@ def many_pairs(device):
     return dsts
 
 
+def searches(device):
+    """Each use of the pairs, in a tree of three levels, with and without a cell, and in features."""
+    points, cell = torch.rand(33_000, 3).to(device), torch.eye(3, device=device)
+    features = torch.randint(4, (200, 40)).float().to(device)
+    results = []
+    for arguments, options in (
+        ((points, 0.1, points[:50]), {}),
+        ((points.double(), 0.1, points[:50]), {"cell": cell}),
+        ((features, 10), {"batch": torch.arange(200, device=device) // 150}),
+    ):
+        search = partial(scatterops.radius_search, *arguments, **options)
+        results += [search(capacity=30_000).src.sort().values, search(max_neighbors=40)]
+    return results
+
+
+def samples(device):
+    clouds = torch.rand(9000, 3), torch.rand(300, 2).double(), torch.rand(300, 5)
+    return [scatterops.farthest_points(points.to(device), 20) for points in clouds]
+
+
 CALLS = {
     **{name: partial(modelled, model) for name, model in MODELS.items()},
     "long_index": partial(rows, Case("", 16_500, 300, (1,), spread="masked"), torch.float32),
@@ -191,6 +211,8 @@ CALLS = {
             crowded_voxels,
             many_bins,
             many_pairs,
+            searches,
+            samples,
         )
     },
 }

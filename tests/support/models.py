@@ -156,6 +156,15 @@ def _statistics(ops, src, ids, size):
     return shares + ops.scatter_log_softmax(src.t(), ids, 1, size).t().clamp(min=-9)
 
 
+def _searched(ops, src, ids, size):
+    length = src.shape[0]
+    within = ops.radius_search(src, 1.5, max_neighbors=3, capacity=3 * length)
+    edges = ops.Edges.from_sorted(within.src, within.dst, length)
+    centres = ops.gather(src, ops.farthest_points(src, 2)[0])
+    nearest = ops.knn_search(centres, 1, src, capacity=length).src
+    return ops.gather_scatter(src, edges) * ops.gather(centres, nearest)
+
+
 MODELS = {
     **{reduce: _fresh(reduce) for reduce in REDUCTIONS},
     **{f"{reduce}_in_place": _in_place(reduce, True) for reduce in ("sum", "prod", "max")},
@@ -179,6 +188,7 @@ MODELS = {
     "by_feature": _by_feature,
     "attention": _attention,
     "statistics": _statistics,
+    "searched": _searched,
 }
 each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 

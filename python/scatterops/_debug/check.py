@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from scatterops import reference
-from scatterops._debug import tolerances
+from scatterops._debug import neighbors, tolerances
 from scatterops._runtime import faults
 from scatterops._runtime.dispatch import needs_dispatcher
 from scatterops._runtime.torch_private import is_traced
@@ -26,6 +26,7 @@ _RESULT_NAMES = {
     "histogram": ("counts", "edges"),
     "to_padded": ("padded", "counts"),
     "points_to_voxels": ("voxels", "coords", "counts"),
+    "knn_search": ("src", "dst"),
     "voxelize": reference.Voxels._fields,
 }
 
@@ -120,13 +121,17 @@ def compare(name: str, result: Any, given: dict[str, Any]) -> None:
 
     A given target holds the values from before the call, and is overwritten.
     """
-    if name == "Edges":
+    if name.startswith("Edges"):
         ends = reference.Edges(**given)
         for end in ("src", "dst"):
             _require_groups(f"Edges.{end}", getattr(result, end), getattr(ends, end), False)
         return None
     if name.startswith("Groups"):
         return _compare_groups(name, result, given)
+    if name == "radius_search":
+        for what, got, want, bound in neighbors.comparable(result, given):
+            _require(f"{name}: {what}", got, want, bound)
+        return None
     tolerance = tolerances.bound(name, given, result)
     wanted = getattr(reference, name)(**given)
     parts = _RESULT_NAMES.get(
@@ -134,7 +139,8 @@ def compare(name: str, result: Any, given: dict[str, Any]) -> None:
     )
     bounds = dict(zip(parts, _items(tolerance), strict=False))  # the later parts are exact
     for at, (got, want) in enumerate(zip(_items(result), _items(wanted), strict=True)):
-        _require(f"{name}: {parts[at]}", got, want, bounds.get(parts[at]))
+        if want is not None:
+            _require(f"{name}: {parts[at]}", got, want, bounds.get(parts[at]))
 
 
 def _require(what: str, got: Tensor, want: Tensor, tolerance: Tensor | None) -> None:

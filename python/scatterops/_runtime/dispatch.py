@@ -88,21 +88,29 @@ class Operator(Protocol[P, R]):
 
 
 def operator(
-    schema: str, portable: Callable[..., Any] | None, batch: batching.Rule = batching.one_by_one
+    schema: str,
+    portable: Callable[..., Any] | None,
+    batch: batching.Rule = batching.one_by_one,
+    *,
+    breaks_graph: bool = False,
 ) -> Callable[[Callable[P, R]], Operator[P, R]]:
     """Decorates a kernel: registers it as an operator, and replaces it by the route to it.
 
     The kernel returns new, contiguous tensors. It is also the fake kernel: for tensors that are
     `is_fake`, it returns its results without calling C. `portable` takes the same arguments, and
     computes the same results by ATen operators. `batch` is the rule for `torch.vmap`.
+    `breaks_graph` says that the size of a result may depend on the data. `torch.compile` then calls
+    the operator between two graphs, and must be kept from tracing its kernel.
 
     A schema cannot hold a record. So a parameter that is annotated as an `Index` or a named tuple
     stands for one argument of the schema for each of its fields. Only `batch` sees that flat form.
     """
-    return lambda kernel: _define(schema, kernel, portable, batch)
+    return lambda kernel: _define(schema, kernel, portable, batch, breaks_graph)
 
 
-def _define(schema: str, kernel: Callable[..., Any], portable: Any, batch: batching.Rule) -> Any:
+def _define(
+    schema: str, kernel: Callable[..., Any], portable: Any, batch: batching.Rule, breaks_graph: bool
+) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     registered = getattr(torch.ops.scatterops, name).default
     parameters = inspect.signature(kernel, eval_str=True).parameters.values()
@@ -178,9 +186,10 @@ def _define(schema: str, kernel: Callable[..., Any], portable: Any, batch: batch
         differentiate = getattr(rule, "apply", rule)
         return rule
 
-    _LIBRARY.impl(name, at_backend, "CPU")
-    _LIBRARY.impl(name, at_backend, "CUDA")
-    _LIBRARY.impl(name, at_autograd, "Autograd", with_keyset=True)
+    hidden = torch_private.never_compiled if breaks_graph else lambda function: function
+    _LIBRARY.impl(name, hidden(at_backend), "CPU")
+    _LIBRARY.impl(name, hidden(at_backend), "CUDA")
+    _LIBRARY.impl(name, hidden(at_autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(registered, lambda *flat: kernel(*unflatten(flat)), lib=_LIBRARY)
     torch.library.register_vmap(registered, functools.partial(batch, registered), lib=_LIBRARY)
     vars(route).update(kernel=kernel, derivative=derivative)

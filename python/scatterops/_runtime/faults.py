@@ -38,7 +38,10 @@ def raise_unless_capturing(device: int) -> None:
 
 
 def check() -> None:
-    """Waits for the GPUs in use, and raises `IndexError` if a kernel has skipped a bad index."""
+    """Waits for the GPUs in use, and raises `IndexError` if a kernel has skipped a bad index.
+
+    A search also records too many pairs for its capacity, and a bad cell as a `ValueError`.
+    """
     for device in list(_records):
         _raise_pending(device)
 
@@ -47,7 +50,7 @@ def check() -> None:
 def _report_at_exit() -> None:
     try:
         check()
-    except IndexError as error:
+    except (IndexError, ValueError) as error:
         print(f"scatterops skipped a bad index that was never raised: {error}", file=sys.stderr)
 
 

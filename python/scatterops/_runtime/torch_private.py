@@ -237,6 +237,11 @@ check_at_run_time = torch._check
 _HAS_GUARD_OR_FALSE = torch.__version__ >= "2.8"
 
 
+def never_compiled(function: Any) -> Any:
+    """As `torch.compiler.disable`, but the compiler, which is slow to import, waits for a call."""
+    return torch._disable_dynamo(function)
+
+
 def is_fake(tensor: Tensor) -> bool:
     """Whether a kernel has been given it only to find the shapes of the results."""
     return tensor.is_meta or (type(tensor) is not Tensor and isinstance(tensor, FakeTensor))

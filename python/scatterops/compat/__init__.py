@@ -1,9 +1,10 @@
-"""Stand-ins for torch_scatter, PyG's layers, mmcv and spconv, over this library's operations."""
+"""Stand-ins for torch_scatter, torch_cluster, PyG's layers, mmcv and spconv."""
 
 import sys
 
-from scatterops.compat import mmcv, spconv, torch_scatter
+from scatterops.compat import mmcv, spconv, torch_cluster, torch_scatter
 from scatterops.compat._pyg import fusion_report, patch_pyg, unpatch_pyg
+from scatterops.compat.torch_cluster import _installing
 
 __all__ = [
     "fusion_report",
@@ -11,13 +12,14 @@ __all__ = [
     "mmcv",
     "patch_pyg",
     "spconv",
+    "torch_cluster",
     "torch_scatter",
     "unpatch_pyg",
 ]
 
 
 def install() -> None:
-    """Makes `import torch_scatter` and its submodules give `compat.torch_scatter`.
+    """Makes `import torch_scatter` and `import torch_cluster`, and their submodules, give ours.
 
     Call it first: a module that has imported the real package already keeps that.
     """
@@ -27,3 +29,4 @@ def install() -> None:
     for name in ("softmax", "logsumexp", "std"):  # one module holds all three here
         sys.modules[f"torch_scatter.composite.{name}"] = torch_scatter.composite
         setattr(torch_scatter.composite, name, torch_scatter.composite)
+    _installing.install(torch_cluster)

@@ -19,6 +19,7 @@ from scatterops._runtime.dispatch import PLAIN_CLASSES
 from scatterops._runtime.portable import has_kernels
 from scatterops._runtime.structs import NUMBER_TYPES
 from scatterops._runtime.torch_private import is_traced
+from scatterops.compat import _pyg_neighbors
 from scatterops.compat.torch_scatter import segment_csr
 
 _REDUCTIONS = {
@@ -120,8 +121,8 @@ def _rebind(replacements: dict[Any, Any]) -> None:
 
 
 def patch_pyg(*, cache: bool = True) -> contextlib.ExitStack:
-    """Runs PyG's common layers as fused operations, and its other layers' aggregation, softmax and
-    row lookup on this library's kernels, until `unpatch_pyg()`.
+    """Runs PyG's common layers as fused operations, and its neighbor search and its other layers'
+    aggregation, softmax and row lookup on this library's kernels, until `unpatch_pyg()`.
 
     Layers that exist already are reached too. As a `with` block, it undoes itself.
 
@@ -146,6 +147,7 @@ def patch_pyg(*, cache: bool = True) -> contextlib.ExitStack:
     _originals["_index_select"] = nn.MessagePassing._index_select
     nn.MessagePassing._index_select = _index_select
     patching.patch()
+    _pyg_neighbors.patch()
     undo.callback(unpatch_pyg)
     return undo
 
@@ -158,6 +160,7 @@ def unpatch_pyg() -> None:
         from scatterops.compat._pyg_layers import patching
 
         patching.unpatch()
+        _pyg_neighbors.unpatch()
         MessagePassing._index_select = _originals["_index_select"]
         _rebind({ours: _originals[ours.__name__] for ours in _HELPERS})
 

@@ -9,6 +9,7 @@ from .gather import gather
 from .groups import Groups, group_rank
 from .histogram import bincount, histogram
 from .indexing import gather_elements, gather_nd, scatter_elements, scatter_nd, scatter_nd_
+from .neighbors import Neighbors, farthest_points, knn_search, radius_search
 from .padding import from_padded, to_padded
 from .pairs import TensorPairs, add_many_, copy_many_
 from .scatter import scatter, scatter_, scatter_max, scatter_min
@@ -18,6 +19,7 @@ from .voxels import VoxelGrid, Voxels, points_to_voxels, ravel_index, voxel_coor
 __all__ = [
     "Edges",
     "Groups",
+    "Neighbors",
     "TensorPairs",
     "VoxelGrid",
     "Voxels",
@@ -26,6 +28,7 @@ __all__ = [
     "copy_many_",
     "dot_attention",
     "edge_dot",
+    "farthest_points",
     "from_padded",
     "gat_attention",
     "gather",
@@ -35,7 +38,9 @@ __all__ = [
     "gatv2_attention",
     "group_rank",
     "histogram",
+    "knn_search",
     "points_to_voxels",
+    "radius_search",
     "ravel_index",
     "scatter",
     "scatter_",

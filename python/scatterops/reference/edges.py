@@ -32,6 +32,14 @@ class Edges:
         self.src = Groups(src.where(kept, -1), self.size[0])
         self.dst = Groups(dst.where(kept, -1), self.size[1])
 
+    @classmethod
+    def from_sorted(
+        cls, src_index: Tensor, dst_index: Tensor, size: int | Sequence[int]
+    ) -> "Edges":
+        edges = cls(src_index, dst_index, size)
+        Groups.from_sorted(edges.dst.index, edges.dst.size)  # which refuses unsorted ids
+        return edges
+
 
 def result_dtype(
     features: Sequence[Tensor | None], weights: Sequence[Tensor | None]

@@ -16,7 +16,6 @@ from scatterops._ops.buffers import (
     load_buffers,
     move_buffers,
     new_buffers,
-    trainable,
 )
 from scatterops._ops.groups import Groups
 from scatterops._portable import edges as portable_form
@@ -89,18 +88,22 @@ class Edges:
 
     @public
     def __init__(self, src_index: Tensor, dst_index: Tensor, size: int | Sequence[int]) -> None:
-        name = "Edges"
-        src = checks.ids(name, "src_index", src_index)
-        dst = checks.ids(name, "dst_index", dst_index, src.device)
-        if checks.differ(dst.shape, src.shape):
-            raise checks.wrong_shape(
-                name, "dst_index", dst, f"that of src_index, {list(src.shape)}"
-            )
-        sizes = size if isinstance(size, (tuple, list)) else (size, size)
-        if len(sizes) != 2:
-            raise ValueError(f"{name}: size is {size}, but needs to be (sources, targets)")
-        sources, targets = [checks.count(name, "size", one, MAX_LENGTH) for one in sizes]
-        self._sides = _group_edges_op(src, dst, sources, targets)
+        self._set(_group_edges_op(*_checked_ends("Edges", src_index, dst_index, size)))
+
+    @classmethod
+    @public
+    def from_sorted(
+        cls, src_index: Tensor, dst_index: Tensor, size: int | Sequence[int]
+    ) -> "Edges":
+        """Takes edges that are sorted by target already, as those of `radius_search` are, and so
+        sorts only once. Any edges with -1 come last."""
+        ends = _checked_ends("Edges.from_sorted", src_index, dst_index, size)
+        edges = object.__new__(cls)
+        edges._set(_group_sorted_edges_op(*ends))
+        return edges
+
+    def _set(self, buffers: tuple[Tensor, ...]) -> None:
+        self._sides = buffers
         if not needs_dispatcher(self._sides[1]):  # the kernel has just made them
             self._checked = _graph_of(self._sides)
 
@@ -159,23 +162,24 @@ class Edges:
         self._checked = None
 
 
-def edges_sorted_by_source(
-    src: Tensor, dst: Tensor, size: Sequence[int], then_reverse: bool = False
-) -> Edges:
-    """`Edges(src, dst, size)` for a sorted `src`, with one sort and not two. An edge with an end of
-    -1 must come last. `then_reverse` swaps the ends of the result."""
-    is_left_out = (src == -1) | (dst == -1)
-    sources = Groups.from_sorted(src.masked_fill(is_left_out, -1), size[0])._csr
-    targets: Any = Groups(dst.masked_fill(is_left_out, -1), size[1])._csr
-    in_order, at_source = trainable(
-        lambda: [
-            torch.arange(src.shape[0], dtype=torch.int32, device=src.device),
-            sources.ids.index_select(0, targets.order),
-        ]
-    )
-    by_src = sources.ids, sources.offsets, sources.ids, in_order, targets.ids
-    by_dst = *targets, at_source
-    return Edges._of((*by_dst, *by_src) if then_reverse else (*by_src, *by_dst))
+def reversed_edges(edges: Edges) -> Edges:
+    """The same edges, from their targets to their sources."""
+    by_src, by_dst = edges._graph
+    return Edges._of((*by_dst, *by_src))
+
+
+def _checked_ends(
+    name: str, src_index: Tensor, dst_index: Tensor, size: int | Sequence[int]
+) -> tuple[Tensor, Tensor, int, int]:
+    src = checks.ids(name, "src_index", src_index)
+    dst = checks.ids(name, "dst_index", dst_index, src.device)
+    if checks.differ(dst.shape, src.shape):
+        raise checks.wrong_shape(name, "dst_index", dst, f"that of src_index, {list(src.shape)}")
+    sizes = size if isinstance(size, (tuple, list)) else (size, size)
+    if len(sizes) != 2:
+        raise ValueError(f"{name}: size is {size}, but needs to be (sources, targets)")
+    sources, targets = [checks.count(name, "size", one, MAX_LENGTH) for one in sizes]
+    return src, dst, sources, targets
 
 
 def _is_well_formed(*buffers: Any) -> bool:
@@ -215,12 +219,28 @@ def edges_struct(edges: Adjacency) -> bytes:
     return _pack_edges(neighbours.data_ptr(), groups)
 
 
-@operator(
-    "group_edges(Tensor src, Tensor dst, SymInt sources, SymInt targets) -> "
-    f"({', '.join(['Tensor'] * len(_BUFFER_NAMES))})",
-    portable_form.group_edges,
+_GROUPING = (
+    "(Tensor src, Tensor dst, SymInt sources, SymInt targets) -> "
+    f"({', '.join(['Tensor'] * len(_BUFFER_NAMES))})"
 )
+
+
+@operator(f"group_edges{_GROUPING}", portable_form.group_edges)
 def _group_edges_op(src: Tensor, dst: Tensor, sources: int, targets: int) -> tuple[Tensor, ...]:
+    return _group(lib.scatterops_group_edges, "Edges", src, dst, sources, targets)
+
+
+@operator(f"group_sorted_edges{_GROUPING}", portable_form.group_edges)
+def _group_sorted_edges_op(
+    src: Tensor, dst: Tensor, sources: int, targets: int
+) -> tuple[Tensor, ...]:
+    function = lib.scatterops_group_sorted_edges
+    return _group(function, "Edges.from_sorted", src, dst, sources, targets)
+
+
+def _group(
+    function: Any, label: str, src: Tensor, dst: Tensor, sources: int, targets: int
+) -> tuple[Tensor, ...]:
     edges = src.shape[0]
     lengths = [(edges, nodes + 1, edges, edges, edges) for nodes in (sources, targets)]
     buffers = new_buffers(src, *lengths[0], *lengths[1])
@@ -228,7 +248,7 @@ def _group_edges_op(src: Tensor, dst: Tensor, sources: int, targets: int) -> tup
         _src, _, starts = structs.index(src, sources)
         _dst, _, ends = structs.index(dst, targets)
         by_src, by_dst = map(edges_struct, _graph_of(buffers))
-        call(lib.scatterops_group_edges, "Edges", src.get_device(), by_src, by_dst, starts, ends)
+        call(function, label, src.get_device(), by_src, by_dst, starts, ends)
     return buffers
 
 

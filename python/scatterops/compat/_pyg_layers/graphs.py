@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch_geometric import EdgeIndex
 
 from scatterops import Edges, Groups
-from scatterops._ops.edges.graph import edges_sorted_by_source
+from scatterops._ops.edges.graph import reversed_edges
 from scatterops._runtime.torch_private import version_of
 from scatterops.compat._pyg_layers import cache
 from scatterops.compat._pyg_layers.calls import Call, is_csr, node_counts
@@ -70,5 +70,5 @@ def _group(edge_index: Any, size: tuple[int, int], is_reversed: bool, loops: str
         return Edges(src, dst, size)
     source_row = 1 if is_reversed else 0
     if sorted_row == source_row:
-        return edges_sorted_by_source(src, dst, size)
-    return edges_sorted_by_source(dst, src, size[::-1], then_reverse=True)
+        return reversed_edges(Edges.from_sorted(dst, src, size[::-1]))
+    return Edges.from_sorted(src, dst, size)

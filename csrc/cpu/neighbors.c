@@ -1,0 +1,279 @@
+/* Neighbor search. A thread takes one query at a time down the tree. With more than three
+ * dimensions, it takes 32 queries past all the leaves of their clouds. */
+#include "cpu/distances.h"
+
+enum {
+    QUERIES_PER_TASK = 128,
+    /* A selection keeps this many pairs at a time. For more, it searches again beyond the last. */
+    ROUND = 64,
+};
+
+/* ---- What becomes of the pairs that are found ---- */
+
+typedef enum purpose { COUNT, LIST, SELECT } purpose;
+
+/* Ordered by its fields in turn. `square` is 0 if the lowest numbers are kept. */
+typedef struct candidate {
+    double square;
+    int32_t number, image;
+} candidate;
+
+typedef struct collector {
+    so_query query;
+    int32_t image_number;
+    so_image image;
+    so_pair_range pairs; /* a count goes from 0 to the cap */
+    /* Only for a selection: the round's best so far, which are all beyond `floor`. */
+    int size, wanted;
+    candidate floor, worst, best[ROUND];
+} collector;
+
+static inline bool precedes(candidate a, candidate b) {
+    if (a.square != b.square)
+        return a.square < b.square;
+    return a.number != b.number ? a.number < b.number : a.image < b.image;
+}
+
+static inline void begin(collector *own, const so_search_job *job, int64_t item, purpose why) {
+    own->query = so_query_at(job, item, job->tree.wraps != NULL);
+    own->pairs =
+        why == COUNT ? (so_pair_range){0, job->max_neighbors} : so_pairs_of(job, &own->query);
+    own->floor = (candidate){-1, 0, 0};
+}
+
+static inline bool wants_more(const collector *own) {
+    return own->pairs.next < own->pairs.end && own->query.range.start < own->query.range.end;
+}
+
+static inline void begin_round(collector *own) {
+    own->size = 0;
+    own->wanted = (int)so_min(own->pairs.end - own->pairs.next, ROUND);
+    own->worst = (candidate){INFINITY, INT32_MAX, 0};
+}
+
+static inline void enter_image(collector *own, int32_t number) {
+    own->image_number = number;
+    own->image = so_image_at(own->query.lattice, &own->query.images, number);
+}
+
+static inline void insert(collector *own, candidate new) {
+    if (!precedes(new, own->worst) || !precedes(own->floor, new))
+        return;
+    int at = own->size < own->wanted ? own->size++ : own->size - 1;
+    for (; at > 0 && precedes(new, own->best[at - 1]); --at)
+        own->best[at] = own->best[at - 1];
+    own->best[at] = new;
+    if (own->size == own->wanted)
+        own->worst = own->best[own->size - 1];
+}
+
+/* Takes the points of a leaf that have a bit in `found`. */
+static inline void take(collector *own, const so_search_job *job, purpose why, int64_t leaf,
+                        uint32_t found, const double *squares) {
+    const int64_t own_lane = own->query.own_place - leaf * SO_FANOUT;
+    if (own->image.is_own && so_within(own_lane, SO_FANOUT))
+        found &= ~(1U << own_lane);
+    if (why == COUNT) {
+        own->pairs.next = so_min(own->pairs.next + __builtin_popcount(found), own->pairs.end);
+        return;
+    }
+    const int32_t *numbers = so_leaf_numbers(&job->tree, leaf);
+    for (; found && own->pairs.next < own->pairs.end; found &= found - 1) {
+        const int lane = __builtin_ctz(found);
+        if (why == SELECT)
+            insert(own, (candidate){job->keeps_lowest ? 0 : squares[lane], numbers[lane],
+                                    own->image_number});
+        else
+            so_write_pair(job, &own->query, own->pairs.next++, numbers[lane],
+                          job->shifts ? job->tree.wraps[leaf * SO_FANOUT + lane] : NULL,
+                          own->image.shift);
+    }
+}
+
+/* Unless a selection has filled its round, the query is done. */
+static inline void end_round(collector *own, const so_search_job *job, purpose why) {
+    for (int at = 0; why == SELECT && at < own->size; ++at)
+        so_write_selected(job, &own->query, own->pairs.next++, own->best[at].number,
+                          own->best[at].image);
+    own->floor = own->worst;
+    if (why != SELECT || own->size < own->wanted)
+        own->pairs.end = own->pairs.next;
+}
+
+/* ---- Up to three dimensions ---- */
+
+/* A node on the way down, and its children that have yet to be visited. */
+typedef struct branch {
+    int64_t node;
+    uint32_t pending;
+    double squares[SO_FANOUT]; /* only for a selection */
+} branch;
+
+/* The child whose box could hold the best pair, or -1 if none can improve the selection. */
+static inline int most_promising(branch *from, const collector *own, const so_search_job *job,
+                                 int height) {
+    const void *level = job->tree.levels[height];
+    const int32_t *lowest = so_is_double(&job->tree)
+                                ? ((const so_node_double *)level)[from->node].lowest
+                                : ((const so_node_float *)level)[from->node].lowest;
+    candidate best = own->worst;
+    int chosen = -1;
+    for (uint32_t left = from->pending; left; left &= left - 1) {
+        const int child = __builtin_ctz(left);
+        const candidate bound = {job->keeps_lowest ? 0 : from->squares[child], lowest[child], -1};
+        if (precedes(bound, best)) {
+            best = bound;
+            chosen = child;
+        } else if (!precedes(bound, own->worst)) {
+            from->pending &= ~(1U << child);
+        }
+    }
+    return chosen;
+}
+
+static inline void search_image(collector *own, const so_search_job *job, purpose why) {
+    const so_range range = own->query.range;
+    so_probe probe = {.limit = job->limit};
+    memcpy(probe.at, own->query.point.at, sizeof probe.at);
+    memcpy(probe.offset, own->image.offset, sizeof probe.offset);
+    branch path[SO_MAX_HEIGHT + 1];
+    const int top = so_common_height(range);
+    int height = top;
+    path[top].node = (int64_t)range.start >> SO_FANOUT_BITS * (top + 1);
+    for (bool has_descended = true; height <= top && wants_more(own);) {
+        branch *here = &path[height];
+        if (has_descended)
+            here->pending = so_children_in(range, height, here->node) &
+                            so_measure(&job->tree, height, here->node, &probe,
+                                       why == SELECT ? here->squares : NULL);
+        int child = -1;
+        if (height == 0)
+            take(own, job, why, here->node, here->pending, here->squares);
+        else if (here->pending)
+            child = why == SELECT ? most_promising(here, own, job, height)
+                                  : __builtin_ctz(here->pending);
+        if (why == SELECT && !job->keeps_lowest && own->worst.square < probe.limit)
+            probe.limit = own->worst.square;
+        has_descended = child >= 0;
+        if (has_descended) {
+            here->pending &= ~(1U << child);
+            path[--height].node = here->node * SO_FANOUT + child;
+        } else {
+            ++height;
+        }
+    }
+}
+
+static inline void search_space(collector *own, const so_search_job *job, purpose why) {
+    while (wants_more(own)) {
+        begin_round(own);
+        for (int32_t image = 0; image < own->query.images.count; ++image) {
+            enter_image(own, image);
+            search_image(own, job, why);
+        }
+        end_round(own, job, why);
+    }
+}
+
+/* ---- More dimensions. The points are not sorted, so a place is a number. ---- */
+
+static inline void search_leaf(collector *all, const so_search_job *job, purpose why, int count,
+                               int64_t leaf) {
+    double squares[SO_FANOUT][SO_FANOUT];
+    bool has_measured = false;
+    const int32_t *numbers = so_leaf_numbers(&job->tree, leaf);
+    for (int at = 0; at < count; ++at) {
+        const so_range range = all[at].query.range;
+        if (!wants_more(&all[at]) || leaf < range.start / SO_FANOUT ||
+            leaf > (range.end - 1) / SO_FANOUT)
+            continue;
+        if (!has_measured)
+            so_measure_features(&job->tree, leaf, &job->tree.queries.rows, all->query.number, count,
+                                squares);
+        has_measured = true;
+        uint32_t found = 0;
+        for (uint32_t lane = 0; lane < SO_FANOUT; ++lane)
+            found |= (uint32_t)((squares[at][lane] <= job->limit) & (numbers[lane] >= 0)) << lane;
+        take(&all[at], job, why, leaf, found & so_children_in(range, 0, leaf), squares[at]);
+    }
+}
+
+static inline void search_features(collector *all, const so_search_job *job, purpose why,
+                                   int count) {
+    for (;;) {
+        int64_t start = INT32_MAX;
+        int64_t end = 0;
+        for (collector *own = all; own < all + count; ++own) {
+            begin_round(own);
+            enter_image(own, 0);
+            start = wants_more(own) ? so_min(start, own->query.range.start) : start;
+            end = wants_more(own) ? so_max(end, own->query.range.end) : end;
+        }
+        if (start >= end)
+            return;
+        for (int64_t leaf = start / SO_FANOUT; leaf * SO_FANOUT < end; ++leaf)
+            search_leaf(all, job, why, count, leaf);
+        for (int at = 0; at < count; ++at)
+            end_round(&all[at], job, why);
+    }
+}
+
+/* ---- Steps ---- */
+
+static inline void search(int64_t first, int64_t last, const so_search_job *job, purpose why) {
+    collector all[SO_FANOUT];
+    int64_t *crowded_sum = job->tree.crowded_sum;
+    while (first < last) {
+        const int count = so_is_spatial(&job->tree) ? 1 : (int)so_min(last - first, SO_FANOUT);
+        for (int at = 0; at < count; ++at)
+            begin(&all[at], job, first++, why);
+        if (why != COUNT ||
+            __atomic_load_n(crowded_sum, __ATOMIC_RELAXED) <= SCATTEROPS_MAX_LENGTH) {
+            if (so_is_spatial(&job->tree))
+                search_space(all, job, why);
+            else
+                search_features(all, job, why, count);
+        }
+        for (int at = 0; why == COUNT && at < count; ++at) {
+            job->offsets[all[at].query.number + 1] = all[at].pairs.next;
+            if (all[at].pairs.next >= SO_CROWDED_QUERY)
+                __atomic_fetch_add(crowded_sum, all[at].pairs.next, __ATOMIC_RELAXED);
+        }
+    }
+}
+
+#define TASK(name, why)                                                                            \
+    SO_CPU_VECTORISED_TASK name(int64_t first, int64_t last, void *state) {                        \
+        const so_search_job job = *(const so_search_job *)state;                                   \
+        search(first, last, &job, why);                                                            \
+    }
+TASK(count_task, COUNT)
+TASK(list_task, LIST)
+TASK(select_task, SELECT)
+#undef TASK
+
+scatterops_status so_cpu_count_neighbors(so_call *call, const so_search_job *job) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    const int64_t queries = job->tree.queries.rows.rows;
+    *job->tree.crowded_sum = 0;
+    SO_TRY(so_cpu_for(call, queries, QUERIES_PER_TASK, count_task, job));
+    job->offsets[0] = 0;
+    for (int64_t query = 0; query < queries; ++query)
+        job->offsets[query + 1] += job->offsets[query];
+    return SCATTEROPS_OK;
+}
+
+scatterops_status so_cpu_list_neighbors(so_call *call, const so_search_job *job) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    if (so_check_capacity(job).kind)
+        return so_fail_index(call->label, so_check_capacity(job));
+    so_cpu_will_write(job->src, job->capacity * (int64_t)sizeof *job->src);
+    so_cpu_will_write(job->dst, job->capacity * (int64_t)sizeof *job->dst);
+    so_cpu_will_write(job->shifts, job->shifts ? job->capacity * (int64_t)sizeof *job->shifts : 0);
+    for (int64_t pair = so_pair_count(job); pair < job->capacity; ++pair)
+        so_write_padding(job, pair);
+    return so_cpu_for(call, job->tree.queries.rows.rows, QUERIES_PER_TASK,
+                      job->max_neighbors == SO_NO_CAP ? list_task : select_task, job);
+}
