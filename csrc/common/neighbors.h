@@ -30,9 +30,13 @@ typedef struct so_search_job {
  * of a result, the remaining queries count nothing, so that a hopeless search ends soon. */
 enum { SO_CROWDED_QUERY = 1024 };
 
+/* A selection first visits the box with the least squared distance plus this share of its squared
+ * diagonal. That only changes how soon it finds its pairs. */
+#define SO_BOX_SIZE_WEIGHT 0.004F
+
 typedef struct so_query {
     int32_t number;
-    int32_t own_place; /* that it skips in its own cell, or -1 */
+    int32_t place; /* if it is one of the points, or else -1 */
     so_range range;
     const so_lattice *lattice;
     so_point point;
@@ -43,7 +47,7 @@ SO_INLINE so_query so_query_at(const so_search_job *job, int64_t item, bool is_p
     const so_point_tree *tree = &job->tree;
     so_query query;
     query.number = tree->has_queries ? (int32_t)item : so_number_at(tree, item);
-    query.own_place = job->skips_self ? (int32_t)item : -1;
+    query.place = tree->has_queries ? -1 : (int32_t)item;
     query.range = tree->ranges[item];
     const bool wraps = is_periodic && query.range.start < query.range.end;
     query.lattice = wraps ? so_lattice_of(tree, query.range.cloud) : NULL;

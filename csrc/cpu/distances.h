@@ -61,6 +61,7 @@ enum { SO_FEATURE_CHUNK = 64 };
                                                const scatterops_array *queries, int64_t first,     \
                                                int count, double(*squares)[SO_FANOUT]) {           \
         const scatterops_array points = tree->points.rows;                                         \
+        const scatterops_array asking = *queries;                                                  \
         T sums[SO_FANOUT][SO_FANOUT];                                                              \
         T columns[SO_FEATURE_CHUNK][SO_FANOUT];                                                    \
         memset(sums, 0, count * sizeof *sums);                                                     \
@@ -71,13 +72,15 @@ enum { SO_FEATURE_CHUNK = 64 };
                 for (int axis = 0; axis < axes; ++axis)                                            \
                     columns[axis][lane] = (T)so_coordinate(&points, row, start + axis);            \
             }                                                                                      \
-            for (int query = 0; query < count; ++query)                                            \
-                for (int axis = 0; axis < axes; ++axis) {                                          \
-                    const T at = (T)so_coordinate(queries, first + query, start + axis);           \
+            for (int query = 0; query < count; ++query) {                                          \
+                T row[SO_FEATURE_CHUNK];                                                           \
+                for (int axis = 0; axis < axes; ++axis)                                            \
+                    row[axis] = (T)so_coordinate(&asking, first + query, start + axis);            \
+                for (int axis = 0; axis < axes; ++axis)                                            \
                     for (int lane = 0; lane < SO_FANOUT; ++lane)                                   \
                         sums[query][lane] +=                                                       \
-                            (columns[axis][lane] - at) * (columns[axis][lane] - at);               \
-                }                                                                                  \
+                            (columns[axis][lane] - row[axis]) * (columns[axis][lane] - row[axis]); \
+            }                                                                                      \
         }                                                                                          \
         for (int query = 0; query < count; ++query)                                                \
             so_within_limit_##T(sums[query], 0, squares[query]);                                   \
@@ -105,6 +108,19 @@ static inline void so_measure_features(const so_point_tree *tree, int64_t leaf,
         so_measure_features_double(tree, leaf, queries, first, count, squares);
     else
         so_measure_features_float(tree, leaf, queries, first, count, squares);
+}
+
+/* The squared diagonal of a child's box. */
+static inline double so_box_diagonal(const so_point_tree *tree, int height, int64_t node,
+                                     int child) {
+    const so_node_double *wide = tree->levels[height];
+    const so_node_float *narrow = tree->levels[height];
+    double sides[3];
+    for (int axis = 0; axis < 3; ++axis)
+        sides[axis] = so_is_double(tree)
+                          ? wide[node].high[axis][child] - wide[node].low[axis][child]
+                          : narrow[node].high[axis][child] - narrow[node].low[axis][child];
+    return so_dot(sides, sides);
 }
 
 /* A bit for each child of a leaf or a node that holds a place of `range`. The node itself does. */

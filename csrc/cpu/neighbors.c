@@ -6,6 +6,7 @@ enum {
     QUERIES_PER_TASK = 128,
     /* A selection keeps this many pairs at a time. For more, it searches again beyond the last. */
     ROUND = 64,
+    WAITING = 128, /* A list is written once this many pairs wait. */
 };
 
 /* ---- What becomes of the pairs that are found ---- */
@@ -23,6 +24,9 @@ typedef struct collector {
     int32_t image_number;
     so_image image;
     so_pair_range pairs; /* a count goes from 0 to the cap */
+    /* Only for a list: the places of the pairs that wait to be written. */
+    int waiting;
+    int32_t places[WAITING + SO_FANOUT];
     /* Only for a selection: the round's best so far, which are all beyond `floor`. */
     int size, wanted;
     candidate floor, worst, best[ROUND];
@@ -38,6 +42,7 @@ static inline void begin(collector *own, const so_search_job *job, int64_t item,
     own->query = so_query_at(job, item, job->tree.wraps != NULL);
     own->pairs =
         why == COUNT ? (so_pair_range){0, job->max_neighbors} : so_pairs_of(job, &own->query);
+    own->waiting = 0;
     own->floor = (candidate){-1, 0, 0};
 }
 
@@ -67,26 +72,43 @@ static inline void insert(collector *own, candidate new) {
         own->worst = own->best[own->size - 1];
 }
 
+static inline void write_waiting(collector *own, const so_search_job *job) {
+    const int64_t first = own->pairs.next;
+    const int64_t count = so_min(own->waiting, own->pairs.end - first);
+    for (int64_t at = 0; at < count; ++at)
+        so_write_pair(job, &own->query, first + at, so_number_at(&job->tree, own->places[at]),
+                      job->shifts ? job->tree.wraps[own->places[at]] : NULL, own->image.shift);
+    own->pairs.next += count;
+    own->waiting = 0;
+}
+
+/* It takes eight bits at a time, set or not, as the branch of a loop over single ones would often
+ * be mispredicted. */
+static inline void add_waiting(collector *own, int64_t leaf, uint32_t found) {
+    int32_t *next = own->places + own->waiting;
+    own->waiting += __builtin_popcount(found);
+    do {
+        for (int at = 0; at < 8; ++at, found &= found - 1)
+            *next++ = (int32_t)(leaf * SO_FANOUT + __builtin_ctz(found | 1U << 31));
+    } while (found);
+}
+
 /* Takes the points of a leaf that have a bit in `found`. */
 static inline void take(collector *own, const so_search_job *job, purpose why, int64_t leaf,
                         uint32_t found, const double *squares) {
-    const int64_t own_lane = own->query.own_place - leaf * SO_FANOUT;
-    if (own->image.is_own && so_within(own_lane, SO_FANOUT))
-        found &= ~(1U << own_lane);
-    if (why == COUNT) {
+    const int64_t own_lane = own->query.place - leaf * SO_FANOUT;
+    const bool has_self = job->skips_self & own->image.is_own & so_within(own_lane, SO_FANOUT);
+    found &= ~((uint32_t)has_self << (own_lane & (SO_FANOUT - 1)));
+    if (why == COUNT)
         own->pairs.next = so_min(own->pairs.next + __builtin_popcount(found), own->pairs.end);
-        return;
-    }
-    const int32_t *numbers = so_leaf_numbers(&job->tree, leaf);
-    for (; found && own->pairs.next < own->pairs.end; found &= found - 1) {
+    if (why == LIST)
+        add_waiting(own, leaf, found);
+    if (why == LIST && own->waiting >= WAITING)
+        write_waiting(own, job);
+    for (; why == SELECT && found; found &= found - 1) {
         const int lane = __builtin_ctz(found);
-        if (why == SELECT)
-            insert(own, (candidate){job->keeps_lowest ? 0 : squares[lane], numbers[lane],
-                                    own->image_number});
-        else
-            so_write_pair(job, &own->query, own->pairs.next++, numbers[lane],
-                          job->shifts ? job->tree.wraps[leaf * SO_FANOUT + lane] : NULL,
-                          own->image.shift);
+        insert(own, (candidate){job->keeps_lowest ? 0 : squares[lane],
+                                so_leaf_numbers(&job->tree, leaf)[lane], own->image_number});
     }
 }
 
@@ -131,36 +153,71 @@ static inline int most_promising(branch *from, const collector *own, const so_se
     return chosen;
 }
 
+/* Boxes overlap, so a query often lies in several. Until a selection has a bound, it goes to the
+ * box that holds the query itself, or else to a near and small one. */
+static inline int likeliest(const branch *from, const collector *own, const so_search_job *job,
+                            int height) {
+    const int64_t own_child =
+        (own->query.place >> SO_FANOUT_BITS * height) - from->node * SO_FANOUT;
+    if (own->query.place >= 0 && so_within(own_child, SO_FANOUT) && from->pending >> own_child & 1)
+        return (int)own_child;
+    double least = INFINITY;
+    int chosen = __builtin_ctz(from->pending);
+    for (uint32_t left = from->pending; left; left &= left - 1) {
+        const int child = __builtin_ctz(left);
+        const double cost =
+            from->squares[child] +
+            SO_BOX_SIZE_WEIGHT * so_box_diagonal(&job->tree, height, from->node, child);
+        chosen = cost < least ? child : chosen;
+        least = cost < least ? cost : least;
+    }
+    return chosen;
+}
+
+/* Takes a child from those that are pending, or gives -1. */
+static inline int next_child(branch *from, const collector *own, const so_search_job *job,
+                             purpose why, int height) {
+    if (!from->pending || own->pairs.next >= own->pairs.end)
+        return -1;
+    int child = __builtin_ctz(from->pending);
+    if (why == SELECT)
+        child = own->size == 0 && !job->keeps_lowest ? likeliest(from, own, job, height)
+                                                     : most_promising(from, own, job, height);
+    from->pending &= child < 0 ? 0 : ~(1U << child);
+    return child;
+}
+
+static inline uint32_t measure_in_cloud(const collector *own, const so_search_job *job, purpose why,
+                                        int height, branch *of, const so_probe *probe) {
+    return so_children_in(own->query.range, height, of->node) &
+           so_measure(&job->tree, height, of->node, probe, why == SELECT ? of->squares : NULL);
+}
+
 static inline void search_image(collector *own, const so_search_job *job, purpose why) {
     const so_range range = own->query.range;
     so_probe probe = {.limit = job->limit};
     memcpy(probe.at, own->query.point.at, sizeof probe.at);
     memcpy(probe.offset, own->image.offset, sizeof probe.offset);
     branch path[SO_MAX_HEIGHT + 1];
-    const int top = so_common_height(range);
+    const int top = (int)so_max(so_common_height(range), 1);
     int height = top;
     path[top].node = (int64_t)range.start >> SO_FANOUT_BITS * (top + 1);
     for (bool has_descended = true; height <= top && wants_more(own);) {
         branch *here = &path[height];
         if (has_descended)
-            here->pending = so_children_in(range, height, here->node) &
-                            so_measure(&job->tree, height, here->node, &probe,
-                                       why == SELECT ? here->squares : NULL);
-        int child = -1;
-        if (height == 0)
-            take(own, job, why, here->node, here->pending, here->squares);
-        else if (here->pending)
-            child = why == SELECT ? most_promising(here, own, job, height)
-                                  : __builtin_ctz(here->pending);
-        if (why == SELECT && !job->keeps_lowest && own->worst.square < probe.limit)
-            probe.limit = own->worst.square;
-        has_descended = child >= 0;
-        if (has_descended) {
-            here->pending &= ~(1U << child);
-            path[--height].node = here->node * SO_FANOUT + child;
-        } else {
-            ++height;
+            here->pending = measure_in_cloud(own, job, why, height, here, &probe);
+        int child = next_child(here, own, job, why, height);
+        for (; height == 1 && child >= 0; child = next_child(here, own, job, why, height)) {
+            path->node = here->node * SO_FANOUT + child;
+            take(own, job, why, path->node, measure_in_cloud(own, job, why, 0, path, &probe),
+                 path->squares);
+            if (why == SELECT && !job->keeps_lowest && own->worst.square < probe.limit)
+                probe.limit = own->worst.square;
         }
+        has_descended = child >= 0;
+        height += has_descended ? -1 : 1;
+        if (has_descended)
+            path[height].node = here->node * SO_FANOUT + child;
     }
 }
 
@@ -170,6 +227,7 @@ static inline void search_space(collector *own, const so_search_job *job, purpos
         for (int32_t image = 0; image < own->query.images.count; ++image) {
             enter_image(own, image);
             search_image(own, job, why);
+            write_waiting(own, job);
         }
         end_round(own, job, why);
     }
@@ -213,8 +271,10 @@ static inline void search_features(collector *all, const so_search_job *job, pur
             return;
         for (int64_t leaf = start / SO_FANOUT; leaf * SO_FANOUT < end; ++leaf)
             search_leaf(all, job, why, count, leaf);
-        for (int at = 0; at < count; ++at)
+        for (int at = 0; at < count; ++at) {
+            write_waiting(&all[at], job);
             end_round(&all[at], job, why);
+        }
     }
 }
 

@@ -5,7 +5,9 @@
  * - begin_round() and end_round() enclose a search of all images, and end_image() follows each.
  * - take(found, square, place, number, image) gives it one point in each lane.
  * - next_child(pending, square, lowest) picks which of a node's pending boxes to visit, or gives
- * -1. Each lane has the squared distance and the lowest number of its own box. */
+ * -1. Each lane has the squared distance and the lowest number of its own box.
+ * - first_child() does so on entering a node. It also has a cost, which is low for a near and small
+ *   box: boxes overlap, and a selection that begins in the wrong one has a poor bound for long. */
 #ifndef SO_CUDA_COLLECTORS_CUH
 #define SO_CUDA_COLLECTORS_CUH
 
@@ -22,6 +24,11 @@ struct so_collector {
                                               const so_image &) {}
     __device__ __forceinline__ void end_round(const so_search_job &, const so_query &) {
         pairs.end = pairs.next;
+    }
+    template <typename T>
+    __device__ __forceinline__ int first_child(const so_search_job &, uint32_t &pending, T, int32_t,
+                                               float) {
+        return __ffs(pending) - 1;
     }
     template <typename T>
     __device__ __forceinline__ int next_child(const so_search_job &, uint32_t &pending, T,
@@ -160,11 +167,15 @@ struct so_selector : so_collector {
     }
     __device__ __forceinline__ int next_child(const so_search_job &job, uint32_t &pending, T square,
                                               int32_t lowest) {
+        return first_child(job, pending, square, lowest, square);
+    }
+    __device__ __forceinline__ int first_child(const so_search_job &job, uint32_t &pending,
+                                               T square, int32_t lowest, float cost) {
         const candidate bound = {job.keeps_lowest ? 0 : so_ordered(square), lowest, -1};
         pending &= __ballot_sync(UINT32_MAX, bound < worst);
         if (!pending)
             return -1;
-        const uint32_t promise = job.keeps_lowest ? lowest : so_ordered((float)square);
+        const uint32_t promise = job.keeps_lowest ? lowest : so_ordered(cost);
         const uint32_t key = pending >> so_lane() & 1 ? promise : UINT32_MAX;
         return __ffs(__ballot_sync(UINT32_MAX, key == so_warp_min(key))) - 1;
     }

@@ -48,21 +48,27 @@ struct descent {
         if constexpr (HEIGHT == 0) {
             const so_box<T> point = so_box<T>::of(job.tree, 0, child);
             const T square = probe.square_to(point.low);
-            const bool is_self = child == query.own_place & image.is_own;
+            const bool is_self = child == query.place & image.is_own & job.skips_self;
             collector.take(job, query, in_cloud & square <= limit & !is_self, square, child,
                            point.lowest, image_number, image);
         } else {
             T square = 0;
             int32_t lowest = 0;
+            float cost = 0;
             if (HEIGHT <= top && in_cloud) {
                 const so_box<T> box = so_box<T>::of(job.tree, HEIGHT, child);
                 square = probe.square_to(box), lowest = box.lowest;
+                if (child != query.place >> SHIFT)
+                    cost = square + SO_BOX_SIZE_WEIGHT * box.squared_diagonal();
             }
             uint32_t pending = __ballot_sync(UINT32_MAX, in_cloud & square <= limit);
+            int next = HEIGHT > top ? first % SO_FANOUT
+                                    : collector.first_child(job, pending, square, lowest, cost);
 #pragma unroll 1
-            for (int next; (next = collector.next_child(job, pending, square, lowest)) >= 0;) {
-                pending &= ~(1U << next);
+            while (next >= 0) {
                 visit<HEIGHT - 1>(node * SO_FANOUT + next);
+                pending &= ~(1U << next);
+                next = HEIGHT > top ? -1 : collector.next_child(job, pending, square, lowest);
             }
         }
     }
@@ -208,7 +214,8 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_SEARCH_THREADS, SO_FEATURE_BLOCKS_PER
                                       so_box<T>::of(job.tree, 0, place).lowest == place;
                 each_query([&](const so_query &query, Collector &collector, int at) {
                     const bool is_found = is_valid & place >= query.range.start &
-                                          place < query.range.end & place != query.own_place &
+                                          place < query.range.end &
+                                          (place != query.place | !job.skips_self) &
                                           squares[at][leaf] <= (T)job.limit;
                     if (collector.wants_more())
                         collector.take(job, query, is_found, squares[at][leaf], place, place, 0,

@@ -63,6 +63,11 @@ struct so_box {
         return box;
     }
 
+    __device__ __forceinline__ T squared_diagonal() const {
+        const T x = high[0] - low[0], y = high[1] - low[1], z = high[2] - low[2];
+        return x * x + y * y + z * z;
+    }
+
     /* A point that is not finite adds nothing. */
     __device__ __forceinline__ void add(const so_box &other) {
 #pragma unroll

@@ -98,7 +98,7 @@ def fps(
     elif isinstance(ratio, Tensor):
         share = ratio
     else:
-        share = torch.tensor(ratio, dtype=core.widened(src[:0]).dtype, device="cpu")
+        share = torch.full([], ratio, dtype=core.widened(src[:0]).dtype, device="cpu")
     offsets: Tensor | None = None
     if isinstance(ptr, Tensor):
         offsets = ptr
