@@ -61,7 +61,7 @@ def molecules(inputs: Inputs) -> Case:
 def atoms(inputs: Inputs, count: int, periodic: bool) -> Case:
     import vesin
 
-    count = inputs.count(count * min(inputs.shrink, 16))  # the CPU takes them whole
+    count = count if inputs.shrink == 16 else inputs.count(count)  # the CPU takes them whole
     cell = torch.eye(3, device=inputs.device) * (count / DENSITY) ** (1 / 3)
     points = torch.rand(count, 3, device=inputs.device) @ cell
     search = vesin.NeighborList(cutoff=RADIUS, full_list=True, n_threads=torch.get_num_threads())

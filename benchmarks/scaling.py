@@ -12,6 +12,7 @@ from scatterops._debug.timing import median_microseconds
 NAMES = (
     *("gather-narrow", "sum", "sum-scalars-zipf", "rank", "voxels-batch", "pad", "keys"),
     *("scatter-nd", "histogram-normal", "copy-many-large", "messages", "softmax"),
+    *("radius-256k", "radius-256k-periodic"),
 )
 
 

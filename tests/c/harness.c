@@ -123,6 +123,7 @@ int main(void) {
 #ifndef RELEASE_0_1
     test_gradients();
     test_attention();
+    test_neighbors();
 #endif
     end_tests();
     return 0;

@@ -53,5 +53,6 @@ void test_pairs(void);
 void test_edges(void);
 void test_gradients(void);
 void test_attention(void);
+void test_neighbors(void);
 
 #endif

@@ -35,4 +35,7 @@ void messages(shape of);
 void messages_by_feature(shape of);
 void attention(shape of);
 
+void neighbors(shape of);
+void farthest(shape of);
+
 #endif

@@ -23,9 +23,13 @@ static graph any_graph(shape of) {
     sources.size = pick_count();
     const scatterops_edges *by_src = edges_for(sources);
     const scatterops_edges *by_dst = edges_for(of);
+    const bool is_sorted = pick(4) == 3;
     const scatterops_index *src = plain_index(sources, false);
-    const scatterops_index *dst = plain_index(of, false);
-    RUN(group_edges, by_src, by_dst, src, dst);
+    const scatterops_index *dst = plain_index(of, is_sorted);
+    if (is_sorted)
+        RUN(group_sorted_edges, by_src, by_dst, src, dst);
+    else
+        RUN(group_edges, by_src, by_dst, src, dst);
     damaged = !succeeded;
     return (graph){sources.size, by_src, by_dst};
 }

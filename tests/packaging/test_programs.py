@@ -10,7 +10,7 @@ import torch
 import scatterops.__main__
 from benchmarks import pyg_models, report, run, scaling, sweep, training, wall_time
 from cases import run_python
-from examples import distributed, graphsage, pillars
+from examples import distributed, graphsage, pillars, potential
 
 ROOT = Path(__file__).parents[2]
 
@@ -110,6 +110,12 @@ def test_two_processes_have_the_gradients_of_one(tmp_path, monkeypatch, device):
         distributed.Classifier().to(device), distributed.share(0, 1, device), 3
     )
     torch.testing.assert_close(torch.load(tmp_path / "gradients.pt"), wanted)
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_molecular_dynamics_conserves_energy(repeats, device):
+    energies = potential.simulate(repeats, 60, device)
+    assert energies.sum(1).std() < energies[:, 1].std() / 100
 
 
 def test_roc_auc_counts_ties_as_halves():

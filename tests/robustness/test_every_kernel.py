@@ -168,7 +168,7 @@ def many_pairs(device):
 
 
 def searches(device):
-    """Each use of the pairs, in a tree of three levels, with and without a cell, and in features."""
+    """Counts, lists and selections: in a tall tree, in a periodic cell, and among features."""
     points, cell = torch.rand(33_000, 3).to(device), torch.eye(3, device=device)
     features = torch.randint(4, (200, 40)).float().to(device)
     results = []

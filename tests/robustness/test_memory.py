@@ -9,10 +9,13 @@ from benchmarks.rows import extra_bytes, memory_limit
 from clouds import HUGE, Cloud
 from scatterops import (
     Groups,
+    farthest_points,
     from_padded,
     gather_nd,
     group_rank,
     histogram,
+    knn_search,
+    radius_search,
     scatter,
     scatter_,
     scatter_nd,
@@ -82,3 +85,16 @@ def test_tuples_and_histograms(width, cuda):
     assert extra_bytes(partial(histogram, updates.t(), 1000)) <= 4096
     weighted = partial(histogram, updates, 1000, weight=updates, deterministic=True)
     assert extra_bytes(weighted) <= memory_limit(updates.numel(), 1000, updates)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_searches(dtype, cuda):
+    points, cell = torch.rand(1 << 20, 3, dtype=dtype, device=cuda), torch.eye(3, device=cuda)
+    features, batch = points.repeat(1, 20), torch.arange(len(points), device=cuda) // 64
+    for call in (
+        partial(radius_search, points, 0.01, cell=cell),
+        partial(knn_search, points, 4),
+        partial(knn_search, features, 4, batch=batch),
+        partial(farthest_points, points, 4),
+    ):
+        assert extra_bytes(call) <= 128 * len(points)

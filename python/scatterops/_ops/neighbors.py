@@ -68,7 +68,8 @@ def radius_search(
     cap = NO_CAP if max_neighbors is None else checked_cap(name, "max_neighbors", max_neighbors)
     criteria = Criteria(checked_radius(name, "radius", radius), cap)
     pairs, shifts = search(name, points, queries, batch, query_batch, criteria, capacity, cell, pbc)
-    return Neighbors(*pairs.unbind(), None if cell is None else shifts)
+    src, dst = pairs.unbind()
+    return Neighbors(src, dst, None if cell is None else shifts)
 
 
 @public
@@ -139,7 +140,9 @@ def search(
         points, queries = checks.converted(points, dtype), checks.converted(queries, dtype)
         of_queries = _checked_batch(name, "query_batch", query_batch, queries)
     of_points = _checked_batch(name, "batch", batch, points)
-    periodic = (None, None, 0) if cell is None else _checked_cell(name, cell, pbc, points)
+    periodic: tuple[Tensor | None, Tensor | None, int] = None, None, 0
+    if cell is not None:
+        periodic = _checked_cell(name, cell, pbc, points)
     if capacity is not None:
         capacity = checks.count(name, "capacity", capacity, MAX_LENGTH)
     return _search_op(points, *of_points, queries, *of_queries, *periodic, criteria, capacity, name)

@@ -239,7 +239,7 @@ _HAS_GUARD_OR_FALSE = torch.__version__ >= "2.8"
 
 def never_compiled(function: Any) -> Any:
     """As `torch.compiler.disable`, but the compiler, which is slow to import, waits for a call."""
-    return torch._disable_dynamo(function)
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined]
 
 
 def is_fake(tensor: Tensor) -> bool:
