@@ -131,21 +131,20 @@ def search(
     """Gives src and dst as one [2, E] tensor, and the shifts. A batch that is None puts all its
     rows in cloud 0."""
     points = _checked_points(name, "points", points)
-    of_queries: tuple[Tensor | None, Tensor | None] = None, None
+    query_ids = query_offsets = None
     if queries is not None:
         queries = _checked_points(name, "queries", queries, points.device)
         if checks.differ(queries.shape[1], points.shape[1]):
             raise checks.wrong_shape(name, "queries", queries, f"{points.shape[1]} columns")
         dtype = checks.promoted(points.dtype, queries.dtype)
         points, queries = checks.converted(points, dtype), checks.converted(queries, dtype)
-        of_queries = _checked_batch(name, "query_batch", query_batch, queries)
-    of_points = _checked_batch(name, "batch", batch, points)
-    periodic: tuple[Tensor | None, Tensor | None, int] = None, None, 0
-    if cell is not None:
-        periodic = _checked_cell(name, cell, pbc, points)
+        query_ids, query_offsets = _checked_batch(name, "query_batch", query_batch, queries)
+    ids, offsets = _checked_batch(name, "batch", batch, points)
+    cell, flags, open_axes = _checked_cell(name, cell, pbc, points)
     if capacity is not None:
         capacity = checks.count(name, "capacity", capacity, MAX_LENGTH)
-    return _search_op(points, *of_points, queries, *of_queries, *periodic, criteria, capacity, name)
+    rows = points, ids, offsets, queries, query_ids, query_offsets
+    return _search_op(*rows, cell, flags, open_axes, criteria, capacity, name)
 
 
 # ---- Checks ----
@@ -206,10 +205,12 @@ def _checked_batch(
 
 
 def _checked_cell(
-    name: str, cell: Tensor, pbc: Any, points: Tensor
-) -> tuple[Tensor, Tensor | None, int]:
+    name: str, cell: Tensor | None, pbc: Any, points: Tensor
+) -> tuple[Tensor | None, Tensor | None, int]:
     """Gives [cells, 3, 3], flags of [cells, 3] if they may vary, and else the axes that are not
     periodic as bits."""
+    if cell is None:
+        return None, None, 0
     checks.float_type(name, "cell", checks.tensor(name, "cell", cell, points.device))
     if cell.dim() not in (2, 3) or cell.shape[-2:] != (3, 3):
         raise checks.wrong_shape(name, "cell", cell, "[3, 3] or [clouds, 3, 3]")
