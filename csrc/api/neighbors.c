@@ -108,6 +108,7 @@ static scatterops_status check_search(so_arguments *arguments, const scatterops_
     job->max_neighbors = search->max_neighbors < 0 ? SO_NO_CAP : search->max_neighbors;
     job->keeps_lowest = search->keeps_lowest;
     job->skips_self = !search->queries && !search->includes_self;
+    job->by_leaves = so_searches_by_leaves(job);
     *tree_bytes = lay_out(tree, search->cell != NULL, NULL);
     return SCATTEROPS_OK;
 }
@@ -190,7 +191,7 @@ static scatterops_status list_neighbors(const scatterops_context *context,
 static scatterops_status farthest_steps(so_call *call, const void *state) {
     so_farthest_job job = *(const so_farthest_job *)state;
     so_take_point_tree(call, &job.tree);
-    SO_TRY(so_build_point_tree(call, &job.tree, so_sorts_for_sampling(&job.tree)));
+    SO_TRY(so_build_point_tree(call, &job.tree, so_sorts_for_sampling(call, &job)));
     return call->backend->farthest_points(call, &job);
 }
 

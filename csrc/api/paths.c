@@ -267,9 +267,14 @@ bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_
 enum {
     /* On CUDA, testing all pairs of this many points costs less than the sort's launches. One warp
      * takes a query, so more points are sorted even for few queries. */
-    UNSORTED_POINTS = 6 << 10,
-    UNSORTED_QUERIES = 64,   /* On the CPU, a sort costs about as much as this many queries. */
-    SAMPLED_UNSORTED = 2048, /* Sampling gains from a sort if the average cloud is larger. */
+    UNSORTED_POINTS = 4 << 10,
+    /* On the CPU, a sort costs about as much as this many queries or samples. */
+    UNSORTED_QUERIES = 64,
+    /* On CUDA, sampling sorts if the average cloud is larger than this. It also does if it takes so
+     * many samples that the sort hardly counts, as a batch may have one large cloud. */
+    SAMPLED_UNSORTED = 4096,
+    UNSORTED_SAMPLES = 768,
+    LEAF_SEARCH_POINTS = 12 << 10, /* With fewer, a warp for each leaf leaves the GPU idle. */
 };
 
 bool so_sorts_for_search(const so_call *call, const so_point_tree *tree) {
@@ -282,6 +287,14 @@ bool so_sorts_for_search(const so_call *call, const so_point_tree *tree) {
     return points * so_max(points, queries) > (int64_t)UNSORTED_POINTS * UNSORTED_POINTS;
 }
 
-bool so_sorts_for_sampling(const so_point_tree *tree) {
-    return tree->points.rows.rows > SAMPLED_UNSORTED * so_max(tree->points.batch.size, 1);
+bool so_searches_by_leaves(const so_search_job *job) {
+    return !job->tree.has_queries && job->max_neighbors == SO_NO_CAP && so_is_spatial(&job->tree) &&
+           job->tree.points.rows.rows >= LEAF_SEARCH_POINTS;
+}
+
+bool so_sorts_for_sampling(const so_call *call, const so_farthest_job *job) {
+    const so_entries *batch = &job->tree.points.batch;
+    if (on_cpu(call))
+        return job->out.inner > UNSORTED_QUERIES;
+    return batch->length > SAMPLED_UNSORTED * (job->out.inner > UNSORTED_SAMPLES ? 1 : batch->size);
 }

@@ -48,6 +48,8 @@ bool so_pads_by_lists(const so_call *call, const scatterops_index *index, int64_
 
 /* Whether a tree's points are sorted along the curve, or keep their order. */
 bool so_sorts_for_search(const so_call *call, const so_point_tree *tree);
-bool so_sorts_for_sampling(const so_point_tree *tree);
+bool so_sorts_for_sampling(const so_call *call, const so_farthest_job *job);
+
+bool so_searches_by_leaves(const so_search_job *job);
 
 #endif

@@ -1,7 +1,6 @@
 #include "api/point_tree.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "api/groups.h"
 #include "common/curve.h"
@@ -42,7 +41,7 @@ void so_take_point_tree(so_call *memory, so_point_tree *tree) {
 
 /* Sets the job's order, which is in workspace. */
 static scatterops_status sort_points(so_call *call, so_tree_job *job) {
-    const int KEY_BITS = getenv("KEY_BITS") ? atoi(getenv("KEY_BITS")) : 62;
+    enum { KEY_BITS = 62 };
     const so_entries *batch = &job->tree.points.batch;
     const bool is_batched = batch->group.data || batch->offsets;
     const int cloud_bits = is_batched ? so_id_bits(batch->length / SO_SMALL_CLOUD, false) : 0;

@@ -33,19 +33,30 @@ SO_INLINE uint64_t so_hilbert_position(uint32_t *cell, int bits) {
     return gray;
 }
 
-/* The median of three of the cloud's points in each axis, so that one outlier does not move it. */
+/* It ignores NaN. */
+SO_INLINE double so_median(const double *three) {
+    return fmax(fmin(three[0], three[1]), fmin(fmax(three[0], three[1]), three[2]));
+}
+
+/* A median of medians of nine points, so that outliers and padding do not move it. They are spread
+ * by the golden ratio, which follows no pattern in the rows. */
 SO_INLINE void so_find_centre(const so_point_tree *tree, so_range range, double *centre) {
-    so_point samples[3];
-    for (int at = 0; at < 3; ++at) {
-        const int64_t row = range.start + (int64_t)(range.end - range.start) * (at + 1) / 4;
-        samples[at] = so_load_point(&tree->points.rows, row, so_lattice_of(tree, range.cloud));
-    }
+    const scatterops_array *rows = &tree->points.rows;
     for (int axis = 0; axis < 3; ++axis) {
-        const double a = samples[0].at[axis];
-        const double b = samples[1].at[axis];
-        const double median = fmax(fmin(a, b), fmin(fmax(a, b), samples[2].at[axis]));
-        centre[axis] = isfinite(median) ? median : 0;
+        double samples[9];
+        for (uint32_t at = 0; at < 9; ++at) {
+            const uint64_t fraction = (uint32_t)((at + 1) * 0x9e3779b9U);
+            const int64_t row = range.start + (int64_t)(fraction * (range.end - range.start) >> 32);
+            samples[at] = axis < rows->inner ? so_coordinate(rows, row, axis) : 0;
+        }
+        const double medians[3] = {so_median(samples), so_median(samples + 3),
+                                   so_median(samples + 6)};
+        centre[axis] = isfinite(so_median(medians)) ? so_median(medians) : 0;
     }
+    const so_lattice *lattice = so_lattice_of(tree, range.cloud);
+    int32_t wraps[3];
+    if (lattice)
+        so_wrap(lattice, centre, wraps);
 }
 
 /* `range` is the point's cloud, and `centre` has been found if that is not small. */

@@ -128,8 +128,8 @@ SO_INLINE so_index_error so_prepare_lattice(const so_lattice_job *job, int64_t n
         }
     }
     so_index_error error = {SO_NO_FAULT, number, 0, SCATTEROPS_MAX_IMAGES};
-    if (so_find_reciprocals(&lattice, is_periodic))
-        so_reduce_basis(&lattice);
+    const bool seems_singular = !so_find_reciprocals(&lattice, is_periodic); /* or is very skewed */
+    so_reduce_basis(&lattice);
     if (!so_find_reciprocals(&lattice, is_periodic))
         error.kind = SO_CELL_SINGULAR;
     double images = 1;
@@ -142,18 +142,19 @@ SO_INLINE so_index_error so_prepare_lattice(const so_lattice_job *job, int64_t n
         largest_shift += (reach + 2) * sqrt(so_dot(lattice.multiples[i], lattice.multiples[i]));
     }
     if (!error.kind && !(images <= SCATTEROPS_MAX_IMAGES && largest_shift < SO_MAX_SHIFT))
-        error.kind = SO_TOO_MANY_IMAGES;
+        error.kind = seems_singular ? SO_CELL_SINGULAR : SO_TOO_MANY_IMAGES;
     lattice.is_valid = !error.kind;
     job->lattices[number] = lattice;
     return error;
 }
 
 /* Moves a point into the cell, and gives how many of the caller's vectors that subtracted. Returns
- * false if those are too many. */
+ * false if those are too many. The cell is centred on the origin, so that a point near that keeps
+ * its digits however large the cell is. */
 SO_INLINE bool so_wrap(const so_lattice *lattice, double *point, int32_t *wraps) {
     double cells[3];
     for (int i = 0; i < 3; ++i)
-        cells[i] = floor(so_dot(lattice->reciprocals[i], point));
+        cells[i] = rint(so_dot(lattice->reciprocals[i], point));
     bool fits = true;
     for (int axis = 0; axis < 3; ++axis) {
         const double count = so_combine(cells, lattice->multiples, axis);
@@ -173,7 +174,7 @@ typedef struct so_images {
 SO_INLINE so_images so_images_near(const so_lattice *lattice, const double *wrapped_query) {
     so_images images = {{0, 0, 0}, {1, 1, 1}, 1};
     for (int i = 0; lattice && i < 3; ++i) {
-        const double at = so_clamp(so_dot(lattice->reciprocals[i], wrapped_query), 0, 1);
+        const double at = so_clamp(so_dot(lattice->reciprocals[i], wrapped_query) + 0.5, 0, 1);
         images.first[i] = (int32_t)floor(at - lattice->reach[i]);
         images.sizes[i] = (int32_t)floor(at + lattice->reach[i]) - images.first[i] + 1;
         images.count *= images.sizes[i];

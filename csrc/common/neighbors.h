@@ -16,6 +16,7 @@ typedef struct so_search_job {
     double limit;          /* the largest squared distance of a pair, exact in the tree's type */
     int64_t max_neighbors; /* SO_NO_CAP if there is none */
     bool keeps_lowest, skips_self;
+    bool by_leaves;   /* on CUDA: a warp takes the 32 queries of a leaf, and not one */
     int64_t *offsets; /* [queries + 1] by number: first the counts, and then their prefix sum */
 
     /* Only for listing. */
@@ -61,31 +62,37 @@ typedef struct so_pair_range {
     int64_t next, end;
 } so_pair_range;
 
-SO_INLINE so_pair_range so_pairs_of(const so_search_job *job, const so_query *query) {
-    const so_pair_range pairs = {so_max(0, so_min(job->offsets[query->number], job->capacity)),
-                                 so_max(0, so_min(job->offsets[query->number + 1], job->capacity))};
+SO_INLINE so_pair_range so_pairs_of(const so_search_job *job, int64_t query) {
+    const so_pair_range pairs = {so_max(0, so_min(job->offsets[query], job->capacity)),
+                                 so_max(0, so_min(job->offsets[query + 1], job->capacity))};
     return pairs;
 }
 
-/* `wraps` are the point's and `shift` is the image's. Neither is read without a cell. */
-SO_INLINE void so_write_pair(const so_search_job *job, const so_query *query, int64_t pair,
-                             int32_t number, const int32_t *wraps, const int32_t *shift) {
-    job->src[pair] = number;
-    job->dst[pair] = query->number;
-    for (int axis = 0; query->lattice && axis < 3; ++axis)
-        job->shifts[pair][axis] = shift[axis] - wraps[axis] + query->point.wraps[axis];
+/* `shift` is null without a cell. It is that of the image, plus the query's wraps. */
+SO_INLINE void so_write_pair(const so_search_job *job, int64_t pair, int32_t src, int32_t dst,
+                             const int32_t *shift) {
+    int32_t total[3];
+    for (int axis = 0; shift && axis < 3; ++axis)
+        total[axis] = shift[axis] - job->tree.wraps[src][axis];
+    job->src[pair] = src;
+    job->dst[pair] = dst;
+    for (int axis = 0; shift && axis < 3; ++axis)
+        job->shifts[pair][axis] = total[axis];
 }
 
-/* For a pair that has been selected under a cap, which keeps only these two numbers. */
+SO_INLINE void so_write_neighbor(const so_search_job *job, const so_query *query, int64_t pair,
+                                 int32_t src, const so_image *image) {
+    int32_t shift[3];
+    for (int axis = 0; axis < 3; ++axis)
+        shift[axis] = image->shift[axis] + query->point.wraps[axis];
+    so_write_pair(job, pair, src, query->number, query->lattice ? shift : NULL);
+}
+
+/* For a pair that has been selected under a cap, which keeps only its image's number. */
 SO_INLINE void so_write_selected(const so_search_job *job, const so_query *query, int64_t pair,
-                                 int32_t number, int32_t image) {
-    if (!query->lattice) {
-        so_write_pair(job, query, pair, number, NULL, NULL);
-        return;
-    }
-    const so_point point = so_load_point(&job->tree.points.rows, number, query->lattice);
-    const so_image found = so_image_at(query->lattice, &query->images, image);
-    so_write_pair(job, query, pair, number, point.wraps, found.shift);
+                                 int32_t src, int32_t image_number) {
+    const so_image image = so_image_at(query->lattice, &query->images, image_number);
+    so_write_neighbor(job, query, pair, src, &image);
 }
 
 SO_INLINE void so_write_padding(const so_search_job *job, int64_t pair) {

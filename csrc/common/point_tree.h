@@ -51,7 +51,7 @@ typedef struct so_point_tree {
     so_lattice_job periodic;
     int32_t height;
     void *levels[SO_MAX_HEIGHT + 1]; /* by height: the leaves, and then the nodes */
-    int32_t (*wraps)[3];             /* by place, as so_wrap gives them; null without a cell */
+    int32_t (*wraps)[3];             /* by number, as so_wrap gives them; null without a cell */
 
     /* Without `has_queries`, the points are their own queries, and are taken in sorted order. */
     bool has_queries;
@@ -209,7 +209,7 @@ SO_INLINE so_index_error so_place_point(const so_tree_job *job, int64_t place) {
         const so_index_error too_far = {SO_POINT_TOO_FAR, number, 0, SO_MAX_SHIFT};
         error = point.is_too_far ? too_far : so_check_batch(&tree->points.batch, place, false);
         for (int axis = 0; tree->wraps && axis < 3; ++axis)
-            tree->wraps[place][axis] = point.wraps[axis];
+            tree->wraps[number][axis] = point.wraps[axis];
     }
     const int64_t leaf = place >> SO_FANOUT_BITS;
     const int64_t lane = place & (SO_FANOUT - 1);

@@ -41,7 +41,7 @@ static inline bool precedes(candidate a, candidate b) {
 static inline void begin(collector *own, const so_search_job *job, int64_t item, purpose why) {
     own->query = so_query_at(job, item, job->tree.wraps != NULL);
     own->pairs =
-        why == COUNT ? (so_pair_range){0, job->max_neighbors} : so_pairs_of(job, &own->query);
+        why == COUNT ? (so_pair_range){0, job->max_neighbors} : so_pairs_of(job, own->query.number);
     own->waiting = 0;
     own->floor = (candidate){-1, 0, 0};
 }
@@ -76,8 +76,8 @@ static inline void write_waiting(collector *own, const so_search_job *job) {
     const int64_t first = own->pairs.next;
     const int64_t count = so_min(own->waiting, own->pairs.end - first);
     for (int64_t at = 0; at < count; ++at)
-        so_write_pair(job, &own->query, first + at, so_number_at(&job->tree, own->places[at]),
-                      job->shifts ? job->tree.wraps[own->places[at]] : NULL, own->image.shift);
+        so_write_neighbor(job, &own->query, first + at, so_number_at(&job->tree, own->places[at]),
+                          &own->image);
     own->pairs.next += count;
     own->waiting = 0;
 }

@@ -3,7 +3,7 @@
  *
  * - wants_more() tells whether to search, or to go on searching.
  * - begin_round() and end_round() enclose a search of all images, and end_image() follows each.
- * - take(found, square, place, number, image) gives it one point in each lane.
+ * - take(is_found, square, number, image_number, image) gives it one point in each lane.
  * - next_child(pending, square, lowest) picks which of a node's pending boxes to visit, or gives
  * -1. Each lane has the squared distance and the lowest number of its own box.
  * - first_child() does so on entering a node. It also has a cost, which is low for a near and small
@@ -11,7 +11,7 @@
 #ifndef SO_CUDA_COLLECTORS_CUH
 #define SO_CUDA_COLLECTORS_CUH
 
-#include "cuda/point_tree.cuh"
+#include "cuda/search.cuh"
 
 struct so_collector {
     so_pair_range pairs;
@@ -44,7 +44,7 @@ struct so_counter : so_collector {
 
     __device__ __forceinline__ void begin(const so_search_job &job, const so_query &, int32_t *) {
         pairs = so_pair_range{0, job.max_neighbors};
-        if (*(volatile int64_t *)job.tree.crowded_sum > SCATTEROPS_MAX_LENGTH)
+        if (so_has_too_many_pairs(job))
             pairs.end = 0;
         pairs.end = __shfl_sync(UINT32_MAX, pairs.end, 0);
         found = 0, room = (uint32_t)so_min(pairs.end, UINT32_MAX);
@@ -59,7 +59,7 @@ struct so_counter : so_collector {
     }
     template <typename T>
     __device__ __forceinline__ void take(const so_search_job &, const so_query &, bool is_found, T,
-                                         int32_t, int32_t, int32_t, const so_image &) {
+                                         int32_t, int32_t, const so_image &) {
         found += __popc(__ballot_sync(UINT32_MAX, is_found));
     }
     __device__ __forceinline__ void end_image(const so_search_job &, const so_query &,
@@ -71,34 +71,31 @@ struct so_counter : so_collector {
         room = 0;
     }
     __device__ __forceinline__ void end(const so_search_job &job, const so_query &query) {
-        if (so_lane() > 0)
-            return;
-        job.offsets[query.number] = pairs.next;
-        if (pairs.next >= SO_CROWDED_QUERY)
-            atomicAdd((unsigned long long *)job.tree.crowded_sum, pairs.next);
+        if (so_lane() == 0)
+            so_write_count(job, query.number, pairs.next);
     }
 };
 
-/* A leaf has only a few pairs. So their places wait in shared memory, until a whole warp can write
+/* A leaf has only a few pairs. So they wait in shared memory, until a whole warp can write
  * them side by side. */
 struct so_lister : so_collector {
     static constexpr bool lists = true;
     enum { WAITING = 2 * SO_WARP };
-    int32_t *places;
+    int32_t *numbers;
     int waiting;
 
     __device__ __forceinline__ void begin(const so_search_job &job, const so_query &query,
                                           int32_t *shared) {
-        pairs = so_pairs_of(&job, &query);
-        places = shared, waiting = 0;
+        pairs = so_pairs_of(&job, query.number);
+        numbers = shared, waiting = 0;
     }
     template <typename T>
     __device__ __forceinline__ void take(const so_search_job &job, const so_query &query,
-                                         bool is_found, T, int32_t place, int32_t, int32_t,
+                                         bool is_found, T, int32_t number, int32_t,
                                          const so_image &image) {
         const uint32_t found = __ballot_sync(UINT32_MAX, is_found);
         if (is_found)
-            places[waiting + __popc(found & ((1U << so_lane()) - 1))] = place;
+            numbers[waiting + __popc(found & ((1U << so_lane()) - 1))] = number;
         waiting += __popc(found);
         if (waiting >= SO_WARP)
             end_image(job, query, image);
@@ -108,14 +105,11 @@ struct so_lister : so_collector {
                                               const so_image &image) {
         __syncwarp();
         const int count = min(waiting, SO_WARP), lane = so_lane();
-        if (lane < count && pairs.next + lane < pairs.end) {
-            const int32_t place = places[lane];
-            so_write_pair(&job, &query, pairs.next + lane, so_number_at(&job.tree, place),
-                          job.tree.wraps[query.lattice ? place : 0], image.shift);
-        }
+        if (lane < count && pairs.next + lane < pairs.end)
+            so_write_neighbor(&job, &query, pairs.next + lane, numbers[lane], &image);
         pairs.next += count, waiting -= count;
         if (lane < waiting)
-            places[lane] = places[SO_WARP + lane];
+            numbers[lane] = numbers[SO_WARP + lane];
         __syncwarp();
     }
     __device__ __forceinline__ void end(const so_search_job &, const so_query &) {}
@@ -158,7 +152,7 @@ struct so_selector : so_collector {
     }
     __device__ __forceinline__ void begin(const so_search_job &job, const so_query &query,
                                           int32_t *) {
-        pairs = so_pairs_of(&job, &query);
+        pairs = so_pairs_of(&job, query.number);
         floor = candidate{-1, 0, 0};
     }
     __device__ __forceinline__ void begin_round() {
@@ -180,7 +174,7 @@ struct so_selector : so_collector {
         return __ffs(__ballot_sync(UINT32_MAX, key == so_warp_min(key))) - 1;
     }
     __device__ __forceinline__ void take(const so_search_job &job, const so_query &, bool is_found,
-                                         T square, int32_t, int32_t number, int32_t image,
+                                         T square, int32_t number, int32_t image,
                                          const so_image &) {
         const candidate offered = {job.keeps_lowest ? 0 : so_ordered(square), number, image};
         uint32_t left = __ballot_sync(UINT32_MAX, is_found & offered < worst & floor < offered);

@@ -7,24 +7,6 @@
 
 enum { WARPS = SO_SEARCH_THREADS / SO_WARP };
 
-/* What a search does besides its queries. */
-template <typename Collector>
-static __device__ __forceinline__ void finish_result(const so_search_job &job,
-                                                     so_fault_recorder recorder) {
-    const int64_t thread = (int64_t)blockIdx.x * SO_SEARCH_THREADS + threadIdx.x;
-    if (!Collector::lists) {
-        if (thread == 0)
-            job.offsets[job.tree.queries.rows.rows] = 0;
-        return;
-    }
-    if (thread == 0)
-        so_record_fault(recorder, so_check_capacity(&job));
-#pragma unroll 1
-    for (int64_t pair = so_min(so_pair_count(&job), job.capacity) + thread; pair < job.capacity;
-         pair += (int64_t)gridDim.x * SO_SEARCH_THREADS)
-        so_write_padding(&job, pair);
-}
-
 /* ---- Up to three dimensions ---- */
 
 /* One query's way through the tree, for one image. */
@@ -44,13 +26,13 @@ struct descent {
     __device__ __forceinline__ void visit(uint32_t node) {
         constexpr int SHIFT = SO_FANOUT_BITS * HEIGHT;
         const uint32_t child = node * SO_FANOUT + so_lane(), first = query.range.start >> SHIFT;
-        const bool in_cloud = child - first <= ((query.range.end - 1) >> SHIFT) - first;
+        const bool in_cloud = so_holds_some_of(query.range, HEIGHT, child);
         if constexpr (HEIGHT == 0) {
             const so_box<T> point = so_box<T>::of(job.tree, 0, child);
             const T square = probe.square_to(point.low);
             const bool is_self = child == query.place & image.is_own & job.skips_self;
-            collector.take(job, query, in_cloud & square <= limit & !is_self, square, child,
-                           point.lowest, image_number, image);
+            collector.take(job, query, in_cloud & square <= limit & !is_self, square, point.lowest,
+                           image_number, image);
         } else {
             T square = 0;
             int32_t lowest = 0;
@@ -80,7 +62,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_SEARCH_THREADS, PERIODIC || sizeof(T)
                                                                : SO_SEARCH_BLOCKS_PER_SM)
     search_space(const __grid_constant__ so_search_job job, so_fault_recorder recorder) {
     __shared__ int32_t waiting[WARPS][so_lister::WAITING];
-    finish_result<Collector>(job, recorder);
+    so_finish_result<Collector::lists>(job, recorder);
     const int64_t item = (int64_t)blockIdx.x * WARPS + threadIdx.x / SO_WARP;
     if (item >= job.tree.queries.rows.rows)
         return;
@@ -169,7 +151,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_SEARCH_THREADS, SO_FEATURE_BLOCKS_PER
     __shared__ feature_tile<T> tile;
     __shared__ int32_t waiting[TILE_QUERIES][so_lister::WAITING];
     __shared__ int32_t needed[WARPS];
-    finish_result<Collector>(job, recorder);
+    so_finish_result<Collector::lists>(job, recorder);
     const int64_t count = job.tree.queries.rows.rows;
     if ((int64_t)blockIdx.x * TILE_QUERIES >= count)
         return;
@@ -218,8 +200,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_SEARCH_THREADS, SO_FEATURE_BLOCKS_PER
                                           (place != query.place | !job.skips_self) &
                                           squares[at][leaf] <= (T)job.limit;
                     if (collector.wants_more())
-                        collector.take(job, query, is_found, squares[at][leaf], place, place, 0,
-                                       image);
+                        collector.take(job, query, is_found, squares[at][leaf], place, 0, image);
                 });
             }
         }
@@ -236,16 +217,15 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_SEARCH_THREADS, SO_FEATURE_BLOCKS_PER
 
 template <typename T, typename Collector, typename PeriodicCollector = Collector>
 static scatterops_status launch_search(so_call *call, const so_search_job *job) {
+    if (job->by_leaves)
+        return so_search_by_leaves(call, job, Collector::lists);
     const so_point_tree &tree = job->tree;
     const bool is_spatial = so_is_spatial(&tree);
     const auto kernel = !is_spatial  ? search_features<T, Collector>
                         : tree.wraps ? search_space<T, true, PeriodicCollector>
                                      : search_space<T, false, Collector>;
-    const int64_t for_queries =
-        so_blocks(tree.queries.rows.rows, is_spatial ? (int)WARPS : TILE_QUERIES);
-    const int64_t for_padding = job->capacity / SO_SEARCH_PADDING + 1;
-    return so_launch(call, kernel, (unsigned)so_max(for_queries, for_padding), SO_SEARCH_THREADS,
-                     *job, so_fault_recorder_of(call));
+    return so_launch_search(call, kernel, SO_SEARCH_THREADS, is_spatial ? (int)WARPS : TILE_QUERIES,
+                            job);
 }
 
 scatterops_status so_cuda_count_neighbors(so_call *call, const so_search_job *job) {

@@ -1,4 +1,5 @@
 /* Sorts ids: by radix on only the bits that they use or, for a short index, in one launch. */
+#include <cub/device/device_merge_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/cub.cuh"
@@ -107,6 +108,25 @@ static scatterops_status sort_entries(so_call *call, so_sort_job *job) {
     return SCATTEROPS_OK;
 }
 
+/* As unsigned numbers, among which -1 is the largest. */
+struct lower_id {
+    __device__ bool operator()(uint64_t a, uint64_t b) const {
+        return a < b;
+    }
+};
+
+static scatterops_status sort_by_merging(so_call *call, so_sort_job *job) {
+    so_entries &runs = job->runs;
+    runs.group = so_take_ids(call, runs.length, true);
+    runs.entry = so_take_ids(call, runs.length, false);
+    SO_TRY(prepare(call, job, runs));
+    return so_run_cub(call, [&](void *scratch, size_t &bytes) {
+        return cub::DeviceMergeSort::StableSortPairs(
+            scratch, bytes, (uint64_t *)runs.group.data, (uint32_t *)runs.entry.data,
+            (int32_t)runs.length, lower_id(), so_stream(call));
+    });
+}
+
 static scatterops_status sort_in_one_launch(so_call *call, so_sort_job *job) {
     so_entries &runs = job->runs;
     if (!runs.offsets) {
@@ -136,6 +156,9 @@ scatterops_status so_cuda_sort(so_call *call, so_sort_job *job) {
         return so_cuda_sort_by_buckets(call, job);
     if (job->runs.offsets)
         return sort_into_groups(call, job);
+    if (so_sorts_int64(job) && job->runs.length <= SO_MERGE_SORT_LENGTH &&
+        so_id_bits(job->runs.size, true) > SO_MERGE_SORT_BITS)
+        return sort_by_merging(call, job);
     if (so_sorts_int64(job))
         return sort_entries<uint64_t>(call, job);
     return job->items ? sort_items(call, job) : sort_entries<uint32_t>(call, job);

@@ -38,6 +38,10 @@ enum {
     SO_SORT_BUCKET_LENGTH = 3 << 19,
     SO_SORT_BUCKET_IDS = 1 << 16,
     SO_SORT_BUCKET_GROUP_SIZE = 4,
+    /* A merge sort beats the many passes of a radix sort for up to this many ids of over this many
+     * bits. */
+    SO_MERGE_SORT_LENGTH = 512 << 10,
+    SO_MERGE_SORT_BITS = 48,
     SO_DIGIT_BATCH = 16,
     SO_RANK_THREADS = 256,
     SO_RANK_BLOCKS_PER_SM = 3,
@@ -155,16 +159,22 @@ enum {
 
     /* neighbors.cu */
     SO_SEARCH_THREADS = 256,
-    SO_SEARCH_BLOCKS_PER_SM = 5,
-    SO_WIDE_SEARCH_BLOCKS_PER_SM = 3, /* for periodic cells and for float64 */
+    SO_SEARCH_BLOCKS_PER_SM = 6,
+    SO_WIDE_SEARCH_BLOCKS_PER_SM = 4, /* for periodic cells and for float64 */
     SO_SEARCH_PADDING = 16 << 10,     /* the most unused pairs that a block fills with -1 */
     SO_FEATURE_QUERIES = 4,           /* that a warp takes, in more than three dimensions */
     SO_FEATURE_LEAVES = 4,            /* in a tile of points */
-    SO_FEATURE_BLOCKS_PER_SM = 2,
+    SO_FEATURE_BLOCKS_PER_SM = 3,
+
+    /* leaf_search.cu */
+    SO_LEAF_SEARCH_THREADS = 128,
+    SO_LEAF_SEARCH_BLOCKS_PER_SM = 8, /* fewer for periodic cells and for float64 */
 
     /* farthest.cu */
-    SO_SAMPLE_THREADS = 1024, /* the most in a block; half as many for float64 */
-    SO_SAMPLE_CHUNKS = 4,     /* that a thread keeps in registers */
+    SO_SAMPLE_THREADS = 1024,   /* the most in a block; half as many for float64 */
+    SO_SAMPLE_POINTS = 8,       /* of a small cloud, that a thread keeps in registers */
+    SO_SAMPLE_CHUNKS = 4,       /* the same, of a large cloud */
+    SO_SAMPLE_FEW_CLOUDS = 128, /* up to this many get the largest block */
 
     /* edges.cu */
     SO_SDDMM_BATCH = 2,

@@ -53,6 +53,17 @@ def test_an_unsorted_batch_is_refused(device):
     x, batch = clouds(device)
     with pytest.raises(IndexError, match="must be sorted"):
         pyg.radius_graph(x, 3, batch.flip(0))
+    with pytest.raises(IndexError, match="must be sorted"):
+        pyg.DynamicEdgeConv(nn.Identity(), 2)(x, batch.flip(0))
+
+
+@needs_torchscript
+def test_a_trace_follows_the_number_of_clouds(device):
+    def graph(x, batch):
+        return pyg.radius_graph(x, 4, batch)
+
+    more = clouds(device, (9, 8, 7, 6, 5))
+    assert_close(torch.jit.trace(graph, clouds(device))(*more), graph(*more))
 
 
 def test_the_patch_is_undone():

@@ -90,6 +90,7 @@ def test_knn_and_nearest(form, device):
     assert form("nearest")(*given).tolist() == [column for _, column in pairs]
     angles = torch.cosine_similarity(y[:, None], x, 2)
     assert_close(form("knn")(x, y, 3, cosine=True)[1], angles.topk(3).indices.flatten())
+    assert form("nearest")(batch_x[-1:] * 4, batch_x.new_tensor([1, 9, 6])).tolist() == [1]
     assert form("knn")(x[:, 0], y[:0, 0], 3).shape == (2, 0)
 
 
@@ -101,6 +102,7 @@ def test_fps(form, device):
     assert_close(fps(x, None, 0.3, False, None, [0, 40, 65]), wanted)
     ratios, offsets = x.new_tensor([0.3, 1, 0.3]), batch.new_tensor([0, 40, 40, 65])
     assert_close(fps(x, None, ratios, False, None, offsets), wanted)
+    assert_close(fps(x, batch, x.new_full((5,), 0.3), False, 5), wanted)
     assert_close(fps(x, None, None, False), reference.farthest_points(x, 33)[0])
 
     starts = torch.stack([fps(x, batch, 0.01) for _ in range(20)])
@@ -128,6 +130,8 @@ def test_a_trace_follows_the_sizes(device):
     ("call", "error", "message"),
     [
         (lambda x: torch_cluster.radius_graph(x, -1.0), ValueError, "radius_graph: r is -1"),
+        (lambda x: torch_cluster.radius_graph(x, 1, max_num_neighbors=-1), ValueError, "is -1"),
+        (lambda x: torch_cluster.knn(x, x, 1, x[2].long()), ValueError, "both batch_x and batch_y"),
         (lambda x: torch_cluster.knn_graph(x, 1, flow="up"), ValueError, "flow is 'up'"),
         (lambda x: torch_cluster.knn_graph(x, 1, x[1].long()), IndexError, "must be sorted"),
         (lambda x: torch_cluster.fps(x, x[1].long()), IndexError, "must be sorted"),

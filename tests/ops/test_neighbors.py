@@ -64,8 +64,7 @@ def test_any_k(k, dims, device):
     points = Scene("", (200,), 0, dims, "lattice").arguments(device)["points"]
     found = knn_search(points, k)
     assert len(found.src) == 200 * min(k, 199)
-    if k < 2**40:
-        compare("knn_search", found, {"points": points, "k": k})
+    compare("knn_search", found, {"points": points, "k": k})
 
 
 @settings(max_examples=40)
@@ -129,7 +128,7 @@ def test_crystals(crystal, dtype, device):
 
 
 @each_crystal
-@pytest.mark.parametrize("atoms", [None, 6500])
+@pytest.mark.parametrize("atoms", [None, 13_000])
 def test_crystals_against_vesin(crystal, atoms, device):
     vesin = pytest.importorskip("vesin")
     arguments = crystal_arguments(crystal, device, torch.float64)
@@ -144,10 +143,52 @@ def test_crystals_against_vesin(crystal, atoms, device):
 
 def test_an_extremely_skewed_cell_gives_the_pairs_of_its_lattice(device):
     points, cube = torch.rand(30, 3, device=device).double() * 10, torch.tensor(CUBE).double()
-    mixing = torch.tensor([[1, 0, 0], [900, 1, 0], [-70, 800, 1]]).double()
+    mixing = torch.tensor([[1, 0, 0], [3000, 1, 0], [-700, 3000, 1]]).double()
     found = radius_search(points, 7, cell=(mixing @ cube).to(device))
     in_cube = found._replace(shifts=(found.shifts.cpu().double() @ mixing).int())
     assert as_set(in_cube) == as_set(reference.radius_search(points, 7, cell=cube.to(device)))
+
+
+def test_a_molecule_in_a_huge_cell_keeps_its_digits(device):
+    points = torch.randn(300, 3, device=device) * 3
+    found = radius_search(points, 2, cell=torch.eye(3, device=device) * 1e8)
+    assert as_set(found[:2]) == as_set(reference.radius_search(points, 2))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("spread", ["not finite", "far apart", "lattice"])
+@pytest.mark.parametrize("is_periodic", [False, True])
+def test_many_points_agree_with_themselves_as_queries(is_periodic, spread, dtype, device):
+    """CUDA then takes a leaf of queries at a time, which may span clouds."""
+    sizes = (5, 0, 40, 9000, 1, 1, 33, 3300, 7)
+    given = Scene("", sizes, 0, spread=spread).arguments(device, dtype)
+    if is_periodic:
+        scales = torch.tensor([0.1, 1, 0.2, 1, 0.05, 1, 1, 2, 1], device=device)[:, None, None]
+        given["cell"] = torch.tensor(TRICLINIC, device=device) * scales
+    given["batch"][-3:] = -1
+
+    def rows(found):
+        return torch.column_stack([one for one in found if one is not None]).unique(dim=0)
+
+    found = radius_search(radius=0.6, **given)
+    wanted = rows(
+        radius_search(radius=0.6, queries=given["points"], query_batch=given["batch"], **given)
+    )
+    wanted = wanted[(wanted[:, 0] != wanted[:, 1]) | wanted[:, 2:].any(1)]
+    assert len(found.src) == len(wanted)
+    assert_close(rows(found), wanted)
+
+
+def test_long_lists_of_many_points_end_at_the_capacity(cuda):
+    points = torch.rand(13_000, 3, device=cuda)
+    whole = radius_search(points, 0.15)
+    assert_close(whole.dst.bincount().cpu(), radius_search(points.cpu(), 0.15).dst.bincount())
+    assert (points[whole.src] - points[whole.dst]).norm(dim=1).max() < 0.15001
+    assert len((whole.dst * len(points) + whole.src).unique()) == len(whole.src)
+    part = radius_search(points, 0.15, capacity=100_001)
+    with pytest.raises(IndexError, match="capacity is 100001"):
+        scatterops.check()
+    assert_close(part[:2], [one[:100_001] for one in whole[:2]])
 
 
 @pytest.mark.parametrize("shares", ["nothing", "cell", "pbc"])
@@ -313,6 +354,7 @@ REFUSALS = [
     ),
     ({"max_neighbors": -1}, ValueError, "max_neighbors is -1"),
     ({"capacity": 2**31}, ValueError, "capacity is 2147483648"),
+    ({"pbc": [True] * 3}, ValueError, "pbc is given, but cell is not"),
     ({"cell": EYE[:2]}, ValueError, "cell has shape"),
     ({"cell": EYE, "points": EYE[:, :2]}, ValueError, "a cell needs 3"),
     ({"cell": EYE, "pbc": [True, False]}, ValueError, "pbc has shape"),

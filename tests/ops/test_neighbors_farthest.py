@@ -31,12 +31,12 @@ def test_known_samples(device):
 
 @pytest.mark.parametrize("spread", ["lattice", "equal", "not finite"])
 def test_a_large_cloud_gives_every_point_once(spread, device):
-    points = Scene("", (4500,), 0, spread=spread).arguments(device)["points"]
-    wanted = reference.farthest_points(points.cpu(), 4501)
-    assert_close(farthest_points(points, 4501).cpu(), wanted)
+    points = Scene("", (4200,), 0, spread=spread).arguments(device, torch.float64)["points"]
+    wanted = reference.farthest_points(points.cpu(), 4201)
+    assert_close(farthest_points(points, 4201).cpu(), wanted)
 
 
-@pytest.mark.parametrize("sizes", [(9000, 0, 300, 5000), (5000, *[1] * 40)])
+@pytest.mark.parametrize("sizes", [(9000, 0, 300, 5000), (5000, 60, *[1] * 140)])
 def test_starts_in_uneven_clouds(sizes, device):
     points = Scene("", sizes, 0, spread="not finite").arguments(device)["points"]
     batch = Groups.from_counts(torch.tensor(sizes, device=device))

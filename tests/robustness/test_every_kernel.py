@@ -175,6 +175,8 @@ def searches(device):
     for arguments, options in (
         ((points, 0.1, points[:50]), {}),
         ((points.double(), 0.1, points[:50]), {"cell": cell}),
+        ((points[:13_000], 0.012), {}),
+        ((points[:13_000].double(), 0.012), {"cell": cell}),
         ((features, 10), {"batch": torch.arange(200, device=device) // 150}),
     ):
         search = partial(scatterops.radius_search, *arguments, **options)

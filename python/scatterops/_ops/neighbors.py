@@ -160,7 +160,7 @@ def checked_radius(operation: str, name: str, value: object) -> float:
 def checked_cap(operation: str, name: str, value: object) -> int:
     """No result is longer than MAX_LENGTH, so a larger cap does the same."""
     cap = checks.count(operation, name, value)
-    return NO_CAP if type(cap) is int and cap > MAX_LENGTH else cap
+    return MAX_LENGTH if type(cap) is int and cap > MAX_LENGTH else cap
 
 
 def _check_batches_agree(name: str, queries: object, batch: Batch, query_batch: Batch) -> None:
@@ -210,6 +210,8 @@ def _checked_cell(
     """Gives [cells, 3, 3], flags of [cells, 3] if they may vary, and else the axes that are not
     periodic as bits."""
     if cell is None:
+        if type(pbc) is not bool:
+            raise ValueError(f"{name}: pbc is given, but cell is not")
         return None, None, 0
     checks.float_type(name, "cell", checks.tensor(name, "cell", cell, points.device))
     if cell.dim() not in (2, 3) or cell.shape[-2:] != (3, 3):
@@ -223,7 +225,7 @@ def _checked_cell(
         flags = torch.as_tensor(pbc, device=points.device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name}: pbc is {pbc!r}, but needs to hold True or False") from error
-    if flags.dim() > 2 or (flags.dim() > 0 and flags.shape[-1] != 3):
+    if flags.dim() > 2 or (flags.dim() > 0 and flags.shape[-1] not in (1, 3)):
         raise checks.wrong_shape(name, "pbc", flags, "one flag, three, or [clouds, 3]")
     return cells, flags.bool().expand(flags.shape[0] if flags.dim() == 2 else 1, 3), 0
 

@@ -47,7 +47,7 @@ def neighbor_table(
     table = numbers.expand_as(is_pair).masked_fill(~is_pair, -1)
     if max_neighbors is None:
         return table
-    keys = torch.zeros_like(squares) if keeps_lowest else squares.clamp(max=3e38)
+    keys = torch.zeros_like(squares) if keeps_lowest else squares.nan_to_num()
     return table.gather(1, _stable_order(keys.masked_fill(~is_pair, math.inf))[:, :max_neighbors])
 
 

@@ -13,11 +13,12 @@ from torch import Tensor
 from scatterops import Groups
 from scatterops._portable import core
 from scatterops.compat import torch_cluster
-from scatterops.compat._devices import needs_portable_form
+from scatterops.compat._devices import needs_portable_form, on_device_of
 from scatterops.compat.torch_cluster import _routes, functions
 
 # mypy: disable-error-code="attr-defined, no-any-return"
 
+_LAYER_MODULES = ("edge_conv", "gravnet_conv", "x_conv")
 _MISSING = object()
 _replaced: list[tuple[Any, str, Any]] = []  # each module, a name in it, and what that held
 
@@ -95,15 +96,16 @@ def fps(src: Tensor, ptr: Tensor, ratio: float = 0.5, random_start: bool = True)
 
 
 def _checking_order(original: Any) -> Any:
-    """PyG's own `_batch_to_ptr` gives wrong offsets for an unsorted batch, and no error."""
+    """PyG's own way from a batch to offsets does not check the order, and a trace would freeze its
+    number of clouds."""
 
-    def batch_to_ptr(batch: Tensor | None, batch_size: int | None = None) -> Tensor | None:
-        if batch is None or needs_portable_form(batch):
-            return original(batch, batch_size)
-        return Groups.from_sorted(batch, batch_size).offsets.long()
+    def to_offsets(batch: Tensor | None, size: int | None = None) -> Tensor | None:
+        if batch is None:
+            return None
+        return on_device_of(batch, Groups.from_sorted)(batch, size).offsets
 
-    batch_to_ptr.__prepare_scriptable__ = lambda: original
-    return batch_to_ptr
+    to_offsets.__prepare_scriptable__ = lambda: original
+    return to_offsets
 
 
 def _replace(module: Any, name: str, ours: Any) -> None:
@@ -120,8 +122,10 @@ def patch() -> None:
         for function in (radius, knn, nearest, fps, functions.grid_cluster):
             _replace(torch.ops.pyg, function.__name__, function)
             _replace(flags, f"WITH_{function.__name__.upper()}", True)
-        if hasattr(pool, "_batch_to_ptr"):
-            _replace(pool, "_batch_to_ptr", _checking_order(pool._batch_to_ptr))
+        layers = [(pyg(f"nn.conv.{name}"), "index2ptr") for name in _LAYER_MODULES]
+        for module, name in ((pool, "_batch_to_ptr"), *layers):
+            if hasattr(module, name):
+                _replace(module, name, _checking_order(getattr(module, name)))
         return
     _replace(pool, "torch_cluster", torch_cluster)
     _replace(pyg("nn.pool.voxel_grid"), "grid_cluster", functions.grid_cluster)

@@ -9,6 +9,7 @@ from types import ModuleType
 
 _NAME = "torch_cluster"
 _SUBMODULES = ("fps", "grid", "knn", "nearest", "radius")
+_ABSENT_SUBMODULES = ("graclus", "rw", "sampler")
 _ABSENT = ("graclus_cluster", "neighbor_sampler", "random_walk")
 
 
@@ -35,3 +36,5 @@ def install(ours: ModuleType) -> None:
             vars(ours).update({name: getattr(real, name) for name in _ABSENT})
     sys.modules[_NAME] = ours
     sys.modules.update({f"{_NAME}.{name}": ours.functions for name in _SUBMODULES})
+    for name in _ABSENT_SUBMODULES:
+        sys.modules.setdefault(f"{_NAME}.{name}", ours)

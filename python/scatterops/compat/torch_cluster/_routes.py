@@ -21,6 +21,10 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.unsqueeze(1).flatten(1)
 
 
+def _as_points(x: Tensor) -> Tensor:
+    return as_rows(x if x.is_floating_point() else x.double())
+
+
 # ---- Searching ----
 
 
@@ -36,6 +40,10 @@ def search(
 ) -> Tensor:
     """[2, E] rows of `x` and of `y`, which is `x` if it is None. Within a radius the cap keeps the
     lowest rows, and without one the nearest."""
+    if y is not None and (batch_x is None) != (batch_y is None):
+        batch = batch_y if batch_x is None else batch_x
+        if batch is not None and bool((batch > 0).any()):
+            raise ValueError(f"{name}: with several clouds, give both batch_x and batch_y")
     if torch.jit.is_scripting():
         return _search_in_blocks(x, y, batch_x, batch_y, radius, cap, includes_self)
     else:
@@ -62,8 +70,8 @@ def search_eagerly(
         return _with_loops(_search_in_blocks)(x, y, *batches, radius, cap, includes_self)
     if y is x and batch_y is batch_x:  # the kernels then take the queries in a faster order
         y = batch_y = None
-    x = as_rows(checks.tensor(name, "x", x))
-    y = None if y is None else as_rows(checks.tensor(name, "y", y))
+    x = _as_points(checks.tensor(name, "x", x))
+    y = None if y is None else _as_points(checks.tensor(name, "y", y))
     criteria = neighbors.Criteria(
         math.inf if is_nearest else radius, cap, not is_nearest, includes_self
     )
@@ -89,10 +97,12 @@ def _search_in_blocks(
     includes_self: bool,
 ) -> Tensor:
     """Takes a block of queries at a time, so that the matrix of differences stays small."""
-    points = queries = as_rows(x.detach())
+    if cap < 0 or (radius is not None and not (radius >= 0 and radius < math.inf)):
+        raise ValueError("r and the number of neighbors need to be finite, and 0 or more")
+    points = queries = _as_points(x.detach())
     clouds = query_clouds = portable_form.finite_clouds(points, _ids_or_zeros(x, batch_x))
     if y is not None:
-        queries = as_rows(y.detach())
+        queries = _as_points(y.detach())
         query_clouds = portable_form.finite_clouds(queries, _ids_or_zeros(y, batch_y))
     skipped = core.positions(query_clouds)
     if includes_self:
@@ -108,7 +118,7 @@ def _search_in_blocks(
             query_clouds[first:end],
             skipped[first:end],
             math.inf if radius is None else radius,
-            cap if cap >= 0 else points.size(0),
+            cap,
             radius is not None,
         )
         pairs = portable_form.pairs_in(table)
@@ -120,12 +130,17 @@ def _search_in_blocks(
 
 
 def sample(
-    src: Tensor, batch: Tensor | None, offsets: Tensor | None, ratio: Tensor, random_start: bool
+    src: Tensor,
+    batch: Tensor | None,
+    offsets: Tensor | None,
+    size: int | None,
+    ratio: Tensor,
+    random_start: bool,
 ) -> Tensor:
     if torch.jit.is_scripting():
-        return _sample_portably(src, batch, offsets, ratio, random_start)
+        return _sample_portably(src, batch, offsets, size, ratio, random_start)
     else:
-        return _sample_eagerly(src, batch, offsets, ratio, random_start)
+        return _sample_eagerly(src, batch, offsets, size, ratio, random_start)
 
 
 def _counts_and_starts(offsets: Tensor, ratio: Tensor, random_start: bool) -> tuple[Tensor, Tensor]:
@@ -144,27 +159,38 @@ def _first_of_each(chosen: Tensor, counts: Tensor) -> Tensor:
 
 
 def _sample_portably(
-    src: Tensor, batch: Tensor | None, offsets: Tensor | None, ratio: Tensor, random_start: bool
+    src: Tensor,
+    batch: Tensor | None,
+    offsets: Tensor | None,
+    size: int | None,
+    ratio: Tensor,
+    random_start: bool,
 ) -> Tensor:
     if offsets is None:
         ids = _ids_or_zeros(src, batch)
-        bounds = core.with_first(core.counts(ids, 0, int(core.with_first(ids).max()) + 1).cumsum(0))
+        clouds = int(core.with_first(ids).max()) + 1 if size is None else size
+        bounds = core.with_first(core.counts(ids, 0, clouds).cumsum(0))
     else:
         ids, bounds = core.ids_from_offsets(offsets, src.size(0)), offsets.long()
     counts, starts = _counts_and_starts(bounds, ratio, random_start)
     most = int(core.with_first(counts).max())
-    chosen = portable_form.sample(as_rows(src.detach()), ids, counts.size(0), most, starts)
+    chosen = portable_form.sample(_as_points(src.detach()), ids, counts.size(0), most, starts)
     return _first_of_each(chosen, counts)
 
 
 def _sample_eagerly(
-    src: Tensor, batch: Tensor | None, offsets: Tensor | None, ratio: Tensor, random_start: bool
+    src: Tensor,
+    batch: Tensor | None,
+    offsets: Tensor | None,
+    size: int | None,
+    ratio: Tensor,
+    random_start: bool,
 ) -> Tensor:
     if needs_portable_form(src):
-        return _with_loops(_sample_portably)(src, batch, offsets, ratio, random_start)
-    points = as_rows(checks.tensor("fps", "src", src))
+        return _with_loops(_sample_portably)(src, batch, offsets, size, ratio, random_start)
+    points = _as_points(checks.tensor("fps", "src", src))
     if offsets is None:
-        clouds = Groups.from_sorted(_ids_or_zeros(src, batch), 1 if batch is None else None)
+        clouds = Groups.from_sorted(_ids_or_zeros(src, batch), 1 if batch is None else size)
     else:
         clouds = Groups.from_offsets(offsets.to(src.device), len(points))
     counts, starts = _counts_and_starts(clouds.offsets.long(), ratio, random_start)

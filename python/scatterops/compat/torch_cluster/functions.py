@@ -1,4 +1,4 @@
-"""torch_cluster's functions, with its arguments. `num_workers` and `batch_size` are not needed."""
+"""torch_cluster's functions, with its arguments. docs/moving.md lists the differences."""
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def radius_graph(
     As in torch_cluster, a search without `loop` keeps one more point, and then drops the node
     itself. So a node that is not among its own lowest rows has `max_num_neighbors + 1` edges.
     """
-    cap = max_num_neighbors + (0 if loop else 1)
+    cap = max_num_neighbors + (0 if loop or max_num_neighbors < 0 else 1)
     edges = _routes.search("radius_graph", x, None, batch, None, r, cap)
     return _directed("radius_graph", edges if loop else edges[:, edges[0] != edges[1]], flow)
 
@@ -104,7 +104,7 @@ def fps(
         offsets = ptr
     elif ptr is not None:
         offsets = torch.tensor(ptr, device=src.device)
-    return _routes.sample(src, batch, offsets, share, random_start)
+    return _routes.sample(src, batch, offsets, batch_size, share, random_start)
 
 
 def grid_cluster(
