@@ -274,7 +274,8 @@ enum {
      * many samples that the sort hardly counts, as a batch may have one large cloud. */
     SAMPLED_UNSORTED = 4096,
     UNSORTED_SAMPLES = 768,
-    LEAF_SEARCH_POINTS = 12 << 10, /* With fewer, a warp for each leaf leaves the GPU idle. */
+    /* With fewer points, a warp for each leaf is too few warps to fill the GPU. */
+    LEAF_SEARCH_POINTS = 40 << 10,
 };
 
 bool so_sorts_for_search(const so_call *call, const so_point_tree *tree) {

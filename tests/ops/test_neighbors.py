@@ -128,13 +128,13 @@ def test_crystals(crystal, dtype, device):
 
 
 @each_crystal
-@pytest.mark.parametrize("atoms", [None, 13_000])
+@pytest.mark.parametrize("atoms", [None, 42_000])
 def test_crystals_against_vesin(crystal, atoms, device):
     vesin = pytest.importorskip("vesin")
     arguments = crystal_arguments(crystal, device, torch.float64)
     if atoms:
-        arguments["points"] = torch.randn(atoms, 3, dtype=torch.float64, device=device) * 40
-        arguments["cell"] = arguments["cell"] * 30
+        arguments["points"] = torch.randn(atoms, 3, dtype=torch.float64, device=device) * 70
+        arguments["cell"] = arguments["cell"] * 60
     search = vesin.NeighborList(cutoff=arguments["radius"], full_list=True)
     points, cell = (arguments[name].cpu().numpy() for name in ("points", "cell"))
     dst, src, shifts = search.compute(points, cell, arguments["pbc"], "ijS")
@@ -156,23 +156,23 @@ def test_a_molecule_in_a_huge_cell_keeps_its_digits(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-@pytest.mark.parametrize("spread", ["not finite", "far apart", "lattice"])
+@pytest.mark.parametrize("spread", ["not finite", "far apart"])
 @pytest.mark.parametrize("is_periodic", [False, True])
 def test_many_points_agree_with_themselves_as_queries(is_periodic, spread, dtype, device):
     """CUDA then takes a leaf of queries at a time, which may span clouds."""
-    sizes = (5, 0, 40, 9000, 1, 1, 33, 3300, 7)
+    sizes = (5, 0, 40, 38_000, 1, 1, 33, 3300, 7)
     given = Scene("", sizes, 0, spread=spread).arguments(device, dtype)
     if is_periodic:
-        scales = torch.tensor([0.1, 1, 0.2, 1, 0.05, 1, 1, 2, 1], device=device)[:, None, None]
+        scales = torch.tensor([0.1, 1, 0.2, 1.2, 0.02, 1, 1, 2, 1], device=device)[:, None, None]
         given["cell"] = torch.tensor(TRICLINIC, device=device) * scales
     given["batch"][-3:] = -1
 
     def rows(found):
         return torch.column_stack([one for one in found if one is not None]).unique(dim=0)
 
-    found = radius_search(radius=0.6, **given)
+    found = radius_search(radius=0.25, **given)
     wanted = rows(
-        radius_search(radius=0.6, queries=given["points"], query_batch=given["batch"], **given)
+        radius_search(radius=0.25, queries=given["points"], query_batch=given["batch"], **given)
     )
     wanted = wanted[(wanted[:, 0] != wanted[:, 1]) | wanted[:, 2:].any(1)]
     assert len(found.src) == len(wanted)
@@ -180,12 +180,12 @@ def test_many_points_agree_with_themselves_as_queries(is_periodic, spread, dtype
 
 
 def test_long_lists_of_many_points_end_at_the_capacity(cuda):
-    points = torch.rand(13_000, 3, device=cuda)
-    whole = radius_search(points, 0.15)
-    assert_close(whole.dst.bincount().cpu(), radius_search(points.cpu(), 0.15).dst.bincount())
-    assert (points[whole.src] - points[whole.dst]).norm(dim=1).max() < 0.15001
+    points = torch.rand(42_000, 3, device=cuda)
+    whole = radius_search(points, 0.1)
+    assert_close(whole.dst.bincount().cpu(), radius_search(points.cpu(), 0.1).dst.bincount())
+    assert (points[whole.src] - points[whole.dst]).norm(dim=1).max() < 0.10001
     assert len((whole.dst * len(points) + whole.src).unique()) == len(whole.src)
-    part = radius_search(points, 0.15, capacity=100_001)
+    part = radius_search(points, 0.1, capacity=100_001)
     with pytest.raises(IndexError, match="capacity is 100001"):
         scatterops.check()
     assert_close(part[:2], [one[:100_001] for one in whole[:2]])

@@ -169,14 +169,14 @@ def many_pairs(device):
 
 def searches(device):
     """Counts, lists and selections: in a tall tree, in a periodic cell, and among features."""
-    points, cell = torch.rand(33_000, 3).to(device), torch.eye(3, device=device)
+    points, cell = torch.rand(42_000, 3).to(device), torch.eye(3, device=device)
     features = torch.randint(4, (200, 40)).float().to(device)
     results = []
     for arguments, options in (
         ((points, 0.1, points[:50]), {}),
         ((points.double(), 0.1, points[:50]), {"cell": cell}),
-        ((points[:13_000], 0.012), {}),
-        ((points[:13_000].double(), 0.012), {"cell": cell}),
+        ((points, 0.01), {}),
+        ((points.double(), 0.01), {"cell": cell}),
         ((features, 10), {"batch": torch.arange(200, device=device) // 150}),
     ):
         search = partial(scatterops.radius_search, *arguments, **options)
