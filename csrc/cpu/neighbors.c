@@ -21,9 +21,9 @@ typedef struct candidate {
 
 typedef struct collector {
     so_query query;
-    int32_t image_number;
-    so_image image;
     so_pair_range pairs; /* a count goes from 0 to the cap */
+    so_image image;
+    int32_t image_number;
     /* Only for a list: the places of the pairs that wait to be written. */
     int waiting;
     int32_t places[WAITING + SO_FANOUT];

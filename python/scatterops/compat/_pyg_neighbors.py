@@ -66,9 +66,8 @@ def radius(
     num_workers: int = 1,
     ignore_same_index: bool = False,
 ) -> Tensor:
-    return _search("radius", x, y, ptr_x, ptr_y, r, max_num_neighbors, not ignore_same_index).flip(
-        0
-    )
+    includes_self = not ignore_same_index
+    return _search("radius", x, y, ptr_x, ptr_y, r, max_num_neighbors, includes_self).flip(0)
 
 
 def knn(
