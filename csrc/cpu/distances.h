@@ -101,9 +101,10 @@ static inline uint32_t so_measure(const so_point_tree *tree, int height, int64_t
                   : so_measure_leaf_float((const so_leaf_float *)level + node, probe, squares);
 }
 
-static inline void so_measure_features(const so_point_tree *tree, int64_t leaf,
-                                       const scatterops_array *queries, int64_t first, int count,
-                                       double (*squares)[SO_FANOUT]) {
+/* Each call is long, so inlining it would only slow the build. */
+__attribute__((noinline)) SO_CPU_VECTORISED_TASK
+so_measure_features(const so_point_tree *tree, int64_t leaf, const scatterops_array *queries,
+                    int64_t first, int count, double (*squares)[SO_FANOUT]) {
     if (so_is_double(tree))
         so_measure_features_double(tree, leaf, queries, first, count, squares);
     else

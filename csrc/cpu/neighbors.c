@@ -38,7 +38,8 @@ static inline bool precedes(candidate a, candidate b) {
     return a.number != b.number ? a.number < b.number : a.image < b.image;
 }
 
-static inline void begin(collector *own, const so_search_job *job, int64_t item, purpose why) {
+static __attribute__((noinline)) void begin(collector *own, const so_search_job *job, int64_t item,
+                                            purpose why) {
     own->query = so_query_at(job, item, job->tree.wraps != NULL);
     own->pairs =
         why == COUNT ? (so_pair_range){0, job->max_neighbors} : so_pairs_of(job, own->query.number);

@@ -27,6 +27,7 @@ def groupings(monkeypatch):
         made.append(weakref.ref(edges))
         return edges
 
+    noted.from_sorted = Edges.from_sorted
     monkeypatch.setattr(graphs, "Edges", noted)
     return made
 
