@@ -1,4 +1,5 @@
 import os
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -26,8 +27,18 @@ def pytest_itemcollected(item):
         item.add_marker("gpu")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    """xdist gives each process an equal run of the list. The slow tests go at the runs' starts."""
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    others = (item for item in list(items) if item not in slow)
+    runs = [slow[worker::_workers] for worker in range(_workers)]
+    left = len(items)
+    items.clear()
+    for worker, run in enumerate(runs):
+        run += islice(others, max(left // (_workers - worker) - len(run), 0))
+        items += run
+        left -= len(run)
 
 
 @pytest.fixture

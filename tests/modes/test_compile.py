@@ -90,12 +90,14 @@ def test_one_graph_serves_all_shapes(model, device):
         assert_follows_the_reference(compiled, model, *inputs(device, 29, 8))
 
 
+@pytest.mark.slow
 def test_inductor(device):
     compiled = torch.compile(partial(all_models, scatterops), fullgraph=True, dynamic=True)
     for shape in ((11, 5), (29, 8)):
         assert_follows_the_reference(compiled, all_models, *inputs(device, *shape))
 
 
+@pytest.mark.slow
 def test_reduce_overhead(cuda):
     def model(ops, *arguments):
         names = ("sum", "max", "sum_in_place", "planned", "ranked", "voxelized")

@@ -107,6 +107,7 @@ def growth_of_memory(device):
     return (used.diff(dim=0).amin(0) / (rounds // 2)).tolist()
 
 
+@pytest.mark.slow
 def test_calls_leak_nothing(device):
     """A leak of the smallest block in any one of the calls would be over twice these limits.
 

@@ -157,12 +157,13 @@ def _statistics(ops, src, ids, size):
 
 
 def _searched(ops, src, ids, size):
-    length = src.shape[0]
-    within = ops.radius_search(src, 1.5, max_neighbors=3, capacity=3 * length)
-    edges = ops.Edges.from_sorted(within.src, within.dst, length)
-    centres = ops.gather(src, ops.farthest_points(src, 2)[0])
-    nearest = ops.knn_search(centres, 1, src, capacity=length).src
-    return ops.gather_scatter(src, edges) * ops.gather(centres, nearest)
+    """Searches among only a few points, as the reference compares all pairs."""
+    length, count = src.shape[0], 3
+    centres = ops.gather(src, ops.farthest_points(src, count)[0])
+    within = ops.radius_search(centres, 3.5, src, max_neighbors=2, capacity=2 * length)
+    edges = ops.Edges.from_sorted(within.src, within.dst, (count, length))
+    nearest = ops.knn_search(centres, 1, capacity=count).src
+    return ops.gather_scatter(centres * ops.gather(centres, nearest), edges)
 
 
 MODELS = {
