@@ -6,7 +6,8 @@ enum {
     QUERIES_PER_TASK = 128,
     /* A selection keeps this many pairs at a time. For more, it searches again beyond the last. */
     ROUND = 64,
-    WAITING = 128, /* A list is written once this many pairs wait. */
+    WAITING = 128,          /* A list is written once this many pairs wait. */
+    PAIRS_PER_PREFETCH = 5, /* So many shifts fit in a cache line. */
 };
 
 /* ---- What becomes of the pairs that are found ---- */
@@ -38,11 +39,25 @@ static inline bool precedes(candidate a, candidate b) {
     return a.number != b.number ? a.number < b.number : a.image < b.image;
 }
 
+/* Queries come in the tree's order, so their pairs go to random places in the result. These are
+ * fetched while the query searches. */
+static inline void prefetch_pairs(const so_search_job *job, so_pair_range pairs) {
+    const int64_t end = so_min(pairs.end, pairs.next + WAITING);
+    for (int64_t pair = pairs.next; pair < end; pair += PAIRS_PER_PREFETCH) {
+        __builtin_prefetch(job->src + pair, 1);
+        __builtin_prefetch(job->dst + pair, 1);
+        if (job->shifts)
+            __builtin_prefetch(job->shifts + pair, 1);
+    }
+}
+
 static __attribute__((noinline)) void begin(collector *own, const so_search_job *job, int64_t item,
                                             purpose why) {
     own->query = so_query_at(job, item, job->tree.wraps != NULL);
     own->pairs =
         why == COUNT ? (so_pair_range){0, job->max_neighbors} : so_pairs_of(job, own->query.number);
+    if (why != COUNT)
+        prefetch_pairs(job, own->pairs);
     own->waiting = 0;
     own->floor = (candidate){-1, 0, 0};
 }
