@@ -29,7 +29,7 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """xdist gives each process an equal run of the list. The slow tests go at the runs' starts."""
+    """xdist cuts the list into equal parts, one for each process. Slow tests open those parts."""
     slow = [item for item in items if item.get_closest_marker("slow")]
     others = (item for item in list(items) if item not in slow)
     runs = [slow[worker::_workers] for worker in range(_workers)]

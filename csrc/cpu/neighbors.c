@@ -7,7 +7,7 @@ enum {
     /* A selection keeps this many pairs at a time. For more, it searches again beyond the last. */
     ROUND = 64,
     WAITING = 128,          /* A list is written once this many pairs wait. */
-    PAIRS_PER_PREFETCH = 5, /* So many shifts fit in a cache line. */
+    PREFETCHED_PAIRS = 128, /* The hardware prefetcher follows a longer list by itself. */
 };
 
 /* ---- What becomes of the pairs that are found ---- */
@@ -39,16 +39,16 @@ static inline bool precedes(candidate a, candidate b) {
     return a.number != b.number ? a.number < b.number : a.image < b.image;
 }
 
-/* Queries come in the tree's order, so their pairs go to random places in the result. These are
- * fetched while the query searches. */
-static inline void prefetch_pairs(const so_search_job *job, so_pair_range pairs) {
-    const int64_t end = so_min(pairs.end, pairs.next + WAITING);
-    for (int64_t pair = pairs.next; pair < end; pair += PAIRS_PER_PREFETCH) {
-        __builtin_prefetch(job->src + pair, 1);
-        __builtin_prefetch(job->dst + pair, 1);
-        if (job->shifts)
-            __builtin_prefetch(job->shifts + pair, 1);
-    }
+/* Queries come in the tree's order, so their pairs go to random places in the result. This
+ * brings those places into the cache while the query searches. */
+SO_PREFETCHER prefetch_pairs(const so_search_job *job, so_pair_range pairs) {
+    const int64_t count = so_min(pairs.end - pairs.next, PREFETCHED_PAIRS);
+    if (count <= 0)
+        return;
+    so_prefetch((const char *)(job->src + pairs.next), count * (int64_t)sizeof *job->src);
+    so_prefetch((const char *)(job->dst + pairs.next), count * (int64_t)sizeof *job->dst);
+    if (job->shifts)
+        so_prefetch((const char *)(job->shifts + pairs.next), count * (int64_t)sizeof *job->shifts);
 }
 
 static __attribute__((noinline)) void begin(collector *own, const so_search_job *job, int64_t item,
