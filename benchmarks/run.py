@@ -12,6 +12,7 @@ from tqdm import tqdm
 import scatterops
 from benchmarks import (
     attention,
+    bags,
     drop_ins,
     edges,
     gather,
@@ -40,6 +41,7 @@ FAMILIES = {
     "Groups": groups,
     "Edges": edges,
     "Attention and messages": attention,
+    "Embedding tables": bags,
     "Statistics": statistics,
     "Padding": padding,
     "Voxels": voxels,

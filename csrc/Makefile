@@ -18,10 +18,10 @@ $(if $(targets),,$(error scatterops: cannot build for CUDA; set NVCC= to build f
 endif
 
 # Products are never fused with sums, so that every kernel and both back ends round alike.
-# Nothing reads the exception flags, and keeping them would stop loops from vectorising.
+# Nothing reads the exception flags or errno, and keeping them would stop loops from vectorising.
 includes := -I$(INCLUDE) -I.
-compile_c := $(CC) -std=c11 -O3 -fPIC -fwrapv -ffp-contract=off -fno-trapping-math -Wall \
-    -Wextra $(includes) $(CFLAGS)
+compile_c := $(CC) -std=c11 -O3 -fPIC -fwrapv -ffp-contract=off -fno-trapping-math \
+    -fno-math-errno -Wall -Wextra $(includes) $(CFLAGS)
 compile_cu := $(NVCC) -std=c++17 -O3 -Xcompiler=-fPIC,-Wall --fmad=false -Xfatbin=-compress-all \
     $(targets) $(includes) $(NVCCFLAGS)
 link_flags := --version-script=exports.map -z defs -soname libscatterops.so

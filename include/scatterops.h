@@ -1,4 +1,5 @@
-/* scatterops: gather, scatter, histograms, voxels and neighbors on raw pointers, for CPU and CUDA.
+/* scatterops: gather, scatter, embedding tables, histograms, voxels and neighbors on raw pointers,
+ * for CPU and CUDA.
  *
  * An operation never allocates by itself, synchronises, prints or exits. It uses only the given
  * stream, leaves the current device as it found it, and may be called from many threads at once.
@@ -235,8 +236,9 @@ scatterops_status scatterops_group_rank_workspace(const scatterops_context *cont
                                                   const scatterops_index *index, int64_t *bytes);
 
 /* ---- Gather and scatter ----
- * `out` has the dtype of `src`, or float32 where that is a half type. No output may share an
- * element with itself or with another argument. A null `alpha` means 1. */
+ * `out` has the dtype of `src`, or float32 where that is a half type. A scatter also takes a
+ * float32 `src` into an `out` of a half type, and rounds once. No output may share an element with
+ * itself or with another argument. A null `alpha` means 1. */
 
 /* out[:, i, :] = alpha * src[:, id of i, :], or zeros where entry i is in no group. */
 scatterops_status scatterops_gather(const scatterops_context *context, const scatterops_array *out,
@@ -296,6 +298,108 @@ scatterops_status scatterops_scatter_backward(const scatterops_context *context,
 scatterops_status scatterops_scatter_backward_workspace(
     const scatterops_context *context, const scatterops_array *out, const scatterops_array *grad,
     const scatterops_index *index, const scatterops_scatter_options *options, int64_t *bytes);
+
+/* ---- Embedding tables ----
+ * A table is 1 x rows x width of a float type, and `ids` is an index whose size is its number of
+ * rows. A bag is consecutive entries of `ids`. An id of -1 is padding, and an id that is in no bag
+ * is ignored. Results are the same in every run. */
+
+typedef struct scatterops_bag_options {
+    size_t struct_size; /* sizeof(scatterops_bag_options) */
+    int32_t reduce;     /* SUM, MEAN or MAX */
+    /* Optional, and left out by null data: 1 x length x 1 of the table's accumulator, which is
+     * float64 for such a table and otherwise float32. It scales each entry's row. */
+    scatterops_array weight;
+
+    /* The rest is optional too. The forward call writes it, and the backward call reads it. */
+    int32_t *offsets;     /* [bags + 1] the bounds of the bags */
+    int32_t *counts;      /* for SUM and MEAN: [bags] the entries that are not padding */
+    scatterops_array arg; /* for MAX: int64, shaped as `out`; the winning entries, or -1 */
+} scatterops_bag_options;
+
+/* out[0, b, :] = the reduction of the table's rows that bag b names, or 0 if it names none. `ids`
+ * is plain. `offsets` is 1 x (bags + 1) x 1, as for scatterops_group_offsets. It may lack its last
+ * value, which is then the length of `ids`. If it is null, all bags have the same length. */
+scatterops_status
+scatterops_embedding_bag(const scatterops_context *context, const scatterops_array *out,
+                         const scatterops_array *table, const scatterops_index *ids,
+                         const scatterops_array *offsets, const scatterops_bag_options *options);
+scatterops_status
+scatterops_embedding_bag_workspace(const scatterops_context *context, const scatterops_array *out,
+                                   const scatterops_array *table, const scatterops_index *ids,
+                                   const scatterops_array *offsets,
+                                   const scatterops_bag_options *options, int64_t *bytes);
+
+/* The gradients of the table and the weight, either of which may be null, from `grad`, that of the
+ * result. `options` are those of the forward call, with its `offsets`, and its `counts` for MEAN or
+ * `arg` for MAX. `table` is read only for grad_weight, which needs plain ids, and SUM or MEAN.
+ *
+ * grad_table has a row for each group of `ids`. So for a sparse gradient, pass as `ids` the groups
+ * that scatterops_group_distinct has filled, with their size set to its count. */
+scatterops_status scatterops_embedding_bag_backward(const scatterops_context *context,
+                                                    const scatterops_array *grad_table,
+                                                    const scatterops_array *grad_weight,
+                                                    const scatterops_array *grad,
+                                                    const scatterops_array *table,
+                                                    const scatterops_index *ids,
+                                                    const scatterops_bag_options *options);
+scatterops_status scatterops_embedding_bag_backward_workspace(
+    const scatterops_context *context, const scatterops_array *grad_table,
+    const scatterops_array *grad_weight, const scatterops_array *grad,
+    const scatterops_array *table, const scatterops_index *ids,
+    const scatterops_bag_options *options, int64_t *bytes);
+
+/* As scatterops_group, but with a group only for each id that occurs, in rising order, so that the
+ * cost does not depend on the size of `ids`. The size of `groups` is a capacity: at least the
+ * smaller of the length and the size of `ids`. `distinct`, [capacity], receives each group's id and
+ * then -1s, and `count` the number of those groups; both are on the device. `bags` is null, or a
+ * grouped index of only offsets, outside which entries are in no group. */
+scatterops_status scatterops_group_distinct(const scatterops_context *context,
+                                            const scatterops_index *groups, int64_t *distinct,
+                                            int64_t *count, const scatterops_index *ids,
+                                            const scatterops_index *bags);
+scatterops_status scatterops_group_distinct_workspace(const scatterops_context *context,
+                                                      const scatterops_index *groups,
+                                                      int64_t *distinct, int64_t *count,
+                                                      const scatterops_index *ids,
+                                                      const scatterops_index *bags, int64_t *bytes);
+
+/* The formulas are those of torch.optim's SGD, Adagrad and SparseAdam. */
+typedef enum scatterops_optimizer {
+    SCATTEROPS_SGD = 0,
+    SCATTEROPS_ADAGRAD = 1,
+    SCATTEROPS_ROWWISE_ADAGRAD = 2, /* a row's one state adds the mean of its squared gradients */
+    SCATTEROPS_ADAM = 3
+} scatterops_optimizer;
+
+typedef struct scatterops_optimizer_options {
+    size_t struct_size; /* sizeof(scatterops_optimizer_options) */
+    int32_t optimizer;  /* a scatterops_optimizer */
+    /* The state, which is read and written. It has the table's shape and its accumulator's dtype.
+     */
+    scatterops_array squares; /* not for SGD; of width 1 for ROWWISE_ADAGRAD */
+    scatterops_array means;   /* for ADAM */
+    int64_t step;             /* the number of this step, from 1; not for SGD */
+    double grad_factor;       /* multiplies the gradient first: usually 1, or -1 to maximize */
+    double lr, eps;
+    double lr_decay;     /* for the two Adagrads */
+    double beta1, beta2; /* for ADAM */
+    /* One value on the device, which decides how a half table is rounded stochastically. If it is
+     * null, that is rounded to nearest. */
+    const int64_t *seed;
+} scatterops_optimizer_options;
+
+/* Updates the rows of `table` that `rows` names, and their state, by the rows of `grad`. That has
+ * the table's dtype, or float32 beside a half table. `rows` is a plain index whose ids rise, with
+ * any -1 last, or null for every row. An id that does not rise is treated as a bad id is. */
+scatterops_status scatterops_optimizer_step(const scatterops_context *context,
+                                            const scatterops_array *table,
+                                            const scatterops_array *grad,
+                                            const scatterops_index *rows,
+                                            const scatterops_optimizer_options *options);
+scatterops_status scatterops_optimizer_step_workspace(
+    const scatterops_context *context, const scatterops_array *table, const scatterops_array *grad,
+    const scatterops_index *rows, const scatterops_optimizer_options *options, int64_t *bytes);
 
 /* ---- Edges ---- */
 

@@ -201,8 +201,10 @@ scatterops_status so_check_alpha(so_arguments *arguments, const scatterops_scala
 scatterops_status so_check_rows(so_call *call, const scatterops_array *out,
                                 const scatterops_array *src, const scatterops_index *index,
                                 bool scatters) {
-    SO_REQUIRE(call, so_output_accepts(out->dtype, src->dtype), TYPE,
-               "out is %s, but needs the dtype of src, %s", so_dtype_name(out->dtype),
+    SO_REQUIRE(call,
+               so_output_accepts(out->dtype, src->dtype) ||
+                   (scatters && so_narrows(out->dtype, src->dtype)),
+               TYPE, "out is %s, but needs the dtype of src, %s", so_dtype_name(out->dtype),
                so_dtype_name(src->dtype));
     const int64_t src_rows = scatters ? index->length : index->size;
     const int64_t out_rows = scatters ? index->size : index->length;

@@ -22,6 +22,7 @@
     scatterops_attention_arrays:                                                                   \
         SO_SIZE_UP_TO(scatterops_attention_arrays, edge_features.inner_stride),                    \
     scatterops_attention_options: SO_SIZE_UP_TO(scatterops_attention_options, seed),               \
+    scatterops_bag_options: SO_SIZE_UP_TO(scatterops_bag_options, arg.inner_stride),               \
     scatterops_bins: SO_SIZE_UP_TO(scatterops_bins, high),                                         \
     scatterops_cloud: SO_SIZE_UP_TO(scatterops_cloud, offsets),                                    \
     scatterops_context: SO_SIZE_UP_TO(scatterops_context, label),                                  \
@@ -30,6 +31,7 @@
     scatterops_key_options: SO_SIZE_UP_TO(scatterops_key_options, mask),                           \
     scatterops_message_options: SO_SIZE_UP_TO(scatterops_message_options, arg.inner_stride),       \
     scatterops_neighbors: SO_SIZE_UP_TO(scatterops_neighbors, shifts),                             \
+    scatterops_optimizer_options: SO_SIZE_UP_TO(scatterops_optimizer_options, seed),               \
     scatterops_search: SO_SIZE_UP_TO(scatterops_search, pbc),                                      \
     scatterops_scatter_options: SO_SIZE_UP_TO(scatterops_scatter_options, arg),                    \
     scatterops_statistic_options: SO_SIZE_UP_TO(scatterops_statistic_options, correction),         \

@@ -112,5 +112,5 @@ scatterops_status so_copy_frames(so_call *call, so_cloud *cloud) {
     cloud->frames.offsets = so_take_ids(call, given.count + 1, false);
     const so_entries runs = {
         .length = cloud->points.rows, .size = given.count, .offsets = cloud->frames.offsets.data};
-    return call->backend->copy_offsets(call, &runs, given.offsets);
+    return call->backend->copy_offsets(call, &runs, (so_offsets){.given = given.offsets});
 }

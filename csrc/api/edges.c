@@ -257,14 +257,13 @@ gather_scatter_backward(const scatterops_context *context, const scatterops_arra
     SO_REQUIRE(&call, so_is_float(grad.dtype), TYPE, "grad is %s, but needs a float type",
                so_dtype_name(grad.dtype));
 
-    const bool mean = reduce == SCATTEROPS_MEAN;
+    const so_group_sizes divisors = {.offsets =
+                                         reduce == SCATTEROPS_MEAN ? by_dst.groups->offsets : NULL};
     const int64_t sources = by_src.groups->size;
     const scatterops_scatter_options sum = {.reduce = SCATTEROPS_SUM, .mode = SCATTEROPS_FILL};
-    backward_job job = {.to_x = {.src = grad,
-                                 .alpha = {.real = 1},
-                                 .options = &sum,
-                                 .spmm.divisors.offsets = mean ? by_dst.groups->offsets : NULL},
-                        .to_weight = {.at_dst = grad, .mean = mean}};
+    backward_job job = {
+        .to_x = {.src = grad, .alpha = {.real = 1}, .options = &sum, .spmm.divisors = divisors},
+        .to_weight = {.at_dst = grad, .divisors = divisors}};
     if (grad_x) {
         SO_TRY(
             so_check_like(&arguments, "grad_x", SO_WRITE, grad_x, &grad, sources, &job.to_x.out));

@@ -61,7 +61,7 @@ static scatterops_status sorted_steps(so_call *call, const void *state) {
 static scatterops_status offsets_steps(so_call *call, const void *state) {
     const group_job *job = state;
     const so_entries runs = so_stored_runs(job->groups);
-    return call->backend->copy_offsets(call, &runs, job->input);
+    return call->backend->copy_offsets(call, &runs, (so_offsets){.given = job->input});
 }
 
 scatterops_status so_check_grouping(so_arguments *arguments, const scatterops_index **given_groups,

@@ -129,7 +129,7 @@ static bool suits_sorting_rows(const scatterops_array *src) {
 so_scatter_path so_scatter_path_of(const so_call *call, const scatterops_array *out,
                                    const scatterops_array *src, const scatterops_index *index,
                                    const scatterops_scatter_options *options) {
-    if (index->offsets || !out->data || !src->data)
+    if (index->offsets || !out->data || !src->data || so_narrows(out->dtype, src->dtype))
         return SO_SORT_ENTRIES;
     const bool fills = options->mode == SCATTEROPS_FILL;
     const bool updates = options->mode == SCATTEROPS_UPDATE;

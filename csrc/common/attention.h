@@ -14,6 +14,7 @@
 #define SO_COMMON_ATTENTION_H
 
 #include "common/edges.h"
+#include "common/random.h"
 
 typedef struct so_dropout {
     const int64_t *seed; /* on the device; null without dropout */
@@ -21,13 +22,9 @@ typedef struct so_dropout {
     double scale;        /* of the weights that are kept */
 } so_dropout;
 
-/* Whether dropout keeps weight number `edge * heads + head`. The bits come from SplitMix64's
- * multiplications, which need no state beyond the seed and that number. */
+/* Whether dropout keeps weight number `edge * heads + head`. */
 SO_INLINE bool so_dropout_keeps(const so_dropout *dropout, int64_t seed, int64_t number) {
-    uint64_t bits = ((uint64_t)seed + (uint64_t)number) * UINT64_C(0x9E3779B97F4A7C15);
-    bits = (bits ^ bits >> 30) * UINT64_C(0xBF58476D1CE4E5B9);
-    bits = (bits ^ bits >> 27) * UINT64_C(0x94D049BB133111EB);
-    return bits >> 32 >= dropout->threshold;
+    return so_random_bits(seed, number) >> 32 >= dropout->threshold;
 }
 
 /* What every pass reads. */

@@ -7,12 +7,14 @@
 #define SO_COMMON_BACKEND_H
 
 #include "common/attention.h"
+#include "common/bags.h"
 #include "common/bins.h"
 #include "common/call.h"
 #include "common/edges.h"
 #include "common/keys.h"
 #include "common/messages.h"
 #include "common/neighbors.h"
+#include "common/optimizers.h"
 #include "common/padding.h"
 #include "common/pairs.h"
 #include "common/statistics.h"
@@ -112,7 +114,7 @@ typedef struct so_unsorted_reduce_job {
     X(sort, so_sort_job *job)                                                                      \
     /* Copy the caller's sorted ids to runs->group, or offsets to runs->offsets. */                \
     X(copy_sorted, const so_entries *runs, so_ids ids)                                             \
-    X(copy_offsets, const so_entries *runs, so_ids offsets)                                        \
+    X(copy_offsets, const so_entries *runs, so_offsets offsets)                                    \
     /* Fill runs->offsets from runs->group, or the reverse. */                                     \
     X(find_offsets, const so_entries *runs)                                                        \
     X(expand_offsets, const so_entries *runs)                                                      \
@@ -132,6 +134,10 @@ typedef struct so_unsorted_reduce_job {
     X(reduce_runs, const so_reduce_job *job)                                                       \
     X(reduce_unsorted, const so_unsorted_reduce_job *job)                                          \
     X(copy_bytes, void *to, const void *from, int64_t bytes)                                       \
+    X(copy_bag_ids, const so_bag_ids_job *job)                                                     \
+    X(reduce_bags, const so_bag_job *job)                                                          \
+    X(number_runs, const so_distinct_job *job)                                                     \
+    X(optimizer_step, const so_optimizer_job *job)                                                 \
     X(bin_samples, const so_bin_job *job)                                                          \
     X(copy_or_add_pairs, const so_pair_table *table)                                               \
     X(copy_edges, const so_copy_edges_job *job)                                                    \

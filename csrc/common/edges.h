@@ -68,7 +68,7 @@ typedef struct so_sddmm_job {
     scatterops_array out, at_dst, x;
     so_entries runs;
     const int32_t *neighbours;
-    bool mean; /* divide by the number of the target's edges */
+    so_group_sizes divisors; /* optional, by target */
 } so_sddmm_job;
 
 /* A dot product is added up in blocks of this many terms for each partial sum, and the blocks in
@@ -77,8 +77,7 @@ enum { SO_DOT_BLOCK = 128 };
 
 /* What to divide the dot product of an edge by. Its `group` may be -1. */
 SO_INLINE int64_t so_sddmm_divisor(const so_sddmm_job *job, int64_t group) {
-    const so_group_sizes sizes = {NULL, job->runs.offsets};
-    return job->mean && group >= 0 ? so_mean_divisor(sizes, group) : 1;
+    return so_has_sizes(job->divisors) && group >= 0 ? so_mean_divisor(job->divisors, group) : 1;
 }
 
 #endif

@@ -51,6 +51,8 @@ scatterops_status so_fail_index(const char *label, so_index_error error) {
     } texts[] = {
         [SO_ID_OUT_OF_RANGE] = {"index", "out of range for size", "-1 or from 0 to size - 1"},
         [SO_ID_UNSORTED] = {"index", "after", "sorted, with any -1 last"},
+        [SO_ID_NOT_RISING] = {"rows", "after", "distinct and sorted, with any -1 last"},
+        [SO_BAG_ID_OUT_OF_RANGE] = {"ids", "out of range for size", "-1 or from 0 to size - 1"},
         [SO_OFFSET_OUT_OF_RANGE] = {"offsets", "out of range for length", "from 0 to length"},
         [SO_OFFSET_FALLS] = {"offsets", "after", "sorted"},
         [SO_COORD_OUT_OF_RANGE] = {"coords", "out of range for size", "below their size in shape"},

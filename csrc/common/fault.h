@@ -8,6 +8,8 @@ typedef enum so_fault_kind {
     SO_NO_FAULT,
     SO_ID_OUT_OF_RANGE,
     SO_ID_UNSORTED,
+    SO_ID_NOT_RISING,
+    SO_BAG_ID_OUT_OF_RANGE,
     SO_OFFSET_OUT_OF_RANGE,
     SO_OFFSET_FALLS,
     SO_COORD_OUT_OF_RANGE,
@@ -65,9 +67,23 @@ SO_INLINE so_index_error so_check_sorted_id(so_ids ids, int64_t position, int64_
     return error;
 }
 
-SO_INLINE so_index_error so_check_offset(so_ids offsets, int64_t position, int64_t length) {
-    so_index_error error = {SO_NO_FAULT, position, so_get(offsets, position), length};
-    const int64_t before = position > 0 ? so_get(offsets, position - 1) : 0;
+/* The bounds of consecutive groups, as a caller gives them. */
+typedef struct so_offsets {
+    so_ids given;    /* without data, the groups share the entries equally */
+    bool lacks_last; /* the last group ends with the entries */
+} so_offsets;
+
+/* Reads and checks one of the offsets that `runs` is to have. */
+SO_INLINE so_index_error so_check_offset(so_offsets offsets, int64_t position,
+                                         const so_entries *runs) {
+    const int64_t length = runs->length;
+    so_index_error error = {SO_NO_FAULT, position, length, length};
+    if (!offsets.given.data)
+        error.value = position * (length / so_max(runs->size, 1));
+    if (!offsets.given.data || (offsets.lacks_last && position == runs->size))
+        return error;
+    error.value = so_get(offsets.given, position);
+    const int64_t before = position > 0 ? so_get(offsets.given, position - 1) : 0;
     if (!so_within(error.value, length + 1)) {
         error.kind = SO_OFFSET_OUT_OF_RANGE;
     } else if (error.value < before && before <= length) {

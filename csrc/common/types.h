@@ -103,9 +103,19 @@ SO_INLINE bool so_is_float(int32_t dtype) {
            so_accumulator(dtype) == SCATTEROPS_FLOAT64;
 }
 
+/* Whether a half type goes into float32, and the reverse. */
+
+SO_INLINE bool so_widens(int32_t out, int32_t src) {
+    return out != src && out == SCATTEROPS_FLOAT32 && so_accumulator(src) == SCATTEROPS_FLOAT32;
+}
+
+SO_INLINE bool so_narrows(int32_t out, int32_t src) {
+    return so_widens(src, out); /* NOLINT(readability-suspicious-call-argument) */
+}
+
 /* An output has the dtype of its source, or is float32 for a source of a half type. */
 SO_INLINE bool so_output_accepts(int32_t out, int32_t src) {
-    return out == src || (out == SCATTEROPS_FLOAT32 && so_accumulator(src) == SCATTEROPS_FLOAT32);
+    return out == src || so_widens(out, src);
 }
 
 #endif

@@ -35,27 +35,29 @@ void so_cpu_copy_ids(so_ids to, so_ids from, int64_t length) {
         so_set(to, at, so_get(from, at));
 }
 
-static scatterops_status copy_checked(so_call *call, so_ids to, so_ids from, int64_t count,
-                                      so_index_error check_one(so_ids, int64_t, int64_t),
-                                      int64_t bound) {
+scatterops_status so_cpu_copy_sorted(so_call *call, const so_entries *runs, so_ids ids) {
     if (call->sizing)
         return SCATTEROPS_OK;
-    for (int64_t at = 0; at < count; ++at) {
-        const so_index_error error = check_one(from, at, bound);
+    for (int64_t at = 0; at < runs->length; ++at) {
+        const so_index_error error = so_check_sorted_id(ids, at, runs->size);
         if (error.kind)
             return so_fail_index(call->label, error);
     }
-    so_cpu_copy_ids(to, from, count);
+    so_cpu_copy_ids(runs->group, ids, runs->length);
     return SCATTEROPS_OK;
 }
 
-scatterops_status so_cpu_copy_sorted(so_call *call, const so_entries *runs, so_ids ids) {
-    return copy_checked(call, runs->group, ids, runs->length, so_check_sorted_id, runs->size);
-}
-
-scatterops_status so_cpu_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets) {
-    return copy_checked(call, so_ids_at(runs->offsets, false), offsets, runs->size + 1,
-                        so_check_offset, runs->length);
+scatterops_status so_cpu_copy_offsets(so_call *call, const so_entries *runs, so_offsets offsets) {
+    if (call->sizing)
+        return SCATTEROPS_OK;
+    for (int64_t at = 0; at <= runs->size; ++at) {
+        const so_index_error error = so_check_offset(offsets, at, runs);
+        if (error.kind)
+            return so_fail_index(call->label, error);
+    }
+    for (int64_t at = 0; at <= runs->size; ++at)
+        runs->offsets[at] = (int32_t)so_check_offset(offsets, at, runs).value;
+    return SCATTEROPS_OK;
 }
 
 static void find_task(int64_t first, int64_t last, void *state) {

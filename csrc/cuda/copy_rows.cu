@@ -37,14 +37,15 @@ struct copying {
     }
 };
 
-template <typename Number, int V>
+/* `Out` is the source's number type or, where float32 goes into a half type, that type. */
+template <typename Number, int V, typename Out = Number>
 struct scaling : copying<so_stored<Number, V>> {
     __device__ void store(const copy_plan &plan, int, row_addresses row, int64_t column,
                           so_stored<Number, V> value) const {
         /* Zeros stay zeros, even beside an infinite alpha. */
         const auto alpha = row.from ? Number::scalar(plan.alpha) : 1;
-        so_write_out<Number, V>(row.to + column * plan.out.pack_stride,
-                                so_scale<Number, V>(value, alpha), plan.widens);
+        so_write_out<Out, V>(row.to + column * plan.out.pack_stride,
+                             so_scale<Number, V>(value, alpha), plan.widens);
     }
 };
 
@@ -204,7 +205,7 @@ static scatterops_status launch_copy_rows(so_call *call, const so_copy_rows_job 
                       .divisors = job->divisors,
                       .assign = job->assign,
                       .last_only = job->last_only,
-                      .widens = job->out.dtype != job->src.dtype,
+                      .widens = so_widens(job->out.dtype, job->src.dtype),
                       .recorder = so_fault_recorder_of(call)};
     /* Wide rows are copied in slabs of columns, all rows of one slab before the next. A source row
      * that is read again is then more likely to be still in the cache. */
@@ -235,6 +236,11 @@ static scatterops_status launch_typed(so_call *call, const so_copy_rows_job *job
     if constexpr (std::is_floating_point_v<typename Number::accumulator>)
         if (so_has_sizes(job->divisors))
             return launch_copy_rows<dividing<Number, V>>(call, job, V);
+    if constexpr (std::is_same_v<Number, so_float32>)
+        if (so_narrows(job->out.dtype, job->src.dtype))
+            return job->out.dtype == SCATTEROPS_FLOAT16
+                       ? launch_copy_rows<scaling<Number, V, so_float16>>(call, job, V)
+                       : launch_copy_rows<scaling<Number, V, so_bfloat16>>(call, job, V);
     return job->scales ? launch_copy_rows<scaling<Number, V>>(call, job, V)
                        : launch_copy_rows<masking_by_arg<T, V>>(call, job, V);
 }

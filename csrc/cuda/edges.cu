@@ -90,7 +90,8 @@ static __global__ void __launch_bounds__(SO_BLOCK) sddmm(const __grid_constant__
     const bool exists = place < plan.runs.length;
     const int32_t group = exists ? ((const int32_t *)plan.runs.group.data)[place] : -1;
     const int32_t row = exists ? plan.neighbours[place] : -1;
-    const int32_t edge = exists ? ((const int32_t *)plan.runs.entry.data)[place] : -1;
+    const int32_t *order = (const int32_t *)plan.runs.entry.data;
+    const int32_t edge = !exists ? -1 : order ? order[place] : (int32_t)place;
     const int64_t packs =
         so_within(group, plan.runs.size) && so_within(row, plan.x_rows) ? plan.packs : 0;
     const char *at_dst = so_address(plan.at_dst, 0, group, head * plan.packs);
@@ -150,7 +151,7 @@ static scatterops_status launch_sddmm(so_call *call, const so_sddmm_job *job) {
                        so_rows_of(job->x, V),   job->runs,
                        job->neighbours,         job->x.rows,
                        job->out.inner,          job->x.inner / job->out.inner / V};
-    plan.divisors.offsets = job->mean ? job->runs.offsets : nullptr;
+    plan.divisors = job->divisors;
     while (2 << plan.lane_bits <= SO_WARP && SO_SDDMM_BATCH << plan.lane_bits < plan.packs)
         ++plan.lane_bits;
     /* Blocks take registers, which short rows need for more threads. */

@@ -1,4 +1,5 @@
 /* Checks and copies sorted ids and offsets, and converts each to the other. */
+#include <cub/block/block_scan.cuh>
 #include <cub/device/device_scan.cuh>
 
 #include "cuda/cub.cuh"
@@ -44,13 +45,17 @@ static __global__ void copy_sorted(so_entries runs, so_ids ids, so_fault_recorde
     so_set(runs.group, place, so_record_fault(recorder, error) ? -1 : error.value);
 }
 
-static __global__ void copy_offsets(so_entries runs, so_ids offsets, so_fault_recorder recorder) {
-    const int64_t group = so_thread();
-    if (group > runs.size)
-        return;
-    const so_index_error error = so_check_offset(offsets, group, runs.length);
+static __device__ uint32_t clamped_offset(const so_entries &runs, so_offsets offsets, int64_t group,
+                                          so_fault_recorder recorder) {
+    const so_index_error error = so_check_offset(offsets, group, &runs);
     so_record_fault(recorder, error);
-    runs.offsets[group] = (int32_t)so_max(0, so_min(error.value, runs.length));
+    return (uint32_t)so_max(0, so_min(error.value, runs.length));
+}
+
+static __global__ void copy_offsets(so_entries runs, so_offsets offsets,
+                                    so_fault_recorder recorder) {
+    if (so_thread() <= runs.size)
+        runs.offsets[so_thread()] = (int32_t)clamped_offset(runs, offsets, so_thread(), recorder);
 }
 
 struct larger {
@@ -58,6 +63,24 @@ struct larger {
         return max(a, b);
     }
 };
+
+/* One block copies a few offsets and takes their running maximum, which saves two launches. */
+static __global__ void __launch_bounds__(SO_OFFSET_THREADS)
+    copy_few_offsets(so_entries runs, so_offsets offsets, so_fault_recorder recorder) {
+    typedef cub::BlockScan<uint32_t, SO_OFFSET_THREADS, cub::BLOCK_SCAN_WARP_SCANS> scan;
+    __shared__ scan::TempStorage storage;
+    __shared__ uint32_t copies[SO_OFFSET_THREADS][SO_OFFSET_ITEMS];
+    uint32_t *in_order = copies[0];
+#pragma unroll 4
+    for (int group = threadIdx.x; group < SO_OFFSET_THREADS * SO_OFFSET_ITEMS;
+         group += SO_OFFSET_THREADS)
+        in_order[group] = group <= runs.size ? clamped_offset(runs, offsets, group, recorder) : 0;
+    __syncthreads();
+    scan(storage).InclusiveScan(copies[threadIdx.x], copies[threadIdx.x], larger());
+    __syncthreads();
+    for (int group = threadIdx.x; group <= runs.size; group += SO_OFFSET_THREADS)
+        runs.offsets[group] = (int32_t)in_order[group];
+}
 
 /* ---- Launchers ---- */
 
@@ -78,10 +101,14 @@ scatterops_status so_cuda_copy_sorted(so_call *call, const so_entries *runs, so_
     return take_running_maximum(call, runs->group.data, runs->length);
 }
 
-scatterops_status so_cuda_copy_offsets(so_call *call, const so_entries *runs, so_ids offsets) {
+scatterops_status so_cuda_copy_offsets(so_call *call, const so_entries *runs, so_offsets offsets) {
+    const bool is_given = offsets.given.data;
+    if (is_given && runs->size < SO_OFFSET_THREADS * SO_OFFSET_ITEMS)
+        return so_launch(call, copy_few_offsets, 1, SO_OFFSET_THREADS, *runs, offsets,
+                         so_fault_recorder_of(call));
     SO_TRY(so_launch(call, copy_offsets, so_blocks(runs->size + 1, SO_BLOCK), SO_BLOCK, *runs,
                      offsets, so_fault_recorder_of(call)));
-    return take_running_maximum(call, runs->offsets, runs->size + 1);
+    return is_given ? take_running_maximum(call, runs->offsets, runs->size + 1) : SCATTEROPS_OK;
 }
 
 scatterops_status so_cuda_find_offsets(so_call *call, const so_entries *runs) {

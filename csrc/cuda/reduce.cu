@@ -32,19 +32,29 @@ struct scaled_rows : unprepared_loader {
     }
 };
 
+template <typename Number, typename Out = Number>
+static scatterops_status launch_reducer(so_call *call, const so_reduce_job *job) {
+#define REDUCER(REDUCE, ...)                                                                       \
+    if (job->reduce == SCATTEROPS_##REDUCE)                                                        \
+        return launch_reduction<scaled_rows, Number, so_reducer_##REDUCE, Out>(call, job);
+    SO_ARITHMETIC_REDUCTIONS(REDUCER, )
+    SO_SELECTING_REDUCTIONS(REDUCER, )
+#undef REDUCER
+    __builtin_unreachable(); /* the API layer checked it */
+}
+
 scatterops_status so_cuda_reduce_runs(so_call *call, const so_reduce_job *job) {
     if (job->spmm.neighbours &&
         (job->spmm.weights.data || so_has_sizes(job->spmm.divisors) || job->arg.data))
         return so_cuda_spmm_by_edge(call, job);
-#define SELECTING(REDUCE, stays, NAME, name)                                                       \
-    if (job->src.dtype == SCATTEROPS_##NAME && job->reduce == SCATTEROPS_##REDUCE)                 \
-        return launch_reduction<scaled_rows, so_##name, so_reducer_##REDUCE>(call, job);
-#define ARITHMETIC(REDUCE, op, identity, NAME, name) SELECTING(REDUCE, op, NAME, name)
+    if (so_narrows(job->out.dtype, job->src.dtype))
+        return job->out.dtype == SCATTEROPS_FLOAT16
+                   ? launch_reducer<so_float32, so_float16>(call, job)
+                   : launch_reducer<so_float32, so_bfloat16>(call, job);
 #define NUMBER(NAME, name, ...)                                                                    \
-    SO_ARITHMETIC_REDUCTIONS(ARITHMETIC, NAME, name) SO_SELECTING_REDUCTIONS(SELECTING, NAME, name)
+    if (job->src.dtype == SCATTEROPS_##NAME)                                                       \
+        return launch_reducer<so_##name>(call, job);
     SO_NUMBERS(NUMBER)
 #undef NUMBER
-#undef ARITHMETIC
-#undef SELECTING
-    __builtin_unreachable(); /* the API layer checked both */
+    __builtin_unreachable(); /* the API layer checked it */
 }

@@ -30,6 +30,10 @@ enum {
     SO_FILL_NARROW_BYTES = 64, /* clearing a row this narrow costs less than testing its group */
     SO_FILL_COLUMNS = 128,     /* wider rows are split among several blocks */
 
+    /* groups.cu */
+    SO_OFFSET_THREADS = 1024,
+    SO_OFFSET_ITEMS = 9, /* for each of those threads; odd, to avoid bank conflicts */
+
     /* sort.cu and rank.cu */
     SO_SORT_BATCH = 4,
     SO_SORT_SHORT_IDS = 65536, /* with up to this many ids, a short index is sorted in one launch */
@@ -175,6 +179,9 @@ enum {
     SO_SAMPLE_POINTS = 8,       /* of a small cloud, that a thread keeps in registers */
     SO_SAMPLE_CHUNKS = 4,       /* the same, of a large cloud */
     SO_SAMPLE_FEW_CLOUDS = 128, /* up to this many get the largest block */
+
+    /* bags.cu */
+    SO_BAG_SLAB_BYTES = 256, /* the narrowest slab: a gradient's rows go to DRAM in these */
 
     /* edges.cu */
     SO_SDDMM_BATCH = 2,

@@ -1,4 +1,4 @@
-"""Fast, reproducible gather, scatter, histograms, voxelization and neighbor search for PyTorch."""
+"""Fast, reproducible gather, scatter, embedding tables, voxels and neighbors for PyTorch."""
 
 import importlib
 import sys
@@ -6,6 +6,7 @@ from types import ModuleType
 
 from scatterops import reference
 from scatterops._ops.attention.functions import dot_attention, gat_attention, gatv2_attention
+from scatterops._ops.bags.functions import embedding_bag
 from scatterops._ops.edges.functions import edge_dot, gather_scatter
 from scatterops._ops.edges.graph import Edges
 from scatterops._ops.gather import gather
@@ -54,6 +55,7 @@ __all__ = [
     "copy_many_",
     "dot_attention",
     "edge_dot",
+    "embedding_bag",
     "farthest_points",
     "from_padded",
     "gat_attention",
@@ -101,7 +103,7 @@ for _name in (
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`compat` is imported when it is first used."""
-    if name != "compat":
+    """These modules are imported when they are first used."""
+    if name not in ("compat", "distributed", "nn", "optim"):
         raise AttributeError(f"module 'scatterops' has no attribute {name!r}")
-    return importlib.import_module("scatterops.compat")
+    return importlib.import_module(f"scatterops.{name}")

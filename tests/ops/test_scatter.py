@@ -280,3 +280,30 @@ def test_fill_with_arg(dtype, device):
     for function, value, arg in ((scatter_min, 3, 0), (scatter_max, 5, 1)):
         got = function(src.to(dtype), ids, fill=99)
         assert [one.tolist() for one in got] == [[99, 99, value], [-1, -1, arg]]
+
+
+@each_reduction
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [1, 3, 16])
+def test_float32_into_a_half_table(reduce, dtype, width, device):
+    table = torch.randint(-9, 10, (50, width), device=device).to(dtype)
+    ids = torch.randint(-1, 50, (120,), device=device)
+    src = torch.randint(-300, 300, (120, width), device=device) / 256
+    for index in (ids, Groups(ids, 50)):
+        for options in ({}, {"alpha": 0.5, "include_self": False}):
+            want = reference.scatter_(table.clone(), src, ids, 0, reduce, **options)
+            got = scatter_(table.clone(), src, index, 0, reduce, **options)
+            assert_same(got, want, "mean" if reduce == "prod" else reduce)
+            with scatterops.portable():
+                torch.testing.assert_close(
+                    scatter_(table.clone(), src, ids, 0, reduce, **options), want
+                )
+
+
+def test_float32_updates_of_a_half_table_are_rounded_once(device):
+    """Rounded on its own, the first update would be 1, and either would be lost beside the 256."""
+    table = torch.tensor([256.0], dtype=torch.bfloat16, device=device)
+    src = torch.tensor([1.001, 0.001], device=device, requires_grad=True)
+    out = scatter_(table, src, torch.zeros(2, dtype=torch.int64, device=device))
+    out.backward(out.new_tensor([3]))
+    assert (table.item(), src.grad.tolist()) == (258, [3, 3])

@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import scatterops
 from attention_calls import SCORES, attention_inputs
+from bags import OPTIMIZERS
 from cases import Case
 from clouds import GRID, Cloud
 from graphs import Graph, with_gradients
@@ -189,6 +190,34 @@ def samples(device):
     return [scatterops.farthest_points(points.to(device), 20) for points in clouds]
 
 
+def bags(device):
+    """Short and long bags, with few offsets and with many, and their sparse gradients."""
+    table = torch.randint(-9, 10, (300, 8)).float().to(device).requires_grad_()
+    ids = torch.randint(-1, 300, (12_000,)).to(device)
+    results = []
+    for offsets in (torch.tensor([5, 5, 9, 11_000]), torch.arange(10_000)):
+        for reduce in ("mean", "max"):
+            out = scatterops.embedding_bag(table, ids, offsets.to(device), reduce, sparse_grad=True)
+            results += [out.detach(), torch.autograd.grad(out.sum(), table)[0].to_dense()]
+    half = table.detach().half()
+    for reduce in ("sum", "assign"):
+        scatterops.scatter_(half, table.detach()[:50], ids[:50], reduce=reduce)
+    return [*results, half]
+
+
+def optimizer_steps(device):
+    """The results are rounded to hide the random last bit of a half type."""
+    results = []
+    for make in OPTIMIZERS.values():
+        for dtype, width in ((torch.float32, 8), (torch.float32, 3), (torch.bfloat16, 136)):
+            table = torch.zeros(90, width, dtype=dtype, device=device, requires_grad=True)
+            ids = torch.randint(90, (70,)).to(device)
+            torch.nn.functional.embedding(ids, table, sparse=True).sum().backward()
+            make([table], lr=1).step()
+            results.append(table.detach().round())
+    return results
+
+
 CALLS = {
     **{name: partial(modelled, model) for name, model in MODELS.items()},
     "long_index": partial(rows, Case("", 16_500, 300, (1,), spread="masked"), torch.float32),
@@ -215,6 +244,8 @@ CALLS = {
             many_pairs,
             searches,
             samples,
+            bags,
+            optimizer_steps,
         )
     },
 }

@@ -166,6 +166,16 @@ def _searched(ops, src, ids, size):
     return ops.gather_scatter(centres * ops.gather(centres, nearest), edges)
 
 
+def _bagged(ops, src, ids, size):
+    """The first id is in no bag, and the second of the three bags is empty."""
+    table, offsets = src[:size].cos(), (torch.arange(4, device=ids.device) + 1) // 2 * 2 + 1
+    pairs = torch.stack([ids, ids.flip(0)], 1)
+    means = ops.embedding_bag(table, ids, offsets, "mean", weight=src[:, 0])
+    highest = ops.embedding_bag(table, pairs, reduce="max", weight=src[:, 1:])
+    rest = ops.embedding_bag(src, ids, offsets[:3], "mean", include_last_offset=False)
+    return highest[:, :, None] * (means + rest).sum(0)
+
+
 MODELS = {
     **{reduce: _fresh(reduce) for reduce in REDUCTIONS},
     **{f"{reduce}_in_place": _in_place(reduce, True) for reduce in ("sum", "prod", "max")},
@@ -190,6 +200,7 @@ MODELS = {
     "attention": _attention,
     "statistics": _statistics,
     "searched": _searched,
+    "bagged": _bagged,
 }
 each_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scatterops import reference
+from scatterops.reference.bags import bag_rows
 from scatterops.reference.edges import messages
 from scatterops.reference.histogram import bins_of
 from scatterops.reference.indexing import REDUCTIONS, as_scatter
@@ -62,6 +63,10 @@ def bound(name: str, given: dict[str, Any], result: Any) -> Tensor | tuple[Tenso
         return eps * reference.scatter(products.double(), given["edges"].dst) + (
             0 if rounded is None else rounded
         )
+    if name == "embedding_bag":
+        src, index, bags = bag_rows(**given)
+        rows = {"src": src, "index": index, "dim_size": bags, "reduce": given.get("reduce", "sum")}
+        return _if_rounded("scatter", rows | {"deterministic": True}, result.dtype)
     if name == "edge_dot":
         sizes = reference.edge_dot(_size(given["at_src"]), _size(given["at_dst"]), given["edges"])
         return _DOT_ROUNDINGS * _accumulator_eps(result.dtype) * sizes + _least(result.dtype)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scatterops._capi import lib
-from scatterops._ops import public
+from scatterops._ops import public, sparse
 from scatterops._ops.groups import Groups, csr_of
 from scatterops._ops.scatter import other_types
 from scatterops._ops.scatter.functions import planned_options
@@ -19,7 +19,7 @@ from scatterops._runtime.autograd import dense, save_with_index, saved_with_inde
 from scatterops._runtime.dispatch import needs_dispatcher, operator
 from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of
-from scatterops._runtime.torch_private import Function, is_fake
+from scatterops._runtime.torch_private import Function, is_fake, never_compiled
 
 _INTEGERS = {one.itemsize: one for one in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
@@ -42,14 +42,17 @@ def gather(
     *,
     alpha: float | Tensor = 1,
     out: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     """`alpha * src[index]` along `dim`, with zeros where `index` is -1.
 
     `index` may have any shape, which takes the place of `dim` in the result. A given `out` is
-    overwritten and returned, and gets no gradient.
+    overwritten and returned, and gets no gradient. With `sparse_grad`, the gradient of `src` is a
+    COO tensor that has each of the named rows once.
     """
     name = "gather"
-    if out is None and type(alpha) is int and alpha == 1:
+    is_sparse = sparse_grad is not False and _records_sparse_gradient(src, dim, sparse_grad)
+    if out is None and type(alpha) is int and alpha == 1 and not is_sparse:
         if type(index) is Groups:
             rows = plans.run(_BY_GROUPS, src, index._csr, dim, plans.GATHER)
         else:
@@ -65,7 +68,12 @@ def gather(
     else:
         ids = checks.ids(name, "index", index, src.device, any_shape=True)
     if out is None:
-        rows = gather_op(src, dim, number, factor, name, ids)
+        arguments = src, dim, number, factor, name, ids
+        rows = (
+            sparse.apply(_SparseGather, gather_op, *arguments)
+            if is_sparse
+            else gather_op(*arguments)
+        )
         is_vector = ids is index or isinstance(index, Groups) or index.ndim == 1
         return rows if is_vector else rows.view(_result_shape(src, dim, index))
 
@@ -84,6 +92,17 @@ def gather(
         )
         return out
     return gather_op.kernel(src, dim, number, factor, name, ids, out=out)
+
+
+def _records_sparse_gradient(src: Tensor, dim: int, sparse_grad: bool) -> bool:
+    name = "gather"
+    if not checks.flag(name, "sparse_grad", sparse_grad):
+        return False
+    if checks.dim(name, dim, checks.tensor(name, "src", src)) != 0:
+        raise ValueError(f"{name}: dim is {dim}, but sparse_grad needs 0")
+    if src.requires_grad:
+        checks.float_type(name, "src", src, " for sparse_grad")
+    return sparse.records_gradient(src)
 
 
 def _result_shape(src: Tensor, dim: int, index: Tensor | Groups) -> tuple[int, ...]:
@@ -170,3 +189,21 @@ class _Gather(Function):
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
         scale = ctx.sum.alpha, ctx.sum.factor
         return gather_op(tangent, ctx.sum.dim, *scale, NO_FAULTS, *saved_with_index(ctx))
+
+
+class _SparseGather(Function):
+    """As `_Gather`, but the gradient is sparse."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, src: Tensor, *rest: Any) -> Any:
+        ctx.target = sparse.Target.of(src)
+        return _Gather.forward(ctx, run, src, *rest)
+
+    @staticmethod
+    @never_compiled  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (index,) = saved_with_index(ctx)
+        ids = index if isinstance(index, Tensor) else plain_ids(index)
+        groups, rows = sparse.group_distinct(NO_FAULTS, ids, ctx.sum.size)
+        values = scatter_op(dense(grad), None, ctx.sum._replace(size=rows.shape[0]), groups)
+        return None, sparse.gradient(ctx.target, rows, values), None, None, None, None, None

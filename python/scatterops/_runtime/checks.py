@@ -346,10 +346,12 @@ def output_accepts(out: torch.dtype, src: torch.dtype) -> bool:
     return out == src or (out == torch.float32 and src in _HALF_TYPES)
 
 
-def output(operation: str, value: object, src: Tensor) -> Tensor:
-    """Checks the type, device and dtype of a given `out`."""
+def output(operation: str, value: object, src: Tensor, *, may_narrow: bool = False) -> Tensor:
+    """Checks the type, device and dtype of a given `out`. If it `may_narrow`, it may also have a
+    half type beside a float32 `src`."""
     out = tensor(operation, "out", value, src.device)
-    if not output_accepts(out.dtype, src.dtype):
+    narrows = may_narrow and output_accepts(src.dtype, out.dtype)
+    if not (narrows or output_accepts(out.dtype, src.dtype)):
         raise TypeError(f"{operation}: out is {out.dtype}, but needs the dtype of src, {src.dtype}")
     return out
 

@@ -45,7 +45,7 @@ _INT32 = NUMBER_TYPES[torch.int32]
 def _format_of(field: Any) -> str:
     """The `struct` module's code for a C type."""
     if field.kind == "struct":
-        return f"{ffi.sizeof(field)}s"
+        return f"0{'q' if ffi.alignof(field) == 8 else 'i'}{ffi.sizeof(field)}s"  # aligned
     codes = {"int32_t": "i", "int64_t": "q", "size_t": "N", "double": "d", "float[3]": "3f"}
     is_address = field.kind in ("pointer", "function") or field.cname == "uintptr_t"
     return "P" if is_address else codes[field.cname]

@@ -230,6 +230,50 @@ def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
     return run
 
 
+# ---- Sparse gradients ----
+
+
+def coalesced_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """`torch.sparse_coo_tensor`, without its checks, and without its warning that they are off."""
+    tensor: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe.default(
+        indices,
+        values,
+        shape,
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=values.device,
+        is_coalesced=True,
+    )
+    return tensor
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values. The public methods refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def keep_coalesced(leaf: Tensor, rows: Tensor) -> None:
+    """Autograd forgets that a gradient is coalesced when it stores it, and then an optimizer would
+    sort it again. This marks `leaf.grad` after the backward pass, if its indices are still `rows`.
+    """
+
+    def mark() -> None:
+        grad = leaf.grad
+        if grad is not None and grad.is_sparse:
+            indices = grad._indices()
+            if indices.data_ptr() == rows.data_ptr() and indices.numel() == rows.numel():
+                grad._coalesced_(True)
+
+    if _C._current_graph_task_id() >= 0:  # compiled autograd runs outside the engine
+        torch.autograd.Variable._execution_engine.queue_callback(mark)
+
+
+def with_sparse_shard(distributed: Any, shard: Tensor) -> Any:
+    """Gives a dense `DTensor` a sparse shard. Autograd cannot store one that is made from it."""
+    distributed._local_tensor = shard
+    return distributed
+
+
 # ---- Compilation and export ----
 
 

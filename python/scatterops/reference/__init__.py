@@ -4,6 +4,7 @@ Float reductions are taken in float64 and rounded at the end.
 """
 
 from .attention import dot_attention, gat_attention, gatv2_attention
+from .bags import embedding_bag
 from .edges import Edges, edge_dot, gather_scatter
 from .gather import gather
 from .groups import Groups, group_rank
@@ -28,6 +29,7 @@ __all__ = [
     "copy_many_",
     "dot_attention",
     "edge_dot",
+    "embedding_bag",
     "farthest_points",
     "from_padded",
     "gat_attention",

@@ -28,6 +28,7 @@ def gather(
     *,
     alpha: float | Tensor = 1,
     out: Tensor | None = None,
+    sparse_grad: bool = False,
 ) -> Tensor:
     dim %= src.dim()
     ids, _ = ids_and_size(index, src.size(dim))

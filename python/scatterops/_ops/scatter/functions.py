@@ -78,7 +78,8 @@ def scatter_(
     """Reduces `alpha * src` into the rows of `out` that `index` names, and returns `out`.
 
     A row's old value takes part as its first entry, except under "assign" or without
-    `include_self`. Other rows are not touched.
+    `include_self`. Other rows are not touched. An `out` of a half type takes a float32 `src`, and
+    is rounded once.
     """
     name = "scatter_"
     is_plain_sum = type(reduce) is str and reduce == "sum" and include_self is True
@@ -92,7 +93,7 @@ def scatter_(
     with_old = checks.flag(name, "include_self", include_self) and reduce != "assign"
     deterministic = _check_reduction(name, src, reduce, deterministic)
     number, factor = checks.alpha(name, alpha, src)
-    shape = checks.output(name, out, src).shape
+    shape = checks.output(name, out, src, may_narrow=True).shape
     if len(shape) != src.ndim or shape != resized(src, dim, shape[dim]):
         need = f"that of src, {list(src.shape)}, in every dimension except {dim}"
         raise checks.wrong_shape(name, "out", out, need)

@@ -1,0 +1,2 @@
+"""Embedding bags: `functions` has the public function, and `operators` its operators and their
+derivatives."""

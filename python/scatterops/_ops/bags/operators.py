@@ -1,0 +1,249 @@
+"""The operators of embedding bags, and their derivatives.
+
+A weight is a vector, of the dtype in which the table is accumulated. The forward pass saves two
+tensors: the bags' int32 `bounds`, and a `tally`. Under "max" that is the winning entry of each
+element, and otherwise each bag's number of entries that are not padding.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scatterops._capi import lib
+from scatterops._ops import sparse
+from scatterops._ops.scatter import operators as scatter
+from scatterops._ops.scatter.operators import REDUCTIONS, gather_rows, reduce_rows
+from scatterops._ops.winners import at_winners, sources_of, summed_at_winners
+from scatterops._portable import bags as portable_form
+from scatterops._portable.core import widened
+from scatterops._runtime import checks, structs
+from scatterops._runtime.autograd import NO_GRADS, dense, primal
+from scatterops._runtime.dispatch import GRADIENT_ONLY, operator
+from scatterops._runtime.ffi import NO_FAULTS, call
+from scatterops._runtime.index import CSR, INDEX, Index, ids_of
+from scatterops._runtime.structs import ABSENT, new_tensor
+from scatterops._runtime.torch_private import Function, is_fake, never_compiled
+
+pack_options = structs.packer("scatterops_bag_options")
+_BAGS = (
+    "Tensor table, Tensor? weight, Tensor ids, Tensor? offsets, bool include_last_offset, "
+    "str reduce"
+)
+_Gradients = tuple[Tensor | None, Tensor | None]
+
+
+def _options(reduce: str, weight: Any, bounds: Any, tally: Any) -> tuple[Any, bytes]:
+    """What to keep alive during the call, and the struct. The tensors may be None."""
+    _weight, weights = (None, ABSENT) if weight is None else structs.array_along(weight)
+    if bounds is None:
+        return _weight, pack_options(REDUCTIONS[reduce], weights, 0, 0, ABSENT)
+    # A hook for saved tensors may have changed their layout.
+    bounds, tally = bounds.contiguous(), tally.contiguous()
+    saved = (0, structs.result(tally)) if reduce == "max" else (tally.data_ptr(), ABSENT)
+    options = pack_options(REDUCTIONS[reduce], weights, bounds.data_ptr(), *saved)
+    return (_weight, bounds, tally), options
+
+
+def _count_bags(ids: Tensor, offsets: Tensor | None, has_last: bool) -> int:
+    return ids.shape[0] if offsets is None else offsets.shape[0] - int(has_last)
+
+
+@operator(f"embedding_bag({_BAGS}) -> Tensor", portable_form.embedding_bag)
+def bag_op(
+    table: Tensor,
+    weight: Tensor | None,
+    ids: Tensor,
+    offsets: Tensor | None,
+    has_last: bool,
+    reduce: str,
+    *,
+    saved: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> Tensor:
+    """`saved` receives the bounds and the tally."""
+    out = new_tensor(table, (_count_bags(ids, offsets, has_last), table.shape[1]), table.dtype)
+    if not is_fake(table):
+        (_table, rows), (_offsets, bounds) = map(structs.array_along, (table, offsets))
+        _ids, _, index = structs.index(ids.flatten(), table.shape[0])
+        _kept, options = _options(reduce, weight, *saved)
+        arguments = structs.result(out), rows, index, bounds, options
+        call(lib.scatterops_embedding_bag, "embedding_bag", table.get_device(), *arguments)
+    return out
+
+
+@operator(f"embedding_bag_with_saved({_BAGS}) -> (Tensor, Tensor, Tensor)", GRADIENT_ONLY)
+def saving_op(
+    table: Tensor,
+    weight: Tensor | None,
+    ids: Tensor,
+    offsets: Tensor | None,
+    has_last: bool,
+    reduce: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the bounds and the tally."""
+    bags = _count_bags(ids, offsets, has_last)
+    bounds = new_tensor(table, (bags + 1,), torch.int32)
+    if reduce == "max":
+        tally = new_tensor(table, (bags, table.shape[1]), torch.int64)
+    else:
+        tally = new_tensor(table, (bags,), torch.int32)
+    out = bag_op.kernel(table, weight, ids, offsets, has_last, reduce, saved=(bounds, tally))
+    return out, bounds, tally
+
+
+@operator(
+    "embedding_bag_backward(Tensor grad, Tensor? table, Tensor? weight, Tensor bounds, "
+    f"Tensor tally, str reduce, SymInt? rows, {INDEX}) -> (Tensor, Tensor)",
+    GRADIENT_ONLY,
+)
+def _backward_op(
+    grad: Tensor,
+    table: Tensor | None,
+    weight: Tensor | None,
+    bounds: Tensor,
+    tally: Tensor,
+    reduce: str,
+    rows: int | None,
+    ids: Index,
+) -> _Gradients:
+    """The gradient of a table of `rows`, unless that is None, and of the weight of a sum or mean,
+    if `table` is given."""
+    grad_table = grad_weight = None
+    if rows is not None:
+        grad_table = new_tensor(grad, (rows, grad.shape[1]), grad.dtype)
+    if table is not None:
+        rows = table.shape[0]
+        grad_weight = new_tensor(grad, (ids_of(ids).shape[0],), checks.accumulator(grad.dtype))
+    if not is_fake(grad):
+        _check_saved(grad, bounds, tally, reduce)
+        _arrays, arrays = zip(
+            *map(structs.array_along, (grad_table, grad_weight, grad, table)), strict=True
+        )
+        _ids, _, index = structs.index(ids, rows or 0)
+        _kept, options = _options(reduce, weight, bounds, tally)
+        function = lib.scatterops_embedding_bag_backward
+        call(function, NO_FAULTS, grad.get_device(), *arrays, index, options)
+    return grad_table, grad_weight
+
+
+def _check_saved(grad: Tensor, bounds: Tensor, tally: Tensor, reduce: str) -> None:
+    """C gets these two as bare addresses."""
+    bags = grad.shape[0]
+    fits = reduce == "max" or (tally.dtype is torch.int32 and tally.shape == (bags,))
+    if not (fits and bounds.dtype is torch.int32 and bounds.shape == (bags + 1,)):
+        raise ValueError("embedding_bag: a tensor that it saved for its gradient is damaged")
+
+
+# ---- Derivatives ----
+
+
+class _EmbeddingBag(Function):
+    @staticmethod
+    def forward(ctx: Any, run: Any, table: Tensor, weight: Any, ids: Tensor, *rest: Any) -> Any:
+        out, bounds, tally = run(table, weight, ids, *rest)
+        ctx.rows, ctx.reduce = table.shape[0], rest[-1]
+        needs_table = weight is not None and ctx.needs_input_grad[2]
+        ctx.to_save = table if needs_table else None, weight, bounds, tally, ids
+        ctx.saved_for_forward = table, weight, bounds, tally, ids
+        ctx.set_materialize_grads(False)
+        return out, bounds, tally
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return NO_GRADS
+        rows = ctx.rows if ctx.needs_input_grad[1] else None
+        return None, *_gradients(dense(grad), ctx.reduce, rows, *ctx.saved_tensors), *NO_GRADS
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, of_table: Any, of_weight: Any, *__: Any) -> Any:
+        table, weight, bounds, tally, ids = ctx.saved_tensors
+
+        def linear(table: Tensor, weight: Tensor | None) -> Tensor:
+            if ctx.reduce != "max":
+                return bag_op(table, weight, ids.flatten(), bounds, True, ctx.reduce)
+            rows = at_winners(table, sources_of(tally, ids.flatten()))
+            return (rows if weight is None else rows * at_winners(weight, tally)).to(table.dtype)
+
+        total = 0 if of_table is None else linear(of_table, primal(weight))
+        return total if of_weight is None else total + linear(primal(table), of_weight), None, None
+
+
+def _gradients(
+    grad: Tensor,
+    reduce: str,
+    rows: int | None,
+    table: Tensor | None,
+    weight: Any,
+    bounds: Tensor,
+    tally: Tensor,
+    ids: Tensor,
+) -> _Gradients:
+    """Takes what the forward pass saved, after the arguments of `_backward_op` that it lacks."""
+    ids = ids.flatten()
+    if reduce != "max" or table is None:
+        return _backward_op(grad, table, weight, bounds, tally, reduce, rows, ids)
+    terms = widened(grad) * at_winners(table, sources_of(tally, ids))
+    grad_weight = summed_at_winners(terms, tally, weight.shape, weight.dtype)
+    if rows is None:
+        return None, grad_weight
+    return _backward_op(grad, None, weight, bounds, tally, reduce, rows, ids)[0], grad_weight
+
+
+class SparseEmbeddingBag(Function):
+    """As `_EmbeddingBag`, but the gradient of the table is sparse."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Any, table: Tensor, *rest: Any) -> Any:
+        ctx.target = sparse.Target.of(table)
+        return _EmbeddingBag.forward(ctx, run, table, *rest)
+
+    @staticmethod
+    @never_compiled  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return NO_GRADS
+        grad, saved, grad_weight = dense(grad), ctx.saved_tensors, None
+        table, weight, bounds, tally, ids = saved
+        if table is not None:
+            grad_weight = _gradients(grad, ctx.reduce, None, *saved)[1]
+        groups, rows = sparse.group_distinct(NO_FAULTS, ids.flatten(), ctx.rows, bounds)
+        values, _grad = _backward_op(
+            grad, None, weight, bounds, tally, ctx.reduce, rows.shape[0], groups
+        )
+        return None, sparse.gradient(ctx.target, rows, values), grad_weight, *NO_GRADS
+
+
+saving_op.derivative(_EmbeddingBag)
+bag_op.derivative(lambda _, *arguments: saving_op(*arguments)[0])
+
+
+@_backward_op.derivative
+def _composed_backward(
+    _: Any,
+    grad: Tensor,
+    table: Tensor | None,
+    weight: Any,
+    bounds: Tensor,
+    tally: Tensor,
+    reduce: str,
+    rows: int | None,
+    ids: Index,
+) -> _Gradients:
+    """`_backward_op` made of operators that have derivatives, for when it needs one itself. These
+    make a row for each entry."""
+    length, terms = ids_of(ids).shape[0], widened(grad)
+    bags = CSR(bounds.new_empty(length, 0), bounds)
+    if reduce == "max":
+        terms = scatter.backward_op(terms, tally, 0, None, reduce, bags)
+    else:
+        terms = gather_rows(terms / tally.clamp(1)[:, None] if reduce == "mean" else terms, 0, bags)
+    if isinstance(ids, Tensor):
+        ids = portable_form.in_bags(ids, bounds)
+    grad_table = grad_weight = None
+    if rows is not None:
+        scaled = terms if weight is None else terms * weight[:, None]
+        grad_table = reduce_rows(scaled, 0, rows, ids).to(grad.dtype)
+    if table is not None:
+        grad_weight = (terms * gather_rows(table, 0, ids)).sum(1)
+    return grad_table, grad_weight
