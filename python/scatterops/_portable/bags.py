@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from scatterops._portable import core
+from scatterops._runtime.checks import is_concrete
 
 
 def in_bags(ids: Tensor, bounds: Tensor) -> Tensor:
@@ -30,7 +31,8 @@ def embedding_bag(
         count, bags = offsets.shape[0] - 1, core.ids_from_offsets(offsets, entries.shape[0])
     is_skipped = (entries < 0) | (bags < 0)
     # Skipped entries read row 0. A row of zeros for them would take a copy of the table.
-    table = table if torch.jit.is_tracing() or table.shape[0] != 0 else core.with_first(table)  # type: ignore[attr-defined]
+    if is_concrete(table.shape[0]) and table.shape[0] == 0:
+        table = core.with_first(table)
     source = core.widened(table) if table.requires_grad else table  # its gradient is a sum
     rows = core.widened(source.index_select(0, entries.masked_fill(is_skipped, 0)))
     rows = rows.masked_fill(is_skipped[:, None], 0)

@@ -97,14 +97,14 @@ def _size(operation: str, name: str, value: Any) -> int:
     return value.long().reshape(()) if is_tracing() else value.item()  # type: ignore[return-value]
 
 
-def _is_concrete(number: int) -> bool:
+def is_concrete(number: int) -> bool:
     """Testing a symbolic size would narrow the range of a traced program. C tests it later."""
     return type(number) is int and not is_dynamo_compiling()
 
 
 def count(operation: str, name: str, value: object, limit: int = MAX_SIZE, least: int = 0) -> int:
     number = value if type(value) is int else _size(operation, name, value)
-    if _is_concrete(number) and not least <= number <= limit:
+    if is_concrete(number) and not least <= number <= limit:
         raise ValueError(
             f"{operation}: {name} is {number}, but needs to be from {least} to {limit}"
         )
@@ -116,7 +116,7 @@ def read_count(value: Tensor, plus: int = 0) -> int:
     if is_tracing():  # where a size is a tensor, which the trace follows
         return (value.long().reshape(()) + plus).clamp(min=0)  # type: ignore[return-value]
     number: Any = value.item() + plus
-    bounded: Any = max(number, 0) if _is_concrete(number) else torch.sym_max(number, 0)
+    bounded: Any = max(number, 0) if is_concrete(number) else torch.sym_max(number, 0)
     return bounded  # type: ignore[no-any-return]
 
 
@@ -237,7 +237,7 @@ def wrong_shape(operation: str, name: str, given: Tensor, need: str) -> ValueErr
 
 
 def length(operation: str, name: str, entries: int) -> None:
-    if _is_concrete(entries) and entries > MAX_LENGTH:
+    if is_concrete(entries) and entries > MAX_LENGTH:
         raise ValueError(
             f"{operation}: {name} has {entries} entries, but the limit is {MAX_LENGTH}"
         )
