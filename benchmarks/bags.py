@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -63,6 +63,8 @@ def batches_and_grad(inputs: Inputs, shape: Shape, spread: str) -> tuple[list[Te
 
 
 def table_case(inputs: Inputs, shape: Shape, spread: str, optimizer: str | None) -> Case:
+    if shape is SMALL and inputs.shrink == 16:  # the CPU takes it whole
+        inputs = replace(inputs, shrink=1)
     warnings.filterwarnings("ignore", "Sparse invariant checks")  # from torch.optim
     table, (batches, grad) = (
         inputs.values(shape.rows, shape.width),

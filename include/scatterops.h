@@ -300,9 +300,9 @@ scatterops_status scatterops_scatter_backward_workspace(
     const scatterops_index *index, const scatterops_scatter_options *options, int64_t *bytes);
 
 /* ---- Embedding tables ----
- * A table is 1 x rows x width of a float type, and `ids` is an index whose size is its number of
- * rows. A bag is consecutive entries of `ids`. An id of -1 is padding, and an id that is in no bag
- * is ignored. Results are the same in every run. */
+ * A table is 1 x rows x width of a float type, and `ids` is a plain index whose size is its number
+ * of rows. A bag is consecutive entries of `ids`. An id of -1 is padding, and an id that is in no
+ * bag is ignored. Results are the same in every run. */
 
 typedef struct scatterops_bag_options {
     size_t struct_size; /* sizeof(scatterops_bag_options) */
@@ -317,9 +317,9 @@ typedef struct scatterops_bag_options {
     scatterops_array arg; /* for MAX: int64, shaped as `out`; the winning entries, or -1 */
 } scatterops_bag_options;
 
-/* out[0, b, :] = the reduction of the table's rows that bag b names, or 0 if it names none. `ids`
- * is plain. `offsets` is 1 x (bags + 1) x 1, as for scatterops_group_offsets. It may lack its last
- * value, which is then the length of `ids`. If it is null, all bags have the same length. */
+/* out[0, b, :] = the reduction of the table's rows that bag b names, or 0 if it names none.
+ * `offsets` is 1 x (bags + 1) x 1, as for scatterops_group_offsets. It may lack its last value,
+ * which is then the length of `ids`. If it is null, all bags have the same length. */
 scatterops_status
 scatterops_embedding_bag(const scatterops_context *context, const scatterops_array *out,
                          const scatterops_array *table, const scatterops_index *ids,
@@ -330,12 +330,34 @@ scatterops_embedding_bag_workspace(const scatterops_context *context, const scat
                                    const scatterops_array *offsets,
                                    const scatterops_bag_options *options, int64_t *bytes);
 
+/* The distinct ids of an index, which a sparse gradient has rows for. Each has a number, from 0 in
+ * rising order of the ids. All buffers are on the device. */
+typedef struct scatterops_distinct {
+    size_t struct_size; /* sizeof(scatterops_distinct) */
+    int64_t *count;     /* one value: how many there are */
+    int64_t *ids;       /* [length], of which the first `count` are written */
+    int32_t *order;     /* [length] the entries, sorted by id, with padding last */
+    int32_t *numbers;   /* [length] in that order, the number of each entry's id, or -1 */
+} scatterops_distinct;
+
+/* Fills `distinct`, at a cost that does not depend on the size of `ids`. If `offsets` is not null,
+ * it is as for a scatterops_embedding_bag of `bags` bags, and the entries in no bag count as
+ * padding. Only its two ends are read, and they are not checked. */
+scatterops_status scatterops_distinct_ids(const scatterops_context *context,
+                                          const scatterops_distinct *distinct,
+                                          const scatterops_index *ids,
+                                          const scatterops_array *offsets, int64_t bags);
+scatterops_status scatterops_distinct_ids_workspace(const scatterops_context *context,
+                                                    const scatterops_distinct *distinct,
+                                                    const scatterops_index *ids,
+                                                    const scatterops_array *offsets, int64_t bags,
+                                                    int64_t *bytes);
+
 /* The gradients of the table and the weight, either of which may be null, from `grad`, that of the
- * result. `options` are those of the forward call, with its `offsets`, and its `counts` for MEAN or
- * `arg` for MAX. `table` is read only for grad_weight, which needs plain ids, and SUM or MEAN.
- *
- * grad_table has a row for each group of `ids`. So for a sparse gradient, pass as `ids` the groups
- * that scatterops_group_distinct has filled, with their size set to its count. */
+ * result. grad_table has the dtype of `grad`, or float32 where that is a half type. `options` are
+ * those of the forward call, with its `offsets`, and its `counts` for MEAN or `arg` for MAX.
+ * Without `offsets`, each entry is a bag, as in a gather. `table` is read only for grad_weight,
+ * which needs SUM or MEAN. */
 scatterops_status scatterops_embedding_bag_backward(const scatterops_context *context,
                                                     const scatterops_array *grad_table,
                                                     const scatterops_array *grad_weight,
@@ -349,20 +371,18 @@ scatterops_status scatterops_embedding_bag_backward_workspace(
     const scatterops_array *table, const scatterops_index *ids,
     const scatterops_bag_options *options, int64_t *bytes);
 
-/* As scatterops_group, but with a group only for each id that occurs, in rising order, so that the
- * cost does not depend on the size of `ids`. The size of `groups` is a capacity: at least the
- * smaller of the length and the size of `ids`. `distinct`, [capacity], receives each group's id and
- * then -1s, and `count` the number of those groups; both are on the device. `bags` is null, or a
- * grouped index of only offsets, outside which entries are in no group. */
-scatterops_status scatterops_group_distinct(const scatterops_context *context,
-                                            const scatterops_index *groups, int64_t *distinct,
-                                            int64_t *count, const scatterops_index *ids,
-                                            const scatterops_index *bags);
-scatterops_status scatterops_group_distinct_workspace(const scatterops_context *context,
-                                                      const scatterops_index *groups,
-                                                      int64_t *distinct, int64_t *count,
-                                                      const scatterops_index *ids,
-                                                      const scatterops_index *bags, int64_t *bytes);
+/* The same gradient of the table, but only its rows for the distinct ids. `values` has exactly as
+ * many rows as their count, which the caller reads first. `length` is that of the index. */
+scatterops_status scatterops_sparse_gradient(const scatterops_context *context,
+                                             const scatterops_array *values,
+                                             const scatterops_array *grad,
+                                             const scatterops_distinct *distinct, int64_t length,
+                                             const scatterops_bag_options *options);
+scatterops_status
+scatterops_sparse_gradient_workspace(const scatterops_context *context,
+                                     const scatterops_array *values, const scatterops_array *grad,
+                                     const scatterops_distinct *distinct, int64_t length,
+                                     const scatterops_bag_options *options, int64_t *bytes);
 
 /* The formulas are those of torch.optim's SGD, Adagrad and SparseAdam. */
 typedef enum scatterops_optimizer {

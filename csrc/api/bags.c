@@ -54,9 +54,29 @@ static scatterops_status check_options(so_arguments *arguments, so_access access
     return so_check_arg(arguments, access, &given->arg, by_bag, &checked->arg);
 }
 
-static scatterops_status check_plain(so_call *call, const scatterops_index *ids) {
-    SO_REQUIRE(call, !ids->offsets, VALUE, "ids is grouped, but needs to be plain");
-    return SCATTEROPS_OK;
+/* As with SO_ACCEPT_STRUCT, `*ids` may be set to a copy. */
+static scatterops_status check_ids(so_arguments *arguments, const scatterops_index **ids,
+                                   bool are_in_bags) {
+    so_call *call = arguments->call;
+    SO_TRY(so_check_index(arguments, "ids", SO_READ, ids));
+    SO_REQUIRE(call, !(*ids)->offsets, VALUE, "ids is grouped, but needs to be plain");
+    return are_in_bags ? so_check_count(call, "the size of ids", (*ids)->size, 0) : SCATTEROPS_OK;
+}
+
+/* A call that reads it needs only `order` and `numbers`. */
+static scatterops_status check_distinct(so_arguments *arguments, so_access access,
+                                        const scatterops_distinct *given, int64_t length,
+                                        scatterops_distinct *checked) {
+    SO_ACCEPT_STRUCT(arguments->call, "distinct", given);
+    *checked = *given;
+    SO_TRY(so_check_vector(arguments, "order", access, given->order, SCATTEROPS_INT32, length, 1));
+    SO_TRY(
+        so_check_vector(arguments, "numbers", access, given->numbers, SCATTEROPS_INT32, length, 1));
+    if (access == SO_READ)
+        return SCATTEROPS_OK;
+    SO_TRY(so_check_vector(arguments, "count", access, given->count, SCATTEROPS_INT64, 1, 1));
+    return so_check_vector(arguments, "the distinct ids", access, given->ids, SCATTEROPS_INT64,
+                           length, 1);
 }
 
 /* Checks the offsets, which may be null, of `bags` bags among `length` entries. */
@@ -90,9 +110,10 @@ static scatterops_status reduce_bags(so_call *call, const so_bag_job *job) {
 }
 
 /* Points `ids` to a copy in workspace, in which the entries that are in no bag have -1. */
-static scatterops_status keep_ids_in_bags(so_call *call, scatterops_index *ids, so_entries bags) {
+static scatterops_status keep_ids_in_bags(so_call *call, scatterops_index *ids, so_offsets offsets,
+                                          int64_t bags) {
     const so_bag_ids_job job = {so_take_ids(call, ids->length, false).data, so_entries_of(ids),
-                                bags};
+                                offsets, bags};
     ids->ids = job.copy;
     ids->dtype = SCATTEROPS_INT32;
     ids->stride = 1;
@@ -130,10 +151,8 @@ static scatterops_status embedding_bag(const scatterops_context *context,
     forward_job forward = {0};
     so_bag_job *job = &forward.bags;
     SO_TRY(so_begin_checks(&arguments, &call, context, "embedding_bag"));
-    SO_TRY(so_check_index(&arguments, "ids", SO_READ, &ids));
-    SO_TRY(check_plain(&call, ids));
+    SO_TRY(check_ids(&arguments, &ids, true));
     SO_TRY(check_matrix(&arguments, "out", SO_WRITE, out, &job->out));
-    SO_TRY(so_check_count(&call, "the size of ids", ids->size, 0));
     SO_TRY(so_check_like(&arguments, "table", SO_READ, table, out, ids->size, &job->src));
     SO_TRY(check_offsets(&arguments, offsets, out->rows, ids->length, &forward.offsets));
     SO_TRY(check_options(&arguments, SO_WRITE, given, out, ids->length, &options));
@@ -152,22 +171,22 @@ static scatterops_status embedding_bag(const scatterops_context *context,
 /* The gradient of the table reduces the bags' gradients by id, and that of the weight is an SDDMM.
  * A job whose `out` has no data is skipped. */
 typedef struct backward_job {
-    const scatterops_index *ids;
-    so_entries bags;
+    const scatterops_index *ids; /* null for a sparse gradient, whose runs are given */
+    so_entries bags;             /* without offsets, each entry is a bag */
     so_bag_job to_table;
     so_sddmm_job to_weight;
 } backward_job;
 
-static scatterops_status backward_steps(so_call *call, const void *state) {
+static scatterops_status dense_steps(so_call *call, const void *state) {
     backward_job job = *(const backward_job *)state;
     scatterops_index ids = *job.ids;
-    if (!ids.offsets)
-        SO_TRY(keep_ids_in_bags(call, &ids, job.bags));
+    const so_offsets offsets = {.given = so_ids_at(job.bags.offsets, false)};
+    SO_TRY(keep_ids_in_bags(call, &ids, offsets, job.bags.size));
     SO_TRY(so_ensure_ids(call, &job.bags));
     if (job.to_table.out.data) {
         job.to_table.sources = job.bags.group;
         SO_TRY(so_runs_of(call, &ids, &job.to_table.runs, NULL));
-        SO_TRY(so_ensure_ids(call, &job.to_table.runs));
+        SO_TRY(so_fill_empty(call, &job.to_table.runs, &job.to_table.out, 0));
         SO_TRY(reduce_bags(call, &job.to_table));
     }
     job.to_weight.runs = job.bags;
@@ -175,104 +194,130 @@ static scatterops_status backward_steps(so_call *call, const void *state) {
     return job.to_weight.out.data ? call->backend->sddmm(call, &job.to_weight) : SCATTEROPS_OK;
 }
 
-static scatterops_status
-embedding_bag_backward(const scatterops_context *context, const scatterops_array *grad_table,
-                       const scatterops_array *grad_weight, const scatterops_array *given_grad,
-                       const scatterops_array *table, const scatterops_index *ids,
-                       const scatterops_bag_options *given, so_request request) {
-    so_call call;
-    so_arguments arguments;
+static scatterops_status sparse_steps(so_call *call, const void *state) {
+    backward_job job = *(const backward_job *)state;
+    SO_TRY(so_ensure_ids(call, &job.bags));
+    job.to_table.sources = job.bags.group;
+    return reduce_bags(call, &job.to_table);
+}
+
+/* Checks what both kinds of backward call read. */
+static scatterops_status check_backward(so_arguments *arguments, const scatterops_array *given_grad,
+                                        const scatterops_bag_options *given, int64_t length,
+                                        backward_job *job) {
+    so_call *call = arguments->call;
     scatterops_array grad;
     bag_options options;
-    SO_TRY(so_begin_checks(&arguments, &call, context, "embedding_bag_backward"));
-    SO_TRY(so_check_index(&arguments, "ids", SO_READ, &ids));
-    SO_TRY(so_check_count(&call, "the size of ids", ids->size, 0));
-    SO_TRY(check_matrix(&arguments, "grad", SO_READ, given_grad, &grad));
-    SO_TRY(check_options(&arguments, SO_READ, given, &grad, ids->length, &options));
+    SO_TRY(check_matrix(arguments, "grad", SO_READ, given_grad, &grad));
+    SO_TRY(check_options(arguments, SO_READ, given, &grad, length, &options));
+    SO_REQUIRE(call, options.offsets || grad.rows == length, VALUE,
+               "options has no offsets, so grad needs a row for each of %" PRId64 " entries",
+               length);
     const bool mean = options.reduce == SCATTEROPS_MEAN;
-    const bool max = options.reduce == SCATTEROPS_MAX;
-    SO_REQUIRE(&call,
-               options.offsets &&
-                   (!grad.data || (mean ? options.counts != NULL : !max) || options.arg.data),
-               VALUE,
-               "options needs what the forward call saved: offsets, and counts for MEAN or arg for "
-               "MAX");
-
+    const bool has_saved = mean ? options.counts != NULL : options.arg.data != NULL;
+    SO_REQUIRE(call, options.reduce == SCATTEROPS_SUM || has_saved || !grad.data, VALUE,
+               "options needs what the forward call saved: counts for MEAN, or arg for MAX");
     const so_group_sizes divisors = {.counts = mean ? options.counts : NULL};
-    backward_job job = {
-        .ids = ids,
-        .bags = {.length = ids->length, .size = grad.rows, .offsets = options.offsets},
-        .to_table = {.src = grad,
-                     .weights = options.weight,
-                     .reduce = SCATTEROPS_SUM,
-                     .divisors = divisors,
-                     .winners = options.arg},
-        .to_weight = {.at_dst = grad, .divisors = divisors}};
-    if (grad_table)
-        SO_TRY(so_check_like(&arguments, "grad_table", SO_WRITE, grad_table, &grad, ids->size,
-                             &job.to_table.out));
+    job->bags = (so_entries){.length = length, .size = grad.rows, .offsets = options.offsets};
+    job->to_table = (so_bag_job){.src = grad,
+                                 .weights = options.weight,
+                                 .reduce = SCATTEROPS_SUM,
+                                 .divisors = divisors,
+                                 .winners = options.arg};
+    job->to_weight = (so_sddmm_job){.at_dst = grad, .divisors = divisors};
+    return SCATTEROPS_OK;
+}
+
+/* Checks the output for the table's gradient, which is called `name`. */
+static scatterops_status check_by_row(so_arguments *arguments, const char *name,
+                                      const scatterops_array *given, so_bag_job *job) {
+    SO_TRY(check_matrix(arguments, name, SO_WRITE, given, &job->out));
+    SO_REQUIRE(arguments->call, so_output_accepts(given->dtype, job->src.dtype), TYPE,
+               "%s is %s, but needs the dtype of grad, %s", name, so_dtype_name(given->dtype),
+               so_dtype_name(job->src.dtype));
+    return so_check_shape(arguments->call, name, given, 1, given->rows, job->src.inner);
+}
+
+static scatterops_status
+embedding_bag_backward(const scatterops_context *context, const scatterops_array *grad_table,
+                       const scatterops_array *grad_weight, const scatterops_array *grad,
+                       const scatterops_array *table, const scatterops_index *ids,
+                       const scatterops_bag_options *options, so_request request) {
+    so_call call;
+    so_arguments arguments;
+    SO_TRY(so_begin_checks(&arguments, &call, context, "embedding_bag_backward"));
+    SO_TRY(check_ids(&arguments, &ids, true));
+    backward_job job = {.ids = ids};
+    SO_TRY(check_backward(&arguments, grad, options, ids->length, &job));
+    if (grad_table) {
+        SO_TRY(check_by_row(&arguments, "grad_table", grad_table, &job.to_table));
+        SO_TRY(so_check_shape(&call, "grad_table", grad_table, 1, ids->size, grad->inner));
+    }
     if (grad_weight) {
-        SO_REQUIRE(&call, !max, VALUE, "grad_weight is set, but needs SUM or MEAN");
-        SO_TRY(check_plain(&call, ids));
+        SO_REQUIRE(&call, options->reduce != SCATTEROPS_MAX && job.bags.offsets, VALUE,
+                   "grad_weight is set, but needs SUM or MEAN, and offsets");
         SO_TRY(
-            so_check_like(&arguments, "table", SO_READ, table, &grad, ids->size, &job.to_weight.x));
+            so_check_like(&arguments, "table", SO_READ, table, grad, ids->size, &job.to_weight.x));
         SO_TRY(so_check_exactly(&arguments, "grad_weight", SO_WRITE, grad_weight,
-                                so_shaped(so_accumulator(grad.dtype), 1, ids->length, 1),
+                                so_shaped(so_accumulator(grad->dtype), 1, ids->length, 1),
                                 &job.to_weight.out));
     }
-    return so_finish(&call, request, backward_steps, &job);
+    return so_finish(&call, request, dense_steps, &job);
+}
+
+static scatterops_status
+sparse_gradient(const scatterops_context *context, const scatterops_array *values,
+                const scatterops_array *grad, const scatterops_distinct *given, int64_t length,
+                const scatterops_bag_options *options, so_request request) {
+    so_call call;
+    so_arguments arguments;
+    scatterops_distinct distinct;
+    backward_job job = {0};
+    SO_TRY(so_begin_checks(&arguments, &call, context, "sparse_gradient"));
+    SO_TRY(so_check_count(&call, "length", length, 0));
+    SO_TRY(check_distinct(&arguments, SO_READ, given, length, &distinct));
+    SO_TRY(check_backward(&arguments, grad, options, length, &job));
+    SO_TRY(check_by_row(&arguments, "values", values, &job.to_table));
+    job.to_table.runs = (so_entries){length, values->rows, so_ids_at(distinct.numbers, false),
+                                     so_ids_at(distinct.order, false), NULL};
+    return so_finish(&call, request, sparse_steps, &job);
 }
 
 /* ---- Distinct ids ---- */
 
-typedef struct grouping_job {
+typedef struct distinct_job {
     const scatterops_index *ids;
-    so_entries bags; /* optional */
-    so_distinct_job distinct;
-} grouping_job;
+    bool has_offsets;
+    so_offsets offsets;
+    int64_t bags;
+    scatterops_distinct distinct;
+} distinct_job;
 
-static scatterops_status grouping_steps(so_call *call, const void *state) {
-    grouping_job job = *(const grouping_job *)state;
-    scatterops_index ids = *job.ids;
-    if (job.bags.offsets)
-        SO_TRY(keep_ids_in_bags(call, &ids, job.bags));
-    SO_TRY(so_runs_of(call, &ids, &job.distinct.runs, NULL));
-    return call->backend->number_runs(call, &job.distinct);
+static scatterops_status distinct_steps(so_call *call, const void *state) {
+    const distinct_job *job = state;
+    scatterops_index ids = *job->ids;
+    so_distinct_job numbering = {.distinct = job->distinct};
+    if (job->has_offsets)
+        SO_TRY(keep_ids_in_bags(call, &ids, job->offsets, job->bags));
+    SO_TRY(so_runs_of(call, &ids, &numbering.runs, NULL));
+    return call->backend->number_runs(call, &numbering);
 }
 
-static scatterops_status group_distinct(const scatterops_context *context,
-                                        const scatterops_index *groups, int64_t *distinct,
-                                        int64_t *count, const scatterops_index *ids,
-                                        const scatterops_index *bags, so_request request) {
+static scatterops_status distinct_ids(const scatterops_context *context,
+                                      const scatterops_distinct *distinct,
+                                      const scatterops_index *ids, const scatterops_array *offsets,
+                                      int64_t bags, so_request request) {
     so_call call;
     so_arguments arguments;
-    SO_TRY(so_begin_checks(&arguments, &call, context, "group_distinct"));
-    SO_TRY(so_check_index(&arguments, "groups", SO_WRITE, &groups));
-    SO_TRY(so_check_index(&arguments, "ids", SO_READ, &ids));
-    SO_TRY(check_plain(&call, ids));
-    const int64_t most = so_min(ids->length, ids->size);
-    SO_REQUIRE(&call, groups->length == ids->length && groups->size >= most, VALUE,
-               "groups has length %" PRId64 " and size %" PRId64 ", but needs length %" PRId64
-               " and a size of %" PRId64 " or more",
-               groups->length, groups->size, ids->length, most);
-    SO_REQUIRE(&call, groups->length == 0 || groups->order, VALUE,
-               "groups needs ids, sorted_ids, and an order");
-    SO_TRY(so_check_vector(&arguments, "distinct", SO_WRITE, distinct, SCATTEROPS_INT64,
-                           groups->size, 1));
-    SO_TRY(so_check_vector(&arguments, "count", SO_WRITE, count, SCATTEROPS_INT64, 1, 1));
-    grouping_job job = {.ids = ids,
-                        .distinct = {.groups = so_stored_runs(groups),
-                                     .numbers = groups->ids,
-                                     .distinct = distinct,
-                                     .count = count}};
-    if (bags) {
-        SO_TRY(so_check_index(&arguments, "bags", SO_READ, &bags));
-        SO_TRY(so_check_count(&call, "the size of ids", ids->size, 0));
-        SO_REQUIRE(&call, bags->offsets && !bags->order && bags->length == ids->length, VALUE,
-                   "bags needs offsets, no order, and the length of ids");
-        job.bags = so_stored_runs(bags);
+    SO_TRY(so_begin_checks(&arguments, &call, context, "distinct_ids"));
+    SO_TRY(check_ids(&arguments, &ids, offsets));
+    distinct_job job = {.ids = ids, .has_offsets = offsets, .bags = bags};
+    SO_TRY(check_distinct(&arguments, SO_WRITE, distinct, ids->length, &job.distinct));
+    if (offsets) {
+        SO_TRY(so_check_count(&call, "bags", bags, 0));
+        SO_TRY(check_offsets(&arguments, offsets, bags, ids->length, &job.offsets));
     }
-    return so_finish(&call, request, grouping_steps, &job);
+    return so_finish(&call, request, distinct_steps, &job);
 }
 
 /* ---- Entry points ---- */
@@ -312,15 +357,33 @@ scatterops_status scatterops_embedding_bag_backward_workspace(
                                   SO_QUERY(bytes));
 }
 
-scatterops_status scatterops_group_distinct(const scatterops_context *context,
-                                            const scatterops_index *groups, int64_t *distinct,
-                                            int64_t *count, const scatterops_index *ids,
-                                            const scatterops_index *bags) {
-    return group_distinct(context, groups, distinct, count, ids, bags, SO_RUN);
+scatterops_status scatterops_sparse_gradient(const scatterops_context *context,
+                                             const scatterops_array *values,
+                                             const scatterops_array *grad,
+                                             const scatterops_distinct *distinct, int64_t length,
+                                             const scatterops_bag_options *options) {
+    return sparse_gradient(context, values, grad, distinct, length, options, SO_RUN);
 }
 
-scatterops_status scatterops_group_distinct_workspace(
-    const scatterops_context *context, const scatterops_index *groups, int64_t *distinct,
-    int64_t *count, const scatterops_index *ids, const scatterops_index *bags, int64_t *bytes) {
-    return group_distinct(context, groups, distinct, count, ids, bags, SO_QUERY(bytes));
+scatterops_status
+scatterops_sparse_gradient_workspace(const scatterops_context *context,
+                                     const scatterops_array *values, const scatterops_array *grad,
+                                     const scatterops_distinct *distinct, int64_t length,
+                                     const scatterops_bag_options *options, int64_t *bytes) {
+    return sparse_gradient(context, values, grad, distinct, length, options, SO_QUERY(bytes));
+}
+
+scatterops_status scatterops_distinct_ids(const scatterops_context *context,
+                                          const scatterops_distinct *distinct,
+                                          const scatterops_index *ids,
+                                          const scatterops_array *offsets, int64_t bags) {
+    return distinct_ids(context, distinct, ids, offsets, bags, SO_RUN);
+}
+
+scatterops_status scatterops_distinct_ids_workspace(const scatterops_context *context,
+                                                    const scatterops_distinct *distinct,
+                                                    const scatterops_index *ids,
+                                                    const scatterops_array *offsets, int64_t bags,
+                                                    int64_t *bytes) {
+    return distinct_ids(context, distinct, ids, offsets, bags, SO_QUERY(bytes));
 }

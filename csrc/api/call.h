@@ -26,6 +26,7 @@
     scatterops_bins: SO_SIZE_UP_TO(scatterops_bins, high),                                         \
     scatterops_cloud: SO_SIZE_UP_TO(scatterops_cloud, offsets),                                    \
     scatterops_context: SO_SIZE_UP_TO(scatterops_context, label),                                  \
+    scatterops_distinct: SO_SIZE_UP_TO(scatterops_distinct, numbers),                              \
     scatterops_edges: SO_SIZE_UP_TO(scatterops_edges, groups.offsets),                             \
     scatterops_index: SO_SIZE_UP_TO(scatterops_index, offsets),                                    \
     scatterops_key_options: SO_SIZE_UP_TO(scatterops_key_options, mask),                           \

@@ -6,11 +6,13 @@
 #include "common/types.h"
 
 /* Reduces each run of entries into a row of `out`, where each entry reads the row of `src` that
- * `sources` names. It is an SpMM, except that an entry whose source is -1 is skipped. Every element
- * of the outputs is written, with 0 for a run that has no other entries.
+ * `sources` names. It is an SpMM, except that an entry whose source is -1 is skipped. A run that
+ * has no other entries gets 0. `out` may be float32 beside a `src` of a half type, except under
+ * MAX.
  *
  * In the forward pass, the runs are bags, of which only the offsets are known, and the sources are
- * rows of the table. In the backward pass, the runs are sorted ids, and the sources are bags. */
+ * rows of the table. Empty bags get 0 too. In the backward pass, the runs are sorted ids, and the
+ * sources are bags. Rows that have no run are left as they are. */
 typedef struct so_bag_job {
     scatterops_array out, src;
     so_entries runs;
@@ -35,25 +37,29 @@ SO_INLINE so_index_error so_check_bag_id(int64_t id, int64_t entry, int64_t rows
 typedef struct so_bag_ids_job {
     int32_t *copy;
     so_entries ids;
-    so_entries bags; /* has offsets */
+    so_offsets offsets;
+    int64_t bags;
 } so_bag_ids_job;
 
-SO_INLINE so_index_error so_copy_bag_id(const so_bag_ids_job *job, int64_t entry) {
-    const int32_t *offsets = job->bags.offsets;
-    const bool in_a_bag = entry >= offsets[0] && entry < offsets[job->bags.size];
-    const int64_t id = in_a_bag ? so_get(job->ids.group, entry) : -1;
+/* One of the offsets, which may be out of range. */
+SO_INLINE int64_t so_bag_offset(const so_bag_ids_job *job, int64_t bag) {
+    so_entries bags = job->ids;
+    bags.size = job->bags;
+    return so_check_offset(job->offsets, bag, &bags).value;
+}
+
+SO_INLINE so_index_error so_copy_bag_id(const so_bag_ids_job *job, int64_t entry, int64_t first,
+                                        int64_t last) {
+    const int64_t given = so_get(job->ids.group, entry);
+    const int64_t id = entry >= first && entry < last ? given : -1;
     job->copy[entry] = (int32_t)so_safe_group(id, job->ids.size);
     return so_check_bag_id(id, entry, job->ids.size);
 }
 
-/* Numbers the runs of sorted entries from 0, and fills a grouped index whose ids are those numbers.
- * The groups that remain are empty. */
+/* Numbers the runs of sorted entries from 0. */
 typedef struct so_distinct_job {
     so_entries runs;
-    so_entries groups; /* receives the sorted numbers, the order and the offsets */
-    int32_t *numbers;  /* receives each entry's number, or -1 */
-    int64_t *distinct; /* [groups.size] receives each run's id, and then -1 */
-    int64_t *count;    /* receives the number of runs */
+    scatterops_distinct distinct;
 } so_distinct_job;
 
 /* Whether the entry at `place` has another id than the one before it. */
@@ -61,23 +67,16 @@ SO_INLINE bool so_follows_a_run(const so_entries *runs, int64_t place) {
     return place > 0 && so_get(runs->group, place) != so_get(runs->group, place - 1);
 }
 
-/* Records the entry at `place`, whose run has this number if it is in a group. */
+/* Records the entry at `place`. `number` counts the runs before its own. */
 SO_INLINE void so_record_distinct(const so_distinct_job *job, int64_t place, int32_t number) {
-    const int64_t id = so_get(job->runs.group, place);
-    const int64_t entry = so_get(job->runs.entry, place);
-    so_set(job->groups.entry, place, entry);
-    job->numbers[entry] = id < 0 ? -1 : number;
-    if (id >= 0 && (place == 0 || so_follows_a_run(&job->runs, place))) {
-        job->distinct[number] = id;
-        job->groups.offsets[number] = (int32_t)place;
-    }
-}
-
-/* Records a group after the last run, which ends at place `end`. The last offset is one too. */
-SO_INLINE void so_record_unused(const so_distinct_job *job, int64_t group, int64_t end) {
-    job->groups.offsets[group] = (int32_t)end;
-    if (group < job->groups.size)
-        job->distinct[group] = -1;
+    const so_entries *runs = &job->runs;
+    const int64_t id = so_get(runs->group, place);
+    job->distinct.order[place] = (int32_t)so_get(runs->entry, place);
+    job->distinct.numbers[place] = id < 0 ? -1 : number;
+    if (id >= 0 && (place == 0 || so_follows_a_run(runs, place)))
+        job->distinct.ids[number] = id;
+    if (place + 1 == runs->length) /* the padding, if any, is the last run */
+        *job->distinct.count = number + (id >= 0);
 }
 
 #endif

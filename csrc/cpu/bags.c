@@ -5,10 +5,9 @@
 
 /* ---- Ids ---- */
 
-static scatterops_status check_ids_in_bags(so_call *call, so_entries ids, const so_entries *bags) {
-    const int64_t first = so_max(bags->offsets[0], 0);
-    const int64_t last = so_min(bags->offsets[bags->size], ids.length);
-    for (int64_t entry = first; entry < last; ++entry) {
+/* Checks the ids of the entries from `first` to before `last`, which may be out of range. */
+static scatterops_status check_ids(so_call *call, so_entries ids, int64_t first, int64_t last) {
+    for (int64_t entry = so_max(first, 0); entry < so_min(last, ids.length); ++entry) {
         const so_index_error error = so_check_bag_id(so_get(ids.group, entry), entry, ids.size);
         if (error.kind)
             return so_fail_index(call->label, error);
@@ -16,29 +15,31 @@ static scatterops_status check_ids_in_bags(so_call *call, so_entries ids, const 
     return SCATTEROPS_OK;
 }
 
-SO_CPU_TASK(copy_id_task, so_bag_ids_job, so_copy_bag_id)
+static void copy_id_task(int64_t first, int64_t last, void *state) {
+    const so_bag_ids_job job = *(const so_bag_ids_job *)state;
+    const int64_t start = so_bag_offset(&job, 0);
+    const int64_t end = so_bag_offset(&job, job.bags);
+    for (int64_t entry = first; entry < last; ++entry)
+        so_copy_bag_id(&job, entry, start, end);
+}
 
 scatterops_status so_cpu_copy_bag_ids(so_call *call, const so_bag_ids_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
-    SO_TRY(check_ids_in_bags(call, job->ids, &job->bags));
+    SO_TRY(check_ids(call, job->ids, so_bag_offset(job, 0), so_bag_offset(job, job->bags)));
     return so_cpu_for(call, job->ids.length, SO_ELEMENTS_PER_TASK, copy_id_task, job);
 }
 
-scatterops_status so_cpu_number_runs(so_call *call, const so_distinct_job *job) {
+scatterops_status so_cpu_number_runs(so_call *call, const so_distinct_job *given) {
     if (call->sizing)
         return SCATTEROPS_OK;
-    const so_entries *runs = &job->runs;
-    const int64_t end = so_search(runs->group, 0, runs->length, runs->size);
+    const so_distinct_job job = *given; /* a copy, which no store can alias */
+    *job.distinct.count = 0;
     int32_t number = 0;
-    for (int64_t place = 0; place < runs->length; ++place) {
-        number += place < end && so_follows_a_run(runs, place);
-        so_set(job->groups.group, place, place < end ? number : -1);
-        so_record_distinct(job, place, number);
+    for (int64_t place = 0; place < job.runs.length; ++place) {
+        number += so_follows_a_run(&job.runs, place);
+        so_record_distinct(&job, place, number);
     }
-    *job->count = end ? number + 1 : 0;
-    for (int64_t group = *job->count; group <= job->groups.size; ++group)
-        so_record_unused(job, group, end);
     return SCATTEROPS_OK;
 }
 
@@ -58,12 +59,13 @@ static inline int64_t source_at(const so_bag_job *job, int64_t place) {
 
 /* Reduces `width` columns of a run, from `column` on. `loop` and `stride`, that of the columns of
  * src, are constants where this is inlined, so its loops vectorise. */
-#define NUMBER(NAME, name, T, A, widen, narrow)                                                    \
+#define NUMBER(NAME, name, T, A, widen, ...)                                                       \
     static inline void reduce_##name(const so_bag_job *job, bag_loop loop, int64_t stride,         \
                                      so_run run, int64_t column, int64_t width) {                  \
-        _Alignas(SO_CACHE_LINE_BYTES) A values[SO_MAX_ACCUMULATORS];                               \
+        so_accumulators results;                                                                   \
+        A *values = results.values.as_##A;                                                         \
         double earlier_blocks[SO_MAX_ACCUMULATORS];                                                \
-        int32_t args[SO_MAX_ACCUMULATORS];                                                         \
+        int32_t *args = results.args;                                                              \
         const T *src = job->src.data ? (const T *)job->src.data + column * stride : NULL;          \
         const int64_t bytes = (stride == 1 ? width : 1) * (int64_t)sizeof(T);                      \
         const int64_t ahead = so_rows_ahead(bytes);                                                \
@@ -110,10 +112,9 @@ static inline int64_t source_at(const so_bag_job *job, int64_t place) {
             values[at] = (A)(earlier_blocks[at] + values[at]);                                     \
         for (int64_t at = 0; job->reduce == SCATTEROPS_MEAN && kept > 1 && at < width; ++at)       \
             values[at] = so_mean_##A(values[at], kept);                                            \
-        T *out =                                                                                   \
-            (T *)job->out.data + run.group * job->out.row_stride + column * job->out.inner_stride; \
-        for (int64_t at = 0; at < width; ++at)                                                     \
-            out[at * job->out.inner_stride] = narrow(values[at]);                                  \
+        const so_columns out = so_columns_of(&job->out, 0, column, NULL);                          \
+        results.width = (int)width;                                                                \
+        so_loops[job->out.dtype].store(&out, run.group, &results);                                 \
         for (int64_t at = 0; loop == KEEPS_MAX && job->arg.data && at < width; ++at)               \
             *(int64_t *)so_address(&job->arg, 0, run.group, column + at) = kept ? args[at] : -1;   \
         if (job->counts)                                                                           \
@@ -128,7 +129,7 @@ static inline void reduce_run(const so_bag_job *job, bag_loop loop, so_run run) 
     for (int64_t column = 0; column < job->out.inner; column += SO_MAX_ACCUMULATORS) {
         const int64_t width = so_min(SO_MAX_ACCUMULATORS, job->out.inner - column);
 #define NUMBER(NAME, name, ...)                                                                    \
-    if (job->out.dtype == SCATTEROPS_##NAME)                                                       \
+    if (job->src.dtype == SCATTEROPS_##NAME)                                                       \
         job->src.inner_stride == 1                                                                 \
             ? reduce_##name(job, loop, 1, run, column, width)                                      \
             : reduce_##name(job, loop, job->src.inner_stride, run, column, width);
@@ -142,8 +143,8 @@ static inline bool next_run(const so_entries *runs, so_run *run, int64_t last) {
     if (runs->group.data)
         return so_next_run(runs, run, last);
     while (++run->group < runs->size && runs->offsets[run->group] < last) {
-        run->first = so_max(runs->offsets[run->group], 0);
-        run->last = so_min(runs->offsets[run->group + 1], runs->length);
+        run->first = runs->offsets[run->group];
+        run->last = runs->offsets[run->group + 1];
         if (run->first < run->last)
             return true;
     }
@@ -168,18 +169,23 @@ SO_CPU_VECTORISED_TASK reduce_task(int64_t first, int64_t last, void *state) {
             reduce_run(&job, ADDS, run);
 }
 
+/* Checks the ids of a forward pass, and writes the results of its empty bags. */
+static scatterops_status start_bags(so_call *call, const so_bag_job *job) {
+    const so_entries *bags = &job->runs;
+    const so_entries ids = {.length = bags->length, .size = job->src.rows, .group = job->sources};
+    SO_TRY(check_ids(call, ids, bags->offsets[0], bags->offsets[bags->size]));
+    if (job->counts)
+        memset(job->counts, 0, (size_t)bags->size * sizeof *job->counts);
+    if (job->arg.data)
+        SO_TRY(so_cpu_fill_empty_groups(call, &(so_fill_job){job->arg, *bags, UINT64_MAX}));
+    return so_cpu_fill_empty_groups(call, &(so_fill_job){job->out, *bags, 0});
+}
+
 scatterops_status so_cpu_reduce_bags(so_call *call, const so_bag_job *job) {
     if (call->sizing)
         return SCATTEROPS_OK;
-    const so_entries *runs = &job->runs;
-    const so_entries sources = {
-        .length = runs->length, .size = job->src.rows, .group = job->sources};
-    if (!runs->group.data) /* otherwise this is a backward pass, whose sources are our own */
-        SO_TRY(check_ids_in_bags(call, sources, runs));
-    SO_TRY(so_cpu_fill_empty_groups(call, &(so_fill_job){job->out, *runs, 0}));
-    if (job->arg.data)
-        SO_TRY(so_cpu_fill_empty_groups(call, &(so_fill_job){job->arg, *runs, UINT64_MAX}));
-    if (job->counts)
-        memset(job->counts, 0, (size_t)runs->size * sizeof *job->counts);
-    return so_cpu_for_rows(call, runs->length, &job->out, reduce_task, job);
+    so_cpu_will_fill(&job->out);
+    if (!job->runs.group.data)
+        SO_TRY(start_bags(call, job));
+    return so_cpu_for_rows(call, job->runs.length, &job->out, reduce_task, job);
 }

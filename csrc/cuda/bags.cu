@@ -151,7 +151,7 @@ struct bag_rows {
 struct bag_writer : overwriting_writer {
     so_rows out, arg;
     int32_t *counts;
-    bool mean;
+    bool mean, widens;
 
     template <typename Number, int V>
     __device__ __forceinline__ void write(const thread_position &self, int64_t id,
@@ -162,7 +162,7 @@ struct bag_writer : overwriting_writer {
             for (int at = 0; at < V; ++at)
                 sums.at[at] = Number::mean(sums.at[at], kept);
         }
-        so_store(so_address(out, 0, id, self.pack), so_narrow<Number, V>(sums));
+        so_write_out<Number, V>(so_address(out, 0, id, self.pack), sums, widens);
         if (counts && self.column == 0)
             counts[id] = (int32_t)kept;
     }
@@ -188,20 +188,13 @@ static scatterops_status launch_bags(so_call *call, const so_bag_job *job) {
                                                job->src.rows,
                                                job->divisors,
                                                so_fault_recorder_of(call)};
-    const bag_writer writer = {{},
-                               so_rows_of(job->out, V),
-                               so_rows_of(job->arg, V),
-                               job->counts,
-                               job->reduce == SCATTEROPS_MEAN};
-    /* Bags that are empty are few, so the tile kernel's second launch fills them. */
-    const bool fills_empty = !job->runs.group.data;
-    const so_fill_job fill = {job->out, job->runs};
-    if (!fills_empty)
-        SO_TRY(so_cuda_fill_empty_groups(call, &fill));
+    const bag_writer writer = {
+        {},          so_rows_of(job->out, V),        so_rows_of(job->arg, V),
+        job->counts, job->reduce == SCATTEROPS_MEAN, so_widens(job->out.dtype, job->src.dtype)};
     const tile_plan plan = {.runs = job->runs,
                             .sources = job->runs.entry,
                             .source_rows = job->runs.length,
-                            .fills_empty = fills_empty};
+                            .fills_empty = !job->runs.group.data};
     const int slab = slab_lanes(job->src, job->runs.length, SO_VECTOR_BYTES, SO_BAG_SLAB_BYTES);
     return launch_tiles_across(call, plan, job->src, slab, loader, writer);
 }
@@ -220,7 +213,7 @@ scatterops_status so_cuda_reduce_bags(so_call *call, const so_bag_job *job) {
                so_can_vectorize(job->arg, vector) && so_can_vectorize(job->winners, vector);
     };
 #define NUMBER(NAME, name, ...)                                                                    \
-    if (job->out.dtype == SCATTEROPS_##NAME)                                                       \
+    if (job->src.dtype == SCATTEROPS_##NAME)                                                       \
         return packs(so_##name::vector) ? launch_reducer<so_##name, so_##name::vector>(call, job)  \
                                         : launch_reducer<so_##name, 1>(call, job);
     SO_FLOATS(NUMBER)

@@ -27,10 +27,10 @@ static __global__ void count_runs(so_entries runs, int32_t *counts) {
 }
 
 static __global__ void expand_offsets(so_entries runs) {
-    const int64_t first = (int64_t)blockIdx.x * SO_BLOCK;
-    const so_window offsets = so_offsets_near(runs, first, first + SO_BLOCK - 1);
-    const int64_t place = first + threadIdx.x;
-    if (place < runs.length)
+    const int64_t first = (int64_t)blockIdx.x * SO_BLOCK * SO_EXPAND_ITEMS;
+    const int64_t last = so_min(first + SO_BLOCK * SO_EXPAND_ITEMS, runs.length);
+    const so_window offsets = so_offsets_near(runs, first, last - 1);
+    for (int64_t place = first + threadIdx.x; place < last; place += SO_BLOCK)
         so_set(runs.group, place, so_group_at(offsets, place, runs.size));
 }
 
@@ -120,5 +120,6 @@ scatterops_status so_cuda_count_runs(so_call *call, const so_entries *runs, int3
 }
 
 scatterops_status so_cuda_expand_offsets(so_call *call, const so_entries *runs) {
-    return so_launch(call, expand_offsets, so_blocks(runs->length, SO_BLOCK), SO_BLOCK, *runs);
+    return so_launch(call, expand_offsets, so_blocks(runs->length, SO_BLOCK * SO_EXPAND_ITEMS),
+                     SO_BLOCK, *runs);
 }

@@ -31,8 +31,9 @@ enum {
     SO_FILL_COLUMNS = 128,     /* wider rows are split among several blocks */
 
     /* groups.cu */
-    SO_OFFSET_THREADS = 1024,
-    SO_OFFSET_ITEMS = 9, /* for each of those threads; odd, to avoid bank conflicts */
+    SO_EXPAND_ITEMS = 8,      /* the places whose group a thread finds */
+    SO_OFFSET_THREADS = 1024, /* of the one block that copies a few offsets */
+    SO_OFFSET_ITEMS = 9,      /* for each of those threads; odd, to avoid bank conflicts */
 
     /* sort.cu and rank.cu */
     SO_SORT_BATCH = 4,

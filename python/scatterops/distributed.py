@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from scatterops import Groups, gather, scatter
+from scatterops._ops.bags.distinct import DistinctIds
 from scatterops._ops.scatter import other_types
 from scatterops._ops.scatter.operators import REDUCTIONS
-from scatterops._ops.sparse import group_distinct
 from scatterops._runtime import checks, shards
 from scatterops._runtime.autograd import dense
 from scatterops._runtime.ffi import NO_FAULTS
@@ -59,8 +59,9 @@ class Exchange:
             ids = _checked_ids(index, starts[-1])
         except _BAD_INPUT as error:
             self._agree(name, error)  # which raises
-        groups, rows = group_distinct(NO_FAULTS, ids, starts[-1])
-        self.index, self.size = groups.ids.to(ids.dtype).view(index.shape), len(rows)
+        distinct = DistinctIds(NO_FAULTS, ids, starts[-1])
+        self.index, self.size = distinct.numbers().to(ids.dtype).view(index.shape), distinct.count()
+        rows = distinct.indices(self.size)[0]
         counts = torch.searchsorted(rows, rows.new_tensor(starts)).diff()
         # `_wanted[r]` is how many of this rank's rows rank r names, and `_served` lists them all.
         self.counts, self._wanted = self._agree(name, f"sizes {self._sizes}", counts)

@@ -17,7 +17,7 @@ from scatterops._ops.optimizers import Step
 from scatterops._runtime import checks, shards
 from scatterops._runtime.dispatch import is_plain
 from scatterops._runtime.portable import is_portable
-from scatterops._runtime.torch_private import increment_versions, never_compiled
+from scatterops._runtime.torch_private import increment_versions, is_traced, never_compiled
 
 __all__ = ["SGD", "Adagrad", "SparseAdam"]
 
@@ -35,7 +35,8 @@ class _RowOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     _STATE_NAMES: ClassVar[tuple[str, ...]] = ()  # of the state that has a row for each row
 
-    def _next_step(self, group: _Group, state: _State, parameter: Tensor) -> Step:
+    def _next_step(self, group: _Group, state: _State, parameter: Tensor, factor: float) -> Step:
+        """Starts the state if it is empty. `factor` multiplies the gradient."""
         raise NotImplementedError
 
     def _depends_on_step_number(self, group: _Group) -> bool:
@@ -49,24 +50,21 @@ class _RowOptimizer(torch.optim.Optimizer):
     @never_compiled  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns the result of `closure`."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        if getattr(self, "found_inf", False):
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        scale = vars(self).get("grad_scale")
+        if vars(self).get("found_inf"):
             return loss
-        scale = getattr(self, "grad_scale", None)
         factor = 1 if scale is None else 1 / float(scale)
         with torch.no_grad():
             # All is checked first, so that an error leaves every parameter as it was.
-            for group, parameter in self._checked_parameters():
-                state, sign = (
-                    self.state[parameter] if self._STATE_NAMES else {},
-                    1 - 2 * group["maximize"],
-                )
-                step = self._next_step(group, state, parameter)._replace(
-                    grad_factor=sign * factor, lr=float(group["lr"])
-                )
-                table, grad = shards.local(parameter), shards.local(parameter.grad)
-                optimizers.take_step(type(self).__name__, table, grad, step)
+            for group, parameter, table in self._checked_parameters():
+                state = self.state[parameter] if self._STATE_NAMES else {}
+                grad_factor = -factor if group["maximize"] else factor
+                step = self._next_step(group, state, parameter, grad_factor)
+                optimizers.take_step(type(self).__name__, table, shards.local(parameter.grad), step)
                 if table is not parameter:
                     increment_versions((parameter,))
                 if state:
@@ -101,7 +99,9 @@ class _RowOptimizer(torch.optim.Optimizer):
                     "torch.optim for the parameters that need it"
                 )
         for key in _NOT_NEGATIVE:
-            value = group.get(key, 0)
+            value = group.get(key, 0.0)
+            if type(value) in (float, int) and 0 <= value < math.inf:
+                continue
             value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
             if not 0 <= checks.real(name, key, value) < math.inf:
                 raise ValueError(f"{name}: {key} is {value}, but needs to be finite and 0 or more")
@@ -121,21 +121,22 @@ class _RowOptimizer(torch.optim.Optimizer):
                     f"{list(shape)}{option}"
                 )
 
-    def _checked_parameters(self) -> list[tuple[_Group, Tensor]]:
-        """Those that have a gradient, each with its group."""
-        if is_portable():
+    def _checked_parameters(self) -> list[tuple[_Group, Tensor, Tensor]]:
+        """Those that have a gradient, each after its group, and before the rows that are here."""
+        if is_traced() and is_portable():
             raise RuntimeError(f"{type(self).__name__}: it has no portable form; use torch.optim")
         found = []
         for group in self.param_groups:
             self._check_group(group)  # a scheduler may have changed it
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._check_parameter(group, parameter)
-                    found.append((group, parameter))
+                    table = shards.local(parameter)
+                    self._check_parameter(group, parameter, table)
+                    found.append((group, parameter, table))
         return found
 
-    def _check_parameter(self, group: _Group, parameter: Any) -> None:
-        name, table, state = type(self).__name__, shards.local(parameter), self.state.get(parameter)
+    def _check_parameter(self, group: _Group, parameter: Any, table: Tensor) -> None:
+        name, state = type(self).__name__, self.state.get(parameter)
         checks.float_type(name, "a parameter", checks.tensor(name, "a parameter", table))
         if not is_plain(table):
             raise TypeError(
@@ -198,8 +199,8 @@ class SGD(_RowOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _next_step(self, group: _Group, state: _State, parameter: Tensor) -> Step:
-        return Step(optimizers.SGD)
+    def _next_step(self, group: _Group, state: _State, parameter: Tensor, factor: float) -> Step:
+        return Step(optimizers.SGD, grad_factor=factor, lr=float(group["lr"]))
 
 
 class Adagrad(_RowOptimizer):
@@ -249,13 +250,15 @@ class Adagrad(_RowOptimizer):
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
         state["sum"] = _new_state(parameter, group["initial_accumulator_value"], group["rowwise"])
 
-    def _next_step(self, group: _Group, state: _State, parameter: Tensor) -> Step:
+    def _next_step(self, group: _Group, state: _State, parameter: Tensor, factor: float) -> Step:
         if not state:
             self._start(group, state, parameter)
         return Step(
             optimizers.ROWWISE_ADAGRAD if group["rowwise"] else optimizers.ADAGRAD,
             squares=shards.local(state["sum"]),
             number=int(state["step"]) + 1,
+            grad_factor=factor,
+            lr=float(group["lr"]),
             eps=group["eps"],
             lr_decay=group["lr_decay"],
         )
@@ -279,7 +282,7 @@ class SparseAdam(_RowOptimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize})
 
-    def _next_step(self, group: _Group, state: _State, parameter: Tensor) -> Step:
+    def _next_step(self, group: _Group, state: _State, parameter: Tensor, factor: float) -> Step:
         if not state:
             state |= {"step": 0, **{key: _new_state(parameter, 0) for key in self._STATE_NAMES}}
         beta1, beta2 = group["betas"]
@@ -288,6 +291,8 @@ class SparseAdam(_RowOptimizer):
             squares=shards.local(state["exp_avg_sq"]),
             means=shards.local(state["exp_avg"]),
             number=int(state["step"]) + 1,
+            grad_factor=factor,
+            lr=float(group["lr"]),
             eps=group["eps"],
             beta1=beta1,
             beta2=beta2,

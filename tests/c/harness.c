@@ -124,6 +124,7 @@ int main(void) {
     test_gradients();
     test_attention();
     test_neighbors();
+    test_tables();
 #endif
     end_tests();
     return 0;

@@ -54,5 +54,6 @@ void test_edges(void);
 void test_gradients(void);
 void test_attention(void);
 void test_neighbors(void);
+void test_tables(void);
 
 #endif

@@ -38,4 +38,7 @@ void attention(shape of);
 void neighbors(shape of);
 void farthest(shape of);
 
+void bags(shape of);
+void optimizers(shape of);
+
 #endif

@@ -197,9 +197,9 @@ static void voxels(shape of) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t count) {
     static void (*const operations[])(shape) = {
-        gather,     scatter,   rank,    messages, statistics, indexing,
-        histograms, pairs,     keys,    padding,  voxels,     messages_by_feature,
-        attention,  neighbors, farthest};
+        gather,     scatter,   rank,     messages, statistics, indexing,
+        histograms, pairs,     keys,     padding,  voxels,     messages_by_feature,
+        attention,  neighbors, farthest, bags,     optimizers};
     begin_input(bytes, count);
     const int operation = pick(COUNT(operations));
     shape of;

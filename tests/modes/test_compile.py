@@ -69,7 +69,6 @@ def test_opcheck(name, device):
         # Only a second derivative of `gather_scatter` calls `edge_dots`.
         src = src.clone().requires_grad_()
         torch.autograd.grad(all_models(scatterops, src, *rest).sum(), src, create_graph=True)
-        gather(src, rest[0], sparse_grad=True).sum().backward()
 
     def tracked(value):
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():

@@ -10,7 +10,7 @@ import scatterops
 from bags import BAG_REDUCTIONS, rows_and_values
 
 ROWS, WIDTH = 30, 5
-OPTIONS = [{}, {"padding_idx": 3}, {"padding_idx": -1}, {"max_norm": 1.5, "norm_type": 3}]
+OPTIONS = [{}, {"padding_idx": 3}, {"padding_idx": -1}, {"max_norm": 1.5, "norm_type": 4}]
 
 
 def both(name, device, **options):

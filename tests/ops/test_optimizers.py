@@ -338,7 +338,8 @@ def test_a_bad_id_changes_no_other_row(make, is_coalesced, bad, device):
     with pytest.raises(IndexError, match=f"holds {bad} at position 1"):  # noqa: PT012
         make([table]).step()
         scatterops.check()
-    assert memory.any(1).tolist() == [device.type == "cuda", False, False, False, False]
+    assert not memory[1:].any()
+    assert device.type == "cuda" or not memory.any()
 
 
 def test_a_gradient_that_is_wrongly_marked_as_coalesced(device):

@@ -207,11 +207,10 @@ def bags(device):
 
 def optimizer_steps(device):
     """The results are rounded to hide the random last bit of a half type."""
-    results = []
+    ids, results = torch.randint(90, (70,)).to(device), []
     for make in OPTIMIZERS.values():
         for dtype, width in ((torch.float32, 8), (torch.float32, 3), (torch.bfloat16, 136)):
             table = torch.zeros(90, width, dtype=dtype, device=device, requires_grad=True)
-            ids = torch.randint(90, (70,)).to(device)
             torch.nn.functional.embedding(ids, table, sparse=True).sum().backward()
             make([table], lr=1).step()
             results.append(table.detach().round())

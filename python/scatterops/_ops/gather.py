@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from scatterops._capi import lib
-from scatterops._ops import public, sparse
+from scatterops._ops import public
+from scatterops._ops.bags import sparse
 from scatterops._ops.groups import Groups, csr_of
 from scatterops._ops.scatter import other_types
 from scatterops._ops.scatter.functions import planned_options
@@ -19,7 +20,7 @@ from scatterops._runtime.autograd import dense, save_with_index, saved_with_inde
 from scatterops._runtime.dispatch import needs_dispatcher, operator
 from scatterops._runtime.ffi import NO_FAULTS, call, call_with_result
 from scatterops._runtime.index import CSR, INDEX, Index, ids_of
-from scatterops._runtime.torch_private import Function, is_fake, never_compiled
+from scatterops._runtime.torch_private import Function, is_fake
 
 _INTEGERS = {one.itemsize: one for one in (torch.int8, torch.int16, torch.int32, torch.int64)}
 
@@ -51,7 +52,7 @@ def gather(
     COO tensor that has each of the named rows once.
     """
     name = "gather"
-    is_sparse = sparse_grad is not False and _records_sparse_gradient(src, dim, sparse_grad)
+    is_sparse = sparse_grad is not False and _checked_sparse_grad(src, dim, sparse_grad)
     if out is None and type(alpha) is int and alpha == 1 and not is_sparse:
         if type(index) is Groups:
             rows = plans.run(_BY_GROUPS, src, index._csr, dim, plans.GATHER)
@@ -69,11 +70,11 @@ def gather(
         ids = checks.ids(name, "index", index, src.device, any_shape=True)
     if out is None:
         arguments = src, dim, number, factor, name, ids
-        rows = (
-            sparse.apply(_SparseGather, gather_op, *arguments)
-            if is_sparse
-            else gather_op(*arguments)
-        )
+        if is_sparse and sparse.records_gradient(src, ids_of(ids), factor):
+            entries = ids if isinstance(ids, Tensor) else plain_ids(ids)
+            rows = sparse.apply(sparse.SparseGather, gather_op, entries, *arguments)
+        else:
+            rows = gather_op(*arguments)
         is_vector = ids is index or isinstance(index, Groups) or index.ndim == 1
         return rows if is_vector else rows.view(_result_shape(src, dim, index))
 
@@ -94,7 +95,7 @@ def gather(
     return gather_op.kernel(src, dim, number, factor, name, ids, out=out)
 
 
-def _records_sparse_gradient(src: Tensor, dim: int, sparse_grad: bool) -> bool:
+def _checked_sparse_grad(src: Tensor, dim: int, sparse_grad: bool) -> bool:
     name = "gather"
     if not checks.flag(name, "sparse_grad", sparse_grad):
         return False
@@ -102,7 +103,7 @@ def _records_sparse_gradient(src: Tensor, dim: int, sparse_grad: bool) -> bool:
         raise ValueError(f"{name}: dim is {dim}, but sparse_grad needs 0")
     if src.requires_grad:
         checks.float_type(name, "src", src, " for sparse_grad")
-    return sparse.records_gradient(src)
+    return src.requires_grad
 
 
 def _result_shape(src: Tensor, dim: int, index: Tensor | Groups) -> tuple[int, ...]:
@@ -189,21 +190,3 @@ class _Gather(Function):
     def jvp(ctx: Any, _: None, tangent: Tensor, *__: Any) -> Any:
         scale = ctx.sum.alpha, ctx.sum.factor
         return gather_op(tangent, ctx.sum.dim, *scale, NO_FAULTS, *saved_with_index(ctx))
-
-
-class _SparseGather(Function):
-    """As `_Gather`, but the gradient is sparse."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Any, src: Tensor, *rest: Any) -> Any:
-        ctx.target = sparse.Target.of(src)
-        return _Gather.forward(ctx, run, src, *rest)
-
-    @staticmethod
-    @never_compiled  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (index,) = saved_with_index(ctx)
-        ids = index if isinstance(index, Tensor) else plain_ids(index)
-        groups, rows = sparse.group_distinct(NO_FAULTS, ids, ctx.sum.size)
-        values = scatter_op(dense(grad), None, ctx.sum._replace(size=rows.shape[0]), groups)
-        return None, sparse.gradient(ctx.target, rows, values), None, None, None, None, None

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from scatterops._capi import lib
-from scatterops._ops.scatter.operators import Reduction, scatter_op
-from scatterops._ops.sparse import group_distinct
+from scatterops._ops.bags.distinct import DistinctIds
+from scatterops._ops.bags.operators import options_of
 from scatterops._runtime import checks, structs
 from scatterops._runtime.ffi import call
 from scatterops._runtime.structs import ABSENT, NULL
@@ -18,6 +18,7 @@ SGD, ADAGRAD, ADAM = lib.SCATTEROPS_SGD, lib.SCATTEROPS_ADAGRAD, lib.SCATTEROPS_
 ROWWISE_ADAGRAD = lib.SCATTEROPS_ROWWISE_ADAGRAD
 
 _pack_options = structs.packer("scatterops_optimizer_options")
+_, _PLAIN_SUM = options_of("sum", None, None, None)
 _DENSE_WIDTH = 128  # a dense parameter of any shape is stepped in rows of this width, if it can be
 
 
@@ -53,36 +54,42 @@ def take_step(label: str, table: Tensor, grad: Tensor, step: Step) -> None:
     else:
         length = rows = shape[0] if shape else 1
 
-    targets = [one for one in (table, step.squares, step.means) if one is not None]
-    written, arrays = zip(
-        *[structs.array(one, 1, rows, one.numel() // rows) for one in targets], strict=True
-    )
-    _grad, values = structs.array(grad, 1, length, table.numel() // rows)
+    width = table.numel() // rows
+    written_table, whole = structs.array(table, 1, rows, width)
+    written_squares = written_means = None
+    squares = means = ABSENT
+    if step.squares is not None:
+        written_squares, squares = structs.array(step.squares, 1, rows, 1 if is_rowwise else width)
+    if step.means is not None:
+        written_means, means = structs.array(step.means, 1, rows, width)
+    _grad, values = structs.array(grad, 1, length, width)
     # PyTorch draws the seed, so it follows `manual_seed` and graph replays.
     seed = torch.randint(2**62, (), device=table.device) if table.itemsize == 2 else None
-    state = (*arrays, ABSENT, ABSENT)[1:3]
-    options = _pack_options(
-        step.optimizer, *state, *step[3:], 0 if seed is None else seed.data_ptr()
-    )
-    call(
-        lib.scatterops_optimizer_step, label, table.get_device(), arrays[0], values, index, options
-    )
-    for target, result in zip(targets, written, strict=True):
-        structs.finish_write(target, result)
+    seed_at = 0 if seed is None else seed.data_ptr()
+    options = _pack_options(step.optimizer, squares, means, *step[3:], seed_at)
+    call(lib.scatterops_optimizer_step, label, table.get_device(), whole, values, index, options)
+    for target, written in (
+        (table, written_table),
+        (step.squares, written_squares),
+        (step.means, written_means),
+    ):
+        if target is not None and written is not None:
+            structs.finish_write(target, written)
 
 
 def _merged(label: str, grad: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """The distinct rows of a sparse gradient, rising, and their values. All its sparse dimensions
     count as one. Repeats are added in float32 or better, and are not rounded again."""
     indices, values = coo_parts(grad)
+    if grad.is_coalesced() and indices.shape[0] == 1 and indices.is_contiguous():
+        return indices, values
     ids = indices[0]
     for dim in range(1, indices.shape[0]):
         ids = ids * grad.shape[dim] + indices[dim]
     if grad.is_coalesced():
         return ids, values
     checks.length(label, "a gradient", ids.shape[0])
-    groups, distinct = group_distinct(label, ids, rows)
-    count = distinct.shape[0]
-    sums = structs.new_tensor(values, (count, *values.shape[1:]), checks.accumulator(values.dtype))
-    scatter_op.kernel(values, sums, Reduction(0, count, label=label), groups, in_place=True)
-    return distinct, sums
+    distinct = DistinctIds(label, ids, rows)
+    count, matrix = distinct.count(), values.reshape(ids.shape[0], values.shape[1:].numel())
+    sums = distinct.sums(matrix, count, checks.accumulator(values.dtype), _PLAIN_SUM)
+    return distinct.indices(count), sums

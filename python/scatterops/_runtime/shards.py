@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scatterops._runtime.dispatch import PLAIN_CLASSES
 from scatterops._runtime.torch_private import with_sparse_shard
 
 
 def is_distributed(tensor: object) -> bool:
     """Does not import `torch.distributed.tensor`, which is slow."""
-    return hasattr(tensor, "to_local")
+    return type(tensor) not in PLAIN_CLASSES and hasattr(tensor, "to_local")
 
 
 def local(tensor: Any) -> Any:

@@ -114,6 +114,14 @@ def needs_plain_pytorch() -> Any:
     return _dispatch_modes() or in_transform() or in_jit_trace() or this_thread.open_blocks
 
 
+_PROXY_MODE = _C._TorchDispatchModeKey.PROXY
+
+
+def rewrites_calls() -> bool:
+    """Whether `make_fx`, a transform or forward mode is active. Other modes only observe a call."""
+    return _C._get_dispatch_mode(_PROXY_MODE) is not None or in_transform() or in_forward_mode()
+
+
 def without_default_device(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls `function` outside the mode that `torch.set_default_device` installs, unless another
     function mode is active too."""
@@ -252,17 +260,15 @@ def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def keep_coalesced(leaf: Tensor, rows: Tensor) -> None:
+def keep_coalesced(leaf: Tensor, indices: Tensor) -> None:
     """Autograd forgets that a gradient is coalesced when it stores it, and then an optimizer would
-    sort it again. This marks `leaf.grad` after the backward pass, if its indices are still `rows`.
+    sort it again. This marks `leaf.grad` after the backward pass, if it still has these indices.
     """
 
     def mark() -> None:
         grad = leaf.grad
-        if grad is not None and grad.is_sparse:
-            indices = grad._indices()
-            if indices.data_ptr() == rows.data_ptr() and indices.numel() == rows.numel():
-                grad._coalesced_(True)
+        if grad is not None and grad.is_sparse and grad._indices().is_set_to(indices):
+            grad._coalesced_(True)
 
     if _C._current_graph_task_id() >= 0:  # compiled autograd runs outside the engine
         torch.autograd.Variable._execution_engine.queue_callback(mark)

@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from scatterops._capi import lib
-from scatterops._ops import public, sparse
-from scatterops._ops.bags.operators import SparseEmbeddingBag, bag_op, pack_options, saving_op
+from scatterops._ops import public
+from scatterops._ops.bags import sparse
+from scatterops._ops.bags.operators import bag_op, pack_options
 from scatterops._ops.scatter.operators import REDUCTIONS
 from scatterops._runtime import checks
 from scatterops._runtime.checks import FLOAT_TYPES, ID_TYPES
@@ -58,8 +59,9 @@ def embedding_bag(
             raise checks.wrong_shape(_NAME, "weight", weight, f"that of ids, {list(ids.shape)}")
         weight = checks.converted(weight, checks.accumulator(table.dtype)).flatten()
     arguments = table, weight, ids, offsets, has_last, reduce
-    if checks.flag(_NAME, "sparse_grad", sparse_grad) and sparse.records_gradient(table):
-        return sparse.apply(SparseEmbeddingBag, saving_op, *arguments)[0]  # type: ignore[no-any-return]
+    is_sparse = checks.flag(_NAME, "sparse_grad", sparse_grad)
+    if is_sparse and sparse.records_gradient(table, weight, ids, offsets):
+        return sparse.apply(sparse.SparseEmbeddingBag, *arguments)  # type: ignore[no-any-return]
     return bag_op(*arguments)
 
 

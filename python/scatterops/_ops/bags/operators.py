@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from scatterops._capi import lib
-from scatterops._ops import sparse
 from scatterops._ops.scatter import operators as scatter
 from scatterops._ops.scatter.operators import REDUCTIONS, gather_rows, reduce_rows
 from scatterops._ops.winners import at_winners, sources_of, summed_at_winners
@@ -21,9 +20,9 @@ from scatterops._runtime import checks, structs
 from scatterops._runtime.autograd import NO_GRADS, dense, primal
 from scatterops._runtime.dispatch import GRADIENT_ONLY, operator
 from scatterops._runtime.ffi import NO_FAULTS, call
-from scatterops._runtime.index import CSR, INDEX, Index, ids_of
+from scatterops._runtime.index import CSR
 from scatterops._runtime.structs import ABSENT, new_tensor
-from scatterops._runtime.torch_private import Function, is_fake, never_compiled
+from scatterops._runtime.torch_private import Function, is_fake
 
 pack_options = structs.packer("scatterops_bag_options")
 _BAGS = (
@@ -33,7 +32,7 @@ _BAGS = (
 _Gradients = tuple[Tensor | None, Tensor | None]
 
 
-def _options(reduce: str, weight: Any, bounds: Any, tally: Any) -> tuple[Any, bytes]:
+def options_of(reduce: str, weight: Any, bounds: Any, tally: Any) -> tuple[Any, bytes]:
     """What to keep alive during the call, and the struct. The tensors may be None."""
     _weight, weights = (None, ABSENT) if weight is None else structs.array_along(weight)
     if bounds is None:
@@ -45,7 +44,7 @@ def _options(reduce: str, weight: Any, bounds: Any, tally: Any) -> tuple[Any, by
     return (_weight, bounds, tally), options
 
 
-def _count_bags(ids: Tensor, offsets: Tensor | None, has_last: bool) -> int:
+def count_bags(ids: Tensor, offsets: Tensor | None, has_last: bool) -> int:
     return ids.shape[0] if offsets is None else offsets.shape[0] - int(has_last)
 
 
@@ -61,11 +60,11 @@ def bag_op(
     saved: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
     """`saved` receives the bounds and the tally."""
-    out = new_tensor(table, (_count_bags(ids, offsets, has_last), table.shape[1]), table.dtype)
+    out = new_tensor(table, (count_bags(ids, offsets, has_last), table.shape[1]), table.dtype)
     if not is_fake(table):
         (_table, rows), (_offsets, bounds) = map(structs.array_along, (table, offsets))
         _ids, _, index = structs.index(ids.flatten(), table.shape[0])
-        _kept, options = _options(reduce, weight, *saved)
+        _kept, options = options_of(reduce, weight, *saved)
         arguments = structs.result(out), rows, index, bounds, options
         call(lib.scatterops_embedding_bag, "embedding_bag", table.get_device(), *arguments)
     return out
@@ -81,7 +80,7 @@ def saving_op(
     reduce: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the bounds and the tally."""
-    bags = _count_bags(ids, offsets, has_last)
+    bags = count_bags(ids, offsets, has_last)
     bounds = new_tensor(table, (bags + 1,), torch.int32)
     if reduce == "max":
         tally = new_tensor(table, (bags, table.shape[1]), torch.int64)
@@ -93,7 +92,7 @@ def saving_op(
 
 @operator(
     "embedding_bag_backward(Tensor grad, Tensor? table, Tensor? weight, Tensor bounds, "
-    f"Tensor tally, str reduce, SymInt? rows, {INDEX}) -> (Tensor, Tensor)",
+    "Tensor tally, str reduce, SymInt? rows, Tensor ids) -> (Tensor, Tensor)",
     GRADIENT_ONLY,
 )
 def _backward_op(
@@ -104,7 +103,7 @@ def _backward_op(
     tally: Tensor,
     reduce: str,
     rows: int | None,
-    ids: Index,
+    ids: Tensor,
 ) -> _Gradients:
     """The gradient of a table of `rows`, unless that is None, and of the weight of a sum or mean,
     if `table` is given."""
@@ -113,14 +112,14 @@ def _backward_op(
         grad_table = new_tensor(grad, (rows, grad.shape[1]), grad.dtype)
     if table is not None:
         rows = table.shape[0]
-        grad_weight = new_tensor(grad, (ids_of(ids).shape[0],), checks.accumulator(grad.dtype))
+        grad_weight = new_tensor(grad, (ids.shape[0],), checks.accumulator(grad.dtype))
     if not is_fake(grad):
         _check_saved(grad, bounds, tally, reduce)
         _arrays, arrays = zip(
             *map(structs.array_along, (grad_table, grad_weight, grad, table)), strict=True
         )
         _ids, _, index = structs.index(ids, rows or 0)
-        _kept, options = _options(reduce, weight, bounds, tally)
+        _kept, options = options_of(reduce, weight, bounds, tally)
         function = lib.scatterops_embedding_bag_backward
         call(function, NO_FAULTS, grad.get_device(), *arrays, index, options)
     return grad_table, grad_weight
@@ -153,7 +152,7 @@ class _EmbeddingBag(Function):
         if grad is None:
             return NO_GRADS
         rows = ctx.rows if ctx.needs_input_grad[1] else None
-        return None, *_gradients(dense(grad), ctx.reduce, rows, *ctx.saved_tensors), *NO_GRADS
+        return None, *gradients(dense(grad), ctx.reduce, rows, *ctx.saved_tensors), *NO_GRADS
 
     @staticmethod
     def jvp(ctx: Any, _: None, of_table: Any, of_weight: Any, *__: Any) -> Any:
@@ -169,7 +168,7 @@ class _EmbeddingBag(Function):
         return total if of_weight is None else total + linear(primal(table), of_weight), None, None
 
 
-def _gradients(
+def gradients(
     grad: Tensor,
     reduce: str,
     rows: int | None,
@@ -179,7 +178,7 @@ def _gradients(
     tally: Tensor,
     ids: Tensor,
 ) -> _Gradients:
-    """Takes what the forward pass saved, after the arguments of `_backward_op` that it lacks."""
+    """As `_backward_op`, but also for the weight of a max."""
     ids = ids.flatten()
     if reduce != "max" or table is None:
         return _backward_op(grad, table, weight, bounds, tally, reduce, rows, ids)
@@ -188,30 +187,6 @@ def _gradients(
     if rows is None:
         return None, grad_weight
     return _backward_op(grad, None, weight, bounds, tally, reduce, rows, ids)[0], grad_weight
-
-
-class SparseEmbeddingBag(Function):
-    """As `_EmbeddingBag`, but the gradient of the table is sparse."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Any, table: Tensor, *rest: Any) -> Any:
-        ctx.target = sparse.Target.of(table)
-        return _EmbeddingBag.forward(ctx, run, table, *rest)
-
-    @staticmethod
-    @never_compiled  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return NO_GRADS
-        grad, saved, grad_weight = dense(grad), ctx.saved_tensors, None
-        table, weight, bounds, tally, ids = saved
-        if table is not None:
-            grad_weight = _gradients(grad, ctx.reduce, None, *saved)[1]
-        groups, rows = sparse.group_distinct(NO_FAULTS, ids.flatten(), ctx.rows, bounds)
-        values, _grad = _backward_op(
-            grad, None, weight, bounds, tally, ctx.reduce, rows.shape[0], groups
-        )
-        return None, sparse.gradient(ctx.target, rows, values), grad_weight, *NO_GRADS
 
 
 saving_op.derivative(_EmbeddingBag)
@@ -228,18 +203,17 @@ def _composed_backward(
     tally: Tensor,
     reduce: str,
     rows: int | None,
-    ids: Index,
+    ids: Tensor,
 ) -> _Gradients:
     """`_backward_op` made of operators that have derivatives, for when it needs one itself. These
     make a row for each entry."""
-    length, terms = ids_of(ids).shape[0], widened(grad)
+    length, terms = ids.shape[0], widened(grad)
     bags = CSR(bounds.new_empty(length, 0), bounds)
     if reduce == "max":
         terms = scatter.backward_op(terms, tally, 0, None, reduce, bags)
     else:
         terms = gather_rows(terms / tally.clamp(1)[:, None] if reduce == "mean" else terms, 0, bags)
-    if isinstance(ids, Tensor):
-        ids = portable_form.in_bags(ids, bounds)
+    ids = portable_form.in_bags(ids, bounds)
     grad_table = grad_weight = None
     if rows is not None:
         scaled = terms if weight is None else terms * weight[:, None]
