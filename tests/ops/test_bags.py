@@ -260,6 +260,34 @@ def test_a_sparse_gradient_repeats_its_bits(lookup, device):
     assert_same(*(torch.autograd.grad(loss, table)[0].values() for loss in losses))
 
 
+@each_lookup
+def test_a_sparse_gradient_keeps_the_order_of_its_stream(lookup, cuda):
+    """The host must wait for the count of these ids, and not take that of an abandoned call."""
+    table = torch.randn(5000, 4, dtype=torch.float64, device=cuda, requires_grad=True)
+    ids = torch.randint(-1, 5000, (900, 5), device=cuda)
+    want, reused = wanted_gradient(lookup, table, ids), torch.zeros_like(ids)
+    lookup(
+        scatterops, table, ids, sparse_grad=True
+    )  # loading the kernels would wait for every stream
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        lookup(scatterops, table, reused, sparse_grad=True)
+        out = lookup(scatterops, table, reused.copy_(ids), sparse_grad=True)
+        reused.zero_()
+        assert_close(torch.autograd.grad(out.sin().sum(), table)[0].to_dense(), want)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_graph_refuses_a_sparse_gradient(cuda):
+    table, ids = lookup_inputs(cuda)
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(RuntimeError, match="outside the graph"),
+    ):
+        embedding_bag(table, ids, sparse_grad=True)
+
+
 def counting_flops(loss, table):
     with FlopCounterMode(display=False):
         loss(table).backward()

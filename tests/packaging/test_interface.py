@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import scatterops
-from scatterops import compat
+from scatterops import compat, distributed, nn, optim
 from scatterops._capi import ffi, lib
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -53,7 +53,16 @@ def parameters(function):
 def python_api():
     public = {
         f"{module.__name__}.{name}": getattr(module, name)
-        for module in (scatterops, compat, compat.torch_scatter, compat.mmcv, compat.spconv)
+        for module in (
+            scatterops,
+            distributed,
+            nn,
+            optim,
+            compat,
+            compat.torch_scatter,
+            compat.mmcv,
+            compat.spconv,
+        )
         for name in module.__all__
     }
     for name, owner in list(public.items()):

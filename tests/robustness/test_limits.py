@@ -46,6 +46,18 @@ def large(test):
 
 
 @large
+def test_a_table_past_2_to_the_31_elements(cuda):
+    table = torch.zeros(ROWS, 128, dtype=torch.bfloat16, device=cuda, requires_grad=True)
+    optimizer, ids = scatterops.optim.Adagrad([table], 2), torch.arange(ROWS, device=cuda)[:, None]
+    out = scatterops.embedding_bag(table, ids, sparse_grad=True)
+    out.backward(torch.ones(1, 1, dtype=out.dtype, device=cuda).expand_as(out))
+    del out
+    optimizer.step()
+    assert optimizer.state[table]["sum"].aminmax() == (1, 1)
+    assert scatterops.embedding_bag(table.detach(), ids).aminmax() == (-2, -2)
+
+
+@large
 def test_more_than_2_to_the_31_elements(cuda):
     src = torch.zeros(2**24 + 1, 128, device=cuda)
     src[-1] = 7

@@ -9,12 +9,14 @@ from benchmarks.rows import extra_bytes, memory_limit
 from clouds import HUGE, Cloud
 from scatterops import (
     Groups,
+    embedding_bag,
     farthest_points,
     from_padded,
     gather_nd,
     group_rank,
     histogram,
     knn_search,
+    optim,
     radius_search,
     scatter,
     scatter_,
@@ -98,3 +100,21 @@ def test_searches(dtype, cuda):
         partial(farthest_points, points, 4),
     ):
         assert extra_bytes(call) <= 128 * len(points)
+
+
+@pytest.mark.parametrize("rows", [50, 2**22])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_a_sparse_step(rows, reduce, cuda):
+    """Few rows make a small gradient, which hides nothing."""
+    table = torch.zeros(rows, 16, device=cuda, requires_grad=True)
+    ids, offsets = (
+        torch.randint(rows, (LENGTH,), device=cuda),
+        torch.arange(0, LENGTH, 64, device=cuda),
+    )
+    optimizer, grad = optim.Adagrad([table]), torch.ones(len(offsets) - 1, 16, device=cuda)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    embedding_bag(table, ids, offsets, reduce, sparse_grad=True).backward(grad)
+    optimizer.step()
+    results = table.grad.values().nbytes + grad.nbytes
+    assert torch.cuda.max_memory_allocated() - before - results <= 48 * LENGTH

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scatterops._capi import lib
 from scatterops._ops.bags.distinct import DistinctIds
-from scatterops._ops.bags.operators import options_of
+from scatterops._ops.bags.operators import OPTIONS
 from scatterops._runtime import checks, structs
 from scatterops._runtime.ffi import call
 from scatterops._runtime.structs import ABSENT, NULL
@@ -18,7 +18,6 @@ SGD, ADAGRAD, ADAM = lib.SCATTEROPS_SGD, lib.SCATTEROPS_ADAGRAD, lib.SCATTEROPS_
 ROWWISE_ADAGRAD = lib.SCATTEROPS_ROWWISE_ADAGRAD
 
 _pack_options = structs.packer("scatterops_optimizer_options")
-_, _PLAIN_SUM = options_of("sum", None, None, None)
 _DENSE_WIDTH = 128  # a dense parameter of any shape is stepped in rows of this width, if it can be
 
 
@@ -91,5 +90,5 @@ def _merged(label: str, grad: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     checks.length(label, "a gradient", ids.shape[0])
     distinct = DistinctIds(label, ids, rows)
     count, matrix = distinct.count(), values.reshape(ids.shape[0], values.shape[1:].numel())
-    sums = distinct.sums(matrix, count, checks.accumulator(values.dtype), _PLAIN_SUM)
+    sums = distinct.sums(matrix, count, checks.accumulator(values.dtype), OPTIONS["sum"])
     return distinct.indices(count), sums

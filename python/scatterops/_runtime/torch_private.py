@@ -241,18 +241,15 @@ def below_autograd(operator: Any, keys: Any) -> Callable[..., Any]:
 # ---- Sparse gradients ----
 
 
-def coalesced_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """`torch.sparse_coo_tensor`, without its checks, and without its warning that they are off."""
-    tensor: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe.default(
-        indices,
-        values,
-        shape,
-        dtype=values.dtype,
-        layout=torch.sparse_coo,
-        device=values.device,
-        is_coalesced=True,
-    )
-    return tensor
+@functools.cache
+def _empty_coo_tensor(dtype: torch.dtype, device: torch.device) -> Any:
+    return torch.empty((0,), dtype=dtype, layout=torch.sparse_coo, device=device)
+
+
+def coalesced_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
+    """`torch.sparse_coo_tensor`, without its warning that it does not check the indices."""
+    like = _empty_coo_tensor(values.dtype, values.device)
+    return like.new(indices, values, shape)._coalesced_(True)
 
 
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -25,6 +25,10 @@ from scatterops._runtime.structs import ABSENT, new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
 
 pack_options = structs.packer("scatterops_bag_options")
+# Those of each reduction, without a weight or anything to save.
+OPTIONS = {
+    name: pack_options(REDUCTIONS[name], ABSENT, 0, 0, ABSENT) for name in ("sum", "mean", "max")
+}
 _BAGS = (
     "Tensor table, Tensor? weight, Tensor ids, Tensor? offsets, bool include_last_offset, "
     "str reduce"

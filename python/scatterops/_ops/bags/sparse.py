@@ -4,7 +4,7 @@ The forward pass starts to sort the ids, before its lookup. By the time of the b
 number of distinct rows has reached the host, so it can allocate them without stalling the GPU.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -19,7 +19,6 @@ from scatterops._runtime.dispatch import is_plain
 from scatterops._runtime.ffi import NO_FAULTS
 from scatterops._runtime.portable import is_portable
 from scatterops._runtime.torch_private import Function, is_traced, never_compiled
-
 
 _NOTHING_SAVED: Any = None, None, None
 
@@ -46,21 +45,32 @@ def apply(function: Any, *arguments: Any) -> Any:
 _apply_between_graphs = never_compiled(lambda function, *rest: function.apply(*rest))
 
 
-def _label(name: str, table: Tensor) -> str:
-    """For the sort. On the CPU it raises for a bad id; on CUDA it leaves that to the lookup."""
-    return name if table.is_cpu else NO_FAULTS
+class Sorting(NamedTuple):
+    """What a backward pass needs of the ids and the table."""
+
+    distinct: DistinctIds
+    shape: torch.Size
+    leaf: Tensor | None  # the table, if the gradient will be stored in it
+
+    def gradient(self, count: int, values: Any) -> Any:
+        indices = self.distinct.indices(count)
+        if self.leaf is not None:
+            torch_private.keep_coalesced(self.leaf, indices)
+        return torch_private.coalesced_tensor(indices, values, self.shape)
+
+
+def start_sort(
+    name: str, table: Tensor, ids: Tensor, offsets: Any = None, bags: int = 0
+) -> Sorting:
+    """On the CPU this raises for a bad id. On CUDA it leaves the report to the lookup."""
+    shape, label = table.shape, name if table.is_cpu else NO_FAULTS
+    distinct = DistinctIds(label, ids, shape[0], offsets, bags)
+    return Sorting(distinct, shape, table if table.is_leaf else None)
 
 
 def _needs_operators(grad: Tensor) -> Any:
     """Whether PyTorch must see the backward pass, or will differentiate it again."""
     return is_traced() or is_grad_enabled() or not is_plain(grad)
-
-
-def _coo_tensor(leaf: Tensor | None, shape: torch.Size, indices: Tensor, values: Any) -> Tensor:
-    """`leaf` is the table, if the gradient will be stored in it."""
-    if leaf is not None:
-        torch_private.keep_coalesced(leaf, indices)
-    return torch_private.coalesced_tensor(indices, values, shape)
 
 
 class SparseEmbeddingBag(Function):
@@ -69,10 +79,10 @@ class SparseEmbeddingBag(Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, weight: Any, ids: Tensor, *rest: Any) -> Any:
         offsets, has_last, reduce = rest
-        label = _label("embedding_bag", table)
-        distinct = DistinctIds(label, ids.flatten(), table.shape[0], offsets, has_last)
+        bags = operators.count_bags(ids, offsets, has_last)
+        sorting = start_sort("embedding_bag", table, ids.flatten(), offsets, bags)
         out, bounds, tally = operators.saving_op(table, weight, ids, *rest)
-        ctx.call = distinct, table if table.is_leaf else None, table.shape, reduce, bounds, tally
+        ctx.call = sorting, reduce, bounds, tally, None  # the last may be the packed options
         if weight is not None:
             ctx.to_save = (table, weight, ids) if weight.requires_grad else (None, weight, None)
         return out
@@ -80,19 +90,20 @@ class SparseEmbeddingBag(Function):
     @staticmethod
     @never_compiled  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        distinct, leaf, shape, reduce, bounds, tally = ctx.call
+        sorting, reduce, bounds, tally, options = ctx.call
         table, weight, ids = ctx.saved_tensors or _NOTHING_SAVED
-        count, grad_weight = distinct.count(), None
+        count, grad_weight = sorting.distinct.count(), None
         if table is not None:
             saved = table, weight, bounds, tally, ids
             _, grad_weight = operators.gradients(dense(grad), reduce, None, *saved)
         if _needs_operators(grad):
-            saved = None, weight, bounds, tally, distinct.numbers()
+            saved = None, weight, bounds, tally, sorting.distinct.numbers()
             values, _ = operators.gradients(dense(grad), reduce, count, *saved)
         else:
-            _kept, options = operators.options_of(reduce, weight, bounds, tally)
-            values = distinct.sums(grad, count, grad.dtype, options)
-        return _coo_tensor(leaf, shape, distinct.indices(count), values), grad_weight, *NO_GRADS
+            if options is None:
+                _kept, options = operators.options_of(reduce, weight, bounds, tally)
+            values = sorting.distinct.sums(grad, count, grad.dtype, options)
+        return sorting.gradient(count, values), grad_weight, *NO_GRADS
 
 
 class SparseGather(Function):
@@ -109,14 +120,14 @@ class SparseGather(Function):
                 if factor is None
                 else factor.to(src.device, copy=True)
             )
-        distinct = DistinctIds(_label("gather", src), ids, src.shape[0])
-        ctx.call = distinct, src if src.is_leaf else None, src.shape, factor
+        ctx.call = start_sort("gather", src, ids), factor
         return run(src, *rest)
 
     @staticmethod
     @never_compiled  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        distinct, leaf, shape, factor = ctx.call
+        sorting, factor = ctx.call
+        distinct, shape, _ = sorting
         count, length = distinct.count(), grad.shape[0]
         if _needs_operators(grad):
             summing = Reduction(0, count, deterministic=True, factor=factor)
@@ -126,4 +137,4 @@ class SparseGather(Function):
             _kept, options = operators.options_of("sum", weight, None, None)
             rows = grad.reshape(length, shape[1:].numel())
             values = distinct.sums(rows, count, grad.dtype, options).view(count, *shape[1:])
-        return None, None, _coo_tensor(leaf, shape, distinct.indices(count), values), *NO_GRADS
+        return None, None, sorting.gradient(count, values), *NO_GRADS
