@@ -4,12 +4,12 @@ torchrun --standalone --nproc-per-node 2 -m examples.distributed
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
 from torch import Tensor, distributed, nn
 
+from examples import ranks
 from examples.layers import GAT, GraphSAGE
 from scatterops import Edges, Groups, scatter
 
@@ -53,26 +53,17 @@ def train(model: nn.Module, batch: Batch, steps: int) -> tuple[float, list[Tenso
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
     parser.add_argument("--output", type=Path, help="a file for the last gradients")
+    ranks.add_options(parser, steps=100)
     options = parser.parse_args()
-    if options.steps < 1 or "LOCAL_RANK" not in os.environ:
-        parser.error("run this under torchrun, for at least one step")
-    if options.device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    distributed.init_process_group(options.backend)
-    rank, device = distributed.get_rank(), torch.device(options.device)
-    torch.manual_seed(0)
-    model = nn.parallel.DistributedDataParallel(Classifier().to(device))
-    loss, gradients = train(model, share(rank, distributed.get_world_size(), device), options.steps)
-    print(f"process {rank}: loss {loss:.4f}")
-    if rank == 0 and options.output:
-        torch.save(gradients, options.output)
-    distributed.destroy_process_group()
+    with ranks.process_group(options) as device:
+        rank, processes = distributed.get_rank(), distributed.get_world_size()
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(Classifier().to(device))
+        loss, gradients = train(model, share(rank, processes, device), options.steps)
+        print(f"process {rank}: loss {loss:.4f}")
+        if rank == 0 and options.output:
+            torch.save(gradients, options.output)
 
 
 if __name__ == "__main__":

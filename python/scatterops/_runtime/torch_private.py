@@ -248,6 +248,8 @@ def _empty_coo_tensor(dtype: torch.dtype, device: torch.device) -> Any:
 
 def coalesced_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
     """`torch.sparse_coo_tensor`, without its warning that it does not check the indices."""
+    if values.requires_grad:  # which only that function follows
+        return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True)
     like = _empty_coo_tensor(values.dtype, values.device)
     return like.new(indices, values, shape)._coalesced_(True)
 
