@@ -12,6 +12,7 @@ from torch import Tensor
 
 import scatterops
 from benchmarks.rows import Case, Inputs, K, M, Row
+from benchmarks.wall_time import wall_microseconds
 
 BYTES_PER_ID = 48
 BATCHES = 4  # that calls take in turn
@@ -102,3 +103,14 @@ ROWS = [
     *(row(LARGE, spread, optimizer) for optimizer in ROW_MOVES for spread in ("uniform", "Zipf")),
     *(row(SMALL, "Zipf", optimizer) for optimizer in (None, "SGD", "Adagrad")),
 ]
+
+
+def growth(inputs: Inputs, shape: Shape, spread: str, optimizer: str | None) -> float:
+    """How many times longer a call takes on a table of ten times the rows."""
+    times = []
+    for sized in (shape, replace(shape, rows=10 * shape.rows)):
+        batches, grad = batches_and_grad(inputs, sized, spread)
+        call = stepper(scatterops, optimizer, inputs.values(sized.rows, sized.width), batches, grad)
+        times.append(wall_microseconds({"call": call}, inputs.device)["call"])
+        del call
+    return times[1] / times[0]

@@ -1,5 +1,5 @@
 """Trains a click model. Its one embedding table holds all features, and is split among the ranks;
-its dense layers are copied, under DistributedDataParallel.
+its dense layers are replicated, under DistributedDataParallel.
 
     python -m examples.clicks --checkpoints runs/clicks --steps 100
     torchrun --standalone --nproc-per-node 2 -m examples.clicks --checkpoints runs/clicks
@@ -33,13 +33,12 @@ class ShardedBags(nn.Module):
     def __init__(self, rows: int, width: int, device: torch.device) -> None:
         super().__init__()
         mesh = tensor.DeviceMesh.from_group(distributed.group.WORLD, device.type)
-        self.sizes = ranks.sizes_of_shards(rows)
         self.weight = nn.Parameter(
             tensor.zeros(rows, width, device_mesh=mesh, placements=[tensor.Shard(0)])
         )
 
     def forward(self, ids: Tensor) -> Tensor:
-        exchange = Exchange(ids, self.sizes)
+        exchange = Exchange(ids, len(self.weight))
         rows = exchange.fetch(self.weight, sparse_grad=True)
         return scatterops.embedding_bag(rows, exchange.index)
 
@@ -122,7 +121,9 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         scatterops.optim.Adagrad(model.table.parameters(), 0.1, eps=1e-6, rowwise=True),
         torch.optim.Adam(model.dense.parameters(), 3e-3),
     ]
-    ranks.say(f"{len(ids):,} examples; rows of each rank: {model.table.sizes}; {device.type}")
+    ranks.say(
+        f"{len(ids):,} examples; {len(model.table.weight):,} rows; {world} ranks on {device.type}"
+    )
     done = resume(options.checkpoints, model, optimizers) if options.checkpoints else 0
     start = time.perf_counter()
     for step in range(done + 1, options.steps + 1):

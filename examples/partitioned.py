@@ -4,7 +4,8 @@ into its own nodes, and each layer fetches the rows of their sources.
     python -m examples.partitioned tolokers.npz
     torchrun --standalone --nproc-per-node 2 -m examples.partitioned tolokers.npz
 
-The file is as for graphsage.py. Without one, a synthetic graph is used.
+The graph is an .npz file with `edge_index` [2, edges], `features`, binary `labels`, `train_mask`
+and `test_mask`. Without a file, a synthetic graph is used.
 """
 
 import argparse
@@ -22,8 +23,8 @@ from scatterops.distributed import Exchange
 
 def train(options: argparse.Namespace, device: torch.device) -> None:
     graph = load(options.graph, "cpu")  # only this rank's part goes to its device
-    nodes, rank = len(graph.features), distributed.get_rank()
-    sizes = ranks.sizes_of_shards(nodes)
+    rank = distributed.get_rank()
+    sizes = [len(part) for part in graph.labels.tensor_split(distributed.get_world_size())]
     own = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
     targets = graph.edge_index[1]
     src, dst = graph.edge_index[:, (targets >= own.start) & (targets < own.stop)].to(device)

@@ -47,14 +47,10 @@ def process_group(options: argparse.Namespace) -> Iterator[torch.device]:
         **({} if "RANK" in os.environ else alone),
     )
     yield device
+    if distributed.get_backend() == "gloo":
+        # Its threads can abort a process that exits while they still hold the last call's tensors.
+        distributed.barrier()
     distributed.destroy_process_group()
-
-
-def sizes_of_shards(rows: int) -> list[int]:
-    """As a `DTensor` splits its rows: into equal parts, of which the last ones may be short."""
-    ranks = distributed.get_world_size()
-    part = -(-rows // ranks)
-    return [min(max(rows - rank * part, 0), part) for rank in range(ranks)]
 
 
 def total(value: torch.Tensor) -> float:

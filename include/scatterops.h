@@ -340,9 +340,9 @@ typedef struct scatterops_distinct {
     int32_t *numbers;   /* [length] in that order, the number of each entry's id, or -1 */
 } scatterops_distinct;
 
-/* Fills `distinct`, at a cost that does not depend on the size of `ids`. If `offsets` is not null,
- * it is as for a scatterops_embedding_bag of `bags` bags, and the entries in no bag count as
- * padding. Only its two ends are read, and they are not checked. */
+/* Fills `distinct`, at a cost that does not depend on the table's number of rows. If `offsets` is
+ * not null, it is as for a scatterops_embedding_bag of `bags` bags, and the entries in no bag count
+ * as padding. Only its two ends are read, and they are not checked. */
 scatterops_status scatterops_distinct_ids(const scatterops_context *context,
                                           const scatterops_distinct *distinct,
                                           const scatterops_index *ids,

@@ -63,7 +63,7 @@ typedef struct so_distinct_job {
 } so_distinct_job;
 
 /* Whether the entry at `place` has another id than the one before it. */
-SO_INLINE bool so_follows_a_run(const so_entries *runs, int64_t place) {
+SO_INLINE bool so_changes_id(const so_entries *runs, int64_t place) {
     return place > 0 && so_get(runs->group, place) != so_get(runs->group, place - 1);
 }
 
@@ -73,7 +73,7 @@ SO_INLINE void so_record_distinct(const so_distinct_job *job, int64_t place, int
     const int64_t id = so_get(runs->group, place);
     job->distinct.order[place] = (int32_t)so_get(runs->entry, place);
     job->distinct.numbers[place] = id < 0 ? -1 : number;
-    if (id >= 0 && (place == 0 || so_follows_a_run(runs, place)))
+    if (id >= 0 && (place == 0 || so_changes_id(runs, place)))
         job->distinct.ids[number] = id;
     if (place + 1 == runs->length) /* the padding, if any, is the last run */
         *job->distinct.count = number + (id >= 0);

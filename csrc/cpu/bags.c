@@ -37,7 +37,7 @@ scatterops_status so_cpu_number_runs(so_call *call, const so_distinct_job *given
     *job.distinct.count = 0;
     int32_t number = 0;
     for (int64_t place = 0; place < job.runs.length; ++place) {
-        number += so_follows_a_run(&job.runs, place);
+        number += so_changes_id(&job.runs, place);
         so_record_distinct(&job, place, number);
     }
     return SCATTEROPS_OK;
@@ -66,7 +66,7 @@ static inline int64_t source_at(const so_bag_job *job, int64_t place) {
         A *values = results.values.as_##A;                                                         \
         double earlier_blocks[SO_MAX_ACCUMULATORS];                                                \
         int32_t *args = results.args;                                                              \
-        const T *src = job->src.data ? (const T *)job->src.data + column * stride : NULL;          \
+        const T *src = job->src.data;                                                              \
         const int64_t bytes = (stride == 1 ? width : 1) * (int64_t)sizeof(T);                      \
         const int64_t ahead = so_rows_ahead(bytes);                                                \
         int64_t kept = 0;                                                                          \
@@ -75,12 +75,13 @@ static inline int64_t source_at(const so_bag_job *job, int64_t place) {
         for (int64_t place = run.first; place < run.last; ++place) {                               \
             const int64_t soon = source_at(job, so_min(place + ahead, job->runs.length - 1));      \
             if (soon >= 0)                                                                         \
-                so_prefetch((const char *)(src + soon * job->src.row_stride), bytes);              \
+                so_prefetch((const char *)(src + soon * job->src.row_stride + column * stride),    \
+                            bytes);                                                                \
             const int64_t source = source_at(job, place);                                          \
             if (source < 0)                                                                        \
                 continue;                                                                          \
             const int64_t entry = so_row_at(&job->runs, place);                                    \
-            const T *row = src + source * job->src.row_stride;                                     \
+            const T *row = src + source * job->src.row_stride + column * stride;                   \
             A factor = job->weights.data                                                           \
                            ? ((const A *)job->weights.data)[entry * job->weights.row_stride]       \
                            : 1;                                                                    \

@@ -96,7 +96,8 @@ SO_FLOATS(NUMBER)
 
 SO_CPU_VECTORISED_TASK step_task(int64_t first, int64_t last, void *state) {
     const so_optimizer_job job = *(const so_optimizer_job *)state;
-    const int64_t ahead = so_rows_ahead(so_min(so_row_bytes(&job.table), SO_PREFETCH_BYTES));
+    const int64_t ahead =
+        so_rows_ahead(so_min(so_max(so_row_bytes(&job.table), 1), SO_PREFETCH_BYTES));
     for (int64_t place = first; place < last; ++place) {
         const int64_t row = so_get(job.rows.group, place);
         if (row < 0)

@@ -12,10 +12,10 @@ static __global__ void copy_bag_ids(const __grid_constant__ so_bag_ids_job job,
         so_record_fault(recorder, so_copy_bag_id(&job, so_thread(), first, last));
 }
 
-struct follows_a_run {
+struct changes_id {
     so_entries runs;
     __device__ int32_t operator()(int64_t place) const {
-        return so_follows_a_run(&runs, place);
+        return so_changes_id(&runs, place);
     }
 };
 
@@ -37,7 +37,7 @@ scatterops_status so_cuda_number_runs(so_call *call, const so_distinct_job *job)
     if (length == 0)
         return so_clear(call, job->distinct.count, sizeof *job->distinct.count);
     SO_TRY(so_run_cub(call, [&](void *scratch, size_t &bytes) {
-        return cub::DeviceScan::InclusiveSum(scratch, bytes, so_values_of(follows_a_run{job->runs}),
+        return cub::DeviceScan::InclusiveSum(scratch, bytes, so_values_of(changes_id{job->runs}),
                                              job->distinct.numbers, (uint32_t)length,
                                              so_stream(call));
     }));

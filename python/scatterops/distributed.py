@@ -22,26 +22,30 @@ from scatterops._runtime.torch_private import never_compiled
 __all__ = ["Exchange"]
 
 _BAD_INPUT = (IndexError, TypeError, ValueError)
+_numbers = itertools.count()
 
 
 class Exchange:
-    """The rows that `index` names, among rows of which rank r owns the next `sizes[r]`.
+    """The rows that `index` names, in a tensor whose rows are split among the ranks of `group`.
 
-    `index` has any shape, and holds global row numbers, or -1. Each distinct row travels once.
-    Every rank of `group` must make each call, and each backward pass through it, in the same order.
-    Bad input on one rank raises on all of them.
+    Rank r owns `sizes[r]` consecutive rows, from `sum(sizes[:r])` on. One number instead stands for
+    that many rows in all, split as a `DTensor` splits them. `index` has any shape, and holds global
+    row numbers, or -1. Each distinct row travels once.
+
+    Every rank must make each call, and each backward pass through it, in the same order. Bad input
+    on one rank raises on all of them.
     """
 
     index: Tensor
-    """The entries of the given index, renumbered among the distinct rows that they name."""
+    """For each entry of the given index, its row in the result of `fetch`; -1 stays -1."""
     size: int
-    """The number of those rows. They are in rising order."""
+    """The number of distinct rows that the index names."""
     counts: list[int]
     """How many of them each rank owns."""
 
     @never_compiled  # type: ignore[untyped-decorator]
     def __init__(
-        self, index: Tensor, sizes: Sequence[int], group: "dist.ProcessGroup | None" = None
+        self, index: Tensor, sizes: Sequence[int] | int, group: "dist.ProcessGroup | None" = None
     ) -> None:
         name = "Exchange"
         if is_portable():
@@ -60,13 +64,17 @@ class Exchange:
         except _BAD_INPUT as error:
             self._agree(name, error)  # which raises
         distinct = DistinctIds(NO_FAULTS, ids, starts[-1])
-        self.index, self.size = distinct.numbers().to(ids.dtype).view(index.shape), distinct.count()
+        self.index, self.size = distinct.inverse().to(ids.dtype).view(index.shape), distinct.count()
         rows = distinct.indices(self.size)[0]
         counts = torch.searchsorted(rows, rows.new_tensor(starts)).diff()
-        # `_wanted[r]` is how many of this rank's rows rank r names, and `_served` lists them all.
-        self.counts, self._wanted = self._agree(name, f"sizes {self._sizes}", counts)
-        self._served = _AllToAll.apply(rows, self.counts, self._wanted, group) - starts[self._rank]
-        self._served_groups: Groups | None = None
+        # `_send_counts[r]` is how many of this rank's rows rank r names. All ranks call this object
+        # by the number that rank 0 gives it, so that they notice if they use different ones.
+        self.counts, self._send_counts, self._number = self._agree(
+            name, f"sizes {self._sizes}", counts, next(_numbers)
+        )
+        named = _AllToAll.apply(rows, self.counts, self._send_counts, group)
+        self._rows_to_send = named - starts[self._rank]
+        self._groups_to_send: Groups | None = None
 
     @never_compiled  # type: ignore[untyped-decorator]
     def fetch(self, shard: Tensor, *, sparse_grad: bool = False) -> Tensor:
@@ -74,47 +82,55 @@ class Exchange:
         `DTensor` of all rows that is split as `sizes` says. `sparse_grad` is as for `gather`."""
         name = "Exchange.fetch"
 
+        def needs_groups(own: Tensor) -> bool:
+            """A reproducible dense gradient needs a `Groups`, whose cost follows the shard."""
+            return not sparse_grad and own.requires_grad and torch.is_grad_enabled()
+
         def check() -> Tensor:
             is_sparse = checks.flag(name, "sparse_grad", sparse_grad)
             if shards.is_distributed(shard):
                 _check_placement(name, shard, self._rank)
-            own = (shards.local_for_sparse_gradient if is_sparse else shards.local)(shard)
+            own: Tensor = shards.local_with_gradient(shard)
             self._check_rows(name, "shard", own, self._sizes[self._rank], "sizes[rank]")
             if is_sparse and own.requires_grad:
                 checks.float_type(name, "shard", own, " for sparse_grad")
-            return own  # type: ignore[no-any-return]
+            if needs_groups(own):
+                self._groups()
+            return own
 
         own = self._agreed_rows(name, check)
-        # A dense gradient is reproducible only by a `Groups`, whose cost follows the shard's size.
-        needs_groups = not sparse_grad and own.requires_grad and torch.is_grad_enabled()
-        rows = gather(
-            own, self._groups() if needs_groups else self._served, sparse_grad=sparse_grad
-        )
-        return _AllToAll.apply(rows, self._wanted, self.counts, self._group)  # type: ignore[no-any-return]
+        index = self._groups() if needs_groups(own) else self._rows_to_send
+        rows = gather(own, index, sparse_grad=sparse_grad)
+        fetched: Tensor = _AllToAll.apply(rows, self._send_counts, self.counts, self._group)
+        if own is not shard and fetched.grad_fn is not None:
+            # The graph keeps it alive, for later calls to share.
+            fetched.grad_fn.shard = own  # type: ignore[attr-defined]
+        return fetched
 
     @never_compiled  # type: ignore[untyped-decorator]
     def send(self, rows: Tensor, reduce: str = "sum") -> Tensor:
-        """The reverse of `fetch`: sends the `size` rows to their owners, and returns this rank's
-        shard of the result. That is a `scatter` of all ranks' rows, in the order of the ranks."""
+        """The reverse of `fetch`: sends each of the `size` rows to its owner. That reduces what
+        arrives, in the order of the ranks, and returns a result of `sizes[rank]` rows."""
         name = "Exchange.send"
 
         def check() -> Tensor:
             self._check_rows(name, "rows", rows, self.size, "size")
             checks.choice(name, "reduce", reduce, REDUCTIONS)
             other_types.check(name, "rows", rows, reduce)
+            self._groups()  # which refuses a shard that is too large
             return rows
 
         self._agreed_rows(name, check, f", to reduce by {reduce!r}")
-        arrived = _AllToAll.apply(rows, self.counts, self._wanted, self._group)
+        arrived = _AllToAll.apply(rows, self.counts, self._send_counts, self._group)
         return scatter(arrived, self._groups(), reduce=reduce)
 
     def __repr__(self) -> str:
         return f"Exchange(length={self.index.numel()}, size={self.size}, counts={self.counts})"
 
     def _groups(self) -> Groups:
-        if self._served_groups is None:
-            self._served_groups = Groups(self._served, self._sizes[self._rank])
-        return self._served_groups
+        if self._groups_to_send is None:
+            self._groups_to_send = Groups(self._rows_to_send, self._sizes[self._rank])
+        return self._groups_to_send
 
     # ---- Checks that all ranks share ----
 
@@ -130,26 +146,26 @@ class Exchange:
             self._agree(name, error)  # which raises
         gradient = "with" if rows.requires_grad and torch.is_grad_enabled() else "without"
         kind = f"rows of {rows.dtype} {list(rows.shape[1:])} {gradient} a gradient"
-        self._agree(name, f"{kind} in {name}{options}")
+        self._agree(name, f"{kind} in {name}{options}, on Exchange number {self._number}")
         return rows
 
     def _agree(
-        self, name: str, claim: str | Exception, counts: Tensor | None = None
-    ) -> tuple[list[int], list[int]]:
+        self, name: str, claim: str | Exception, counts: Tensor | None = None, number: int = 0
+    ) -> tuple[list[int], list[int], int]:
         """Raises on every rank, unless all make the same claim and none has an error instead. One
-        message carries a hash of it, and `counts[r]` to rank r. Returns the counts that this rank
-        sent, and those that it received."""
+        message carries a hash of it, `counts[r]` and `number` to rank r. Returns the counts that
+        this rank sent, those that it received, and the number of rank 0."""
         is_error = isinstance(claim, Exception)
         digest = hashlib.blake2b(str(claim).encode(), digest_size=7).digest()
         code = -1 if is_error else int.from_bytes(digest, "little")
-        messages = torch.full((2, self._ranks, 2), code, dtype=torch.int64, device=self._device)
+        messages = torch.tensor([[[code, 0, number]] * self._ranks] * 2, device=self._device)
         if counts is not None:
             messages[0, :, 1] = counts
         dist.all_to_all_single(messages[1], messages[0], group=self._group)
         sent, received = messages.tolist()
-        if is_error or any(other != code for other, _ in received):
+        if is_error or any(other[0] != code for other in received):
             raise self._disagreement(name, claim)
-        return [count for _, count in sent], [count for _, count in received]
+        return [one[1] for one in sent], [one[1] for one in received], received[0][2]
 
     def _disagreement(self, name: str, claim: str | Exception) -> Exception:
         claims: list[Any] = [None] * self._ranks
@@ -165,9 +181,14 @@ class Exchange:
 
 
 def _checked_sizes(sizes: Any, ranks: int) -> list[int]:
+    if type(sizes) is int:
+        part = -(-checks.count("Exchange", "sizes", sizes) // ranks)
+        return [min(max(sizes - rank * part, 0), part) for rank in range(ranks)]
     given = sizes.tolist() if hasattr(sizes, "tolist") else sizes
     if not isinstance(given, Sequence):
-        raise TypeError(f"Exchange: sizes is {sizes!r}, but needs to be a list of integers")
+        raise TypeError(
+            f"Exchange: sizes is {sizes!r}, but needs to be an integer or a list of them"
+        )
     if len(given) != ranks:
         raise ValueError(f"Exchange: sizes is {given}, but needs one for each of {ranks} ranks")
     checked = [checks.count("Exchange", "a size", one) for one in given]
@@ -180,9 +201,9 @@ def _checked_ids(index: Tensor, size: int) -> Tensor:
     ids = checks.ids("Exchange", "index", index, any_shape=True)
     low, high = torch.stack(ids.aminmax()).tolist() if len(ids) else (-1, -1)
     if low < -1 or high >= size:
-        value = low if low < -1 else high
+        position = int(((ids < -1) | (ids.long() >= size)).nonzero()[0])
         raise IndexError(
-            f"Exchange: index holds {value} at position {int((ids == value).nonzero()[0])}, out of "
+            f"Exchange: index holds {int(ids[position])} at position {position}, out of "
             f"range for size {size}; values must be -1 or from 0 to size - 1"
         )
     return ids

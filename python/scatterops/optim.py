@@ -25,7 +25,7 @@ _Group = dict[str, Any]
 _State = dict[str, Any]
 
 # These would change rows that have no gradient, or need a gradient of the step itself.
-_UNSERVED = ("momentum", "dampening", "nesterov", "weight_decay", "differentiable")
+_UNSUPPORTED = ("momentum", "dampening", "nesterov", "weight_decay", "differentiable")
 _NOT_NEGATIVE = ("lr", "lr_decay", "eps", "initial_accumulator_value")
 
 
@@ -92,7 +92,7 @@ class _RowOptimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: _Group) -> None:
         name = type(self).__name__
-        for key in _UNSERVED:
+        for key in _UNSUPPORTED:
             if group.get(key):
                 raise ValueError(
                     f"{name}: {key} is {group[key]}, but scatterops.optim does not support it; use "
@@ -122,7 +122,7 @@ class _RowOptimizer(torch.optim.Optimizer):
                 )
 
     def _checked_parameters(self) -> list[tuple[_Group, Tensor, Tensor]]:
-        """Those that have a gradient, each after its group, and before the rows that are here."""
+        """(group, parameter, local shard) for each parameter with a gradient."""
         if is_traced() and is_portable():
             raise RuntimeError(f"{type(self).__name__}: it has no portable form; use torch.optim")
         found = []
@@ -140,7 +140,8 @@ class _RowOptimizer(torch.optim.Optimizer):
         checks.float_type(name, "a parameter", checks.tensor(name, "a parameter", table))
         if not is_plain(table):
             raise TypeError(
-                f"{name}: a parameter is a subclass or has no memory, but needs its own"
+                f"{name}: a parameter is a subclass or has no storage, but needs to be a plain "
+                "tensor or a DTensor"
             )
         if table is not parameter and not (
             parameter.placements == parameter.grad.placements
@@ -153,7 +154,12 @@ class _RowOptimizer(torch.optim.Optimizer):
         if state:
             self._check_state(group, state, parameter)
             for key in self._STATE_NAMES:
-                checks.tensor(name, f"the state {key!r}", shards.local(state[key]), table.device)
+                given, dtype = shards.local(state[key]), checks.accumulator(table.dtype)
+                if given.dtype != dtype or given.device != table.device:
+                    raise ValueError(
+                        f"{name}: the state {key!r} is {given.dtype} on {given.device}, but needs "
+                        f"to be {dtype} on {table.device}; make the optimizer after moving a model"
+                    )
         if table.is_cuda and self._depends_on_step_number(group):  # noqa: SIM102
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
@@ -245,6 +251,11 @@ class Adagrad(_RowOptimizer):
         super().add_param_group(param_group)
         for parameter in param_group["params"]:
             self._start(param_group, self.state[parameter], parameter)
+
+    def share_memory(self) -> None:
+        """Moves the sums to shared memory, for training in several processes without locks."""
+        for state in self.state.values():
+            state["sum"].share_memory_()
 
     def _start(self, group: _Group, state: _State, parameter: Tensor) -> None:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")

@@ -229,10 +229,13 @@ bool next_run(void) {
 }
 
 void end_run(scatterops_status status) {
-    /* A query reads no data, and has no workspace in which to compare the memory of pairs. */
-    assert(status == query_status ||
-           (query_status == SCATTEROPS_OK &&
-            (status == SCATTEROPS_ERROR_INDEX || strstr(scatterops_last_error(), "plan_pairs"))));
+    /* A query reads neither ids nor a periodic cell, and has no workspace in which to compare the
+     * memory of pairs. */
+    const char *message = scatterops_last_error();
+    const bool is_about_data = status == SCATTEROPS_ERROR_INDEX || strstr(message, "plan_pairs") ||
+                               strstr(message, "cell of cloud") ||
+                               strstr(message, "cells from the origin");
+    assert(status == query_status || (query_status == SCATTEROPS_OK && is_about_data));
     assert(runs == 0 || status == first_status);
     succeeded = status == SCATTEROPS_OK;
     for (struct block *block = blocks; block < blocks + block_count; ++block) {

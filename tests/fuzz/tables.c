@@ -31,8 +31,9 @@ void bags(shape of) {
     const scatterops_index *ids = plain_index(of, false);
     const scatterops_array *table = rows_of(of, of.size);
     const scatterops_array *by_bag = rows_of(of, count);
-    const scatterops_array *offsets = pick(4) ? offsets_for(count - pick(2), of.length) : NULL;
-    const scatterops_bag_options *options = any_bag_options(of, count);
+    const scatterops_array *offsets =
+        pick(4) ? offsets_for(count > 0 ? count - pick(2) : count, of.length) : NULL;
+    const scatterops_bag_options *options = any_bag_options(of, by_bag->rows);
     RUN(embedding_bag, by_bag, table, ids, offsets, options);
     damaged |= !succeeded;
     if (pick(2)) {
@@ -43,6 +44,7 @@ void bags(shape of) {
         return;
     }
     NEW(scatterops_distinct, distinct);
+    of.length = ids->length; /* which sizes these buffers, even if it is a wrong one */
     distinct->count = vector(INT64, 1, of.length);
     distinct->ids = vector(INT64, of.length, 0);
     distinct->order = vector(INT32, of.length, of.length);

@@ -1,6 +1,7 @@
 """`scatterops.nn`, against `torch.nn`."""
 
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.testing import assert_close
 
 import scatterops
 from bags import BAG_REDUCTIONS, rows_and_values
+from shipping import each_way, needs_torchscript
 
 ROWS, WIDTH = 30, 5
 OPTIONS = [{}, {"padding_idx": 3}, {"padding_idx": -1}, {"max_norm": 1.5, "norm_type": 4}]
@@ -83,3 +85,46 @@ def test_pretrained_pickled_and_compiled(name, device):
     assert type(loaded) is getattr(scatterops.nn, name)
     torch.compiler.reset()
     assert_close(torch.compile(loaded, fullgraph=True, backend="aot_eager")(ids), theirs(ids))
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 0}, {"scale_grad_by_freq": True}], ids=str)
+def test_options_do_not_hide_bad_ids(options):
+    embedding = scatterops.nn.Embedding(5, 1, **options)
+    for ids in (torch.tensor([1.9]), torch.tensor([True]), [1]):
+        with pytest.raises(TypeError, match="Embedding: input is"):
+            embedding(ids)
+    with pytest.raises(IndexError, match="holds 9 at position 3"):
+        embedding(torch.tensor([1, 1, 1, 9, 2]))
+
+
+def test_short_ids_do_not_wrap_onto_the_padding_row():
+    embedding = scatterops.nn.Embedding(300, 1, padding_idx=257)
+    assert_close(embedding(torch.tensor([1], dtype=torch.uint8)), embedding.weight[1:2])
+
+
+def test_options_leave_out_ids_in_no_bag(device):
+    table = torch.tensor([[9.0], [-2], [-torch.inf], [9]], device=device)
+    ids, offsets = (torch.tensor(one, device=device) for one in ([1, 2, 1, 3, 99], [0, 1, 2]))
+    make = partial(
+        scatterops.nn.EmbeddingBag.from_pretrained, freeze=False, include_last_offset=True
+    )
+    by_frequency = make(table, scale_grad_by_freq=True)
+    out = by_frequency(ids, offsets)
+    out[0].backward()
+    assert (out.tolist(), by_frequency.weight.grad[1].item()) == ([[-2], [-torch.inf]], 1)
+    make(table, max_norm=1)(ids, offsets[:2])
+    assert table.flatten().tolist() == pytest.approx([9, -1, -torch.inf, 9])
+
+
+@needs_torchscript
+def test_torchscript_refuses_a_module_by_name():
+    with pytest.raises(RuntimeError, match="EmbeddingBag: TorchScript cannot compile it"):
+        torch.jit.script(scatterops.nn.EmbeddingBag(3, 1))
+
+
+@each_way
+def test_the_modules_ship(ship):
+    ours, theirs = both("EmbeddingBag", "cpu", padding_idx=3, sparse=True)
+    ours.float().requires_grad_(False)
+    example, other = (torch.randint(ROWS, (bags, 4)) for bags in (5, 9))
+    assert_close(ship(ours, (example,))(other)[0], theirs(other).float())

@@ -4,6 +4,7 @@ All ranks draw the same random numbers, so each knows the inputs of the others.
 """
 
 import sys
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -172,7 +173,7 @@ def gradients_repeat_their_bits(world):
 
 @CHECKS.append
 def a_dtensor_trains_as_the_whole_table_does(world):
-    """Its 23 rows split unevenly, and two backward passes make each step."""
+    """Its 23 rows split unevenly. A step has two backward passes, each through two fetches."""
     for make in OPTIMIZERS.values():
         for sparse_grad in (True, False):
             whole = world.values(23, 4).requires_grad_()
@@ -184,13 +185,26 @@ def a_dtensor_trains_as_the_whole_table_does(world):
                 embedding_bag(
                     whole, ids.flatten(0, 1), sparse_grad=sparse_grad
                 ).sin().sum().backward()
-                exchange = Exchange(ids[world.rank], sizes)
-                rows = exchange.fetch(table, sparse_grad=sparse_grad)
-                embedding_bag(rows, exchange.index).sin().sum().backward()
+                loss = 0
+                for bag in ids[world.rank]:
+                    exchange = Exchange(bag[None], len(table))
+                    rows = exchange.fetch(table, sparse_grad=sparse_grad)
+                    loss += embedding_bag(rows, exchange.index).sin().sum()
+                loss.backward()
                 for optimizer in optimizers * (step % 2):
                     optimizer.step()
                     optimizer.zero_grad()
             assert_close(table.to_local(), world.shard(whole, sizes))
+
+
+@CHECKS.append
+def a_dtensor_is_not_kept_alive(world):
+    table = torch.nn.Parameter(world.distribute(world.values(24, 2)))
+    exchange = Exchange(torch.arange(3, device=world.device), 24)
+    sum(exchange.fetch(table, sparse_grad=one).sum() for one in (False, True)).backward()
+    assert table.grad.to_local().sum() == 2 * 3 * 2 * world.ranks * (world.rank == 0)
+    kept, table = weakref.ref(table), None
+    assert kept() is None
 
 
 @CHECKS.append
@@ -238,11 +252,15 @@ def bad_input_on_one_rank_raises_on_all(world):
         (exchange.fetch, (shard,), (shard[:, :1],), r"\[1\]"),
         (exchange.fetch, (shard,), (shard.clone().requires_grad_(),), "with a gradient"),
         (exchange.send, (rows,), (rows, "max"), "'max'"),
+        (Exchange.fetch, (exchange, shard), (Exchange(ids + 1, sizes), shard), "Exchange number"),
     ]
     for call, usual, other, message in disagreements * (world.ranks > 1):
         with pytest.raises(ValueError, match=f"but rank {world.ranks - 1} has .*{message}"):
             call(*(other if world.is_last else usual))
     assert_same(exchange.fetch(shard), shard[:3])
+    huge = [*sizes[1:], 2**31]
+    with pytest.raises(ValueError, match=r"size is 2147483648.*\(on rank"):
+        Exchange(ids, huge).fetch(shard[:1].requires_grad_().expand(huge[world.rank], 2))
 
 
 if __name__ == "__main__":
@@ -252,4 +270,5 @@ if __name__ == "__main__":
         check(World(torch.device("cuda:0" if sys.argv[1] == "cuda" else "cpu")))
         scatterops.check()
         print("passed", check.__name__, flush=True)
+    distributed.barrier()
     distributed.destroy_process_group()

@@ -398,3 +398,13 @@ def test_a_refused_step_changes_no_parameter():
     with scatterops.portable(), pytest.raises(RuntimeError, match="SGD: it has no portable form"):
         optim.SGD([good]).step()
     assert not good.any()
+
+
+def test_state_that_a_moved_model_has_left_behind_is_refused():
+    model = torch.nn.Linear(2, 2)
+    optimizer = optim.Adagrad(model.parameters())
+    optimizer.share_memory()
+    assert optimizer.state[model.weight]["sum"].is_shared()
+    model.double()(torch.ones(2).double()).sum().backward()
+    with pytest.raises(ValueError, match=r"the state 'sum' is torch\.float32 on cpu, but needs"):
+        optimizer.step()

@@ -29,7 +29,7 @@ def without_tracer_warnings(function: Callable[..., Any], *args: Any, **kwargs: 
 def unscriptable(operation: Operation) -> Operation:
     """Makes `torch.jit.script` refuse the operation by name, and not deep inside it."""
 
-    def refuse() -> None:
+    def refuse(*_: Any) -> None:  # a module passes itself
         raise RuntimeError(
             f"{operation.__qualname__}: TorchScript cannot compile it; use torch.jit.trace, or "
             "scatterops.compat.torch_scatter"

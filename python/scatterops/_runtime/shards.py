@@ -1,12 +1,15 @@
 """The rows that this rank holds of a `DTensor`. Other tensors pass through."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from scatterops._runtime.dispatch import PLAIN_CLASSES
 from scatterops._runtime.torch_private import with_sparse_shard
+
+_shards_in_graphs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by their DTensor's id
 
 
 def is_distributed(tensor: object) -> bool:
@@ -18,15 +21,21 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if is_distributed(tensor) else tensor
 
 
-def local_for_sparse_gradient(tensor: Any) -> Any:
-    """As `local`, whose backward pass fails on a sparse gradient."""
-    return _LocalShard.apply(tensor) if is_distributed(tensor) else tensor
+def local_with_gradient(tensor: Any) -> Any:
+    """Like `local`, but its backward pass accepts a sparse gradient. Autograd cannot add two such
+    `DTensor`s. So while a result is kept alive, further calls share it, and with it one node."""
+    if not (is_distributed(tensor) and tensor.requires_grad and torch.is_grad_enabled()):
+        return local(tensor)
+    shard = _shards_in_graphs.get(id(tensor))
+    if shard is None or not shard.is_set_to(tensor.detach().to_local()):
+        shard = _shards_in_graphs[id(tensor)] = _LocalShard.apply(tensor)
+    return shard
 
 
 class _LocalShard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Any) -> Any:
-        ctx.like = tensor.detach()
+        ctx.like = tensor  # which also keeps its id from being reused
         return tensor.to_local().detach()
 
     @staticmethod

@@ -246,7 +246,7 @@ def _empty_coo_tensor(dtype: torch.dtype, device: torch.device) -> Any:
     return torch.empty((0,), dtype=dtype, layout=torch.sparse_coo, device=device)
 
 
-def coalesced_tensor(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
+def coalesced_tensor(indices: Tensor, values: Tensor, shape: torch.Size) -> Any:
     """`torch.sparse_coo_tensor`, without its warning that it does not check the indices."""
     if values.requires_grad:  # which only that function follows
         return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True)

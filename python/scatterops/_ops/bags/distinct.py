@@ -48,8 +48,8 @@ class _HostCount:
 
 
 class DistinctIds:
-    """Starts to sort ids, of a vector or of any contiguous tensor. With the `offsets` of so many
-    `bags`, those that are in no bag are left out.
+    """Starts to sort ids, of a vector or of any contiguous tensor. If `offsets` is given, with
+    the number of its `bags`, ids outside those bags are dropped.
 
     On CUDA, the sort writes their number straight to the host. So `count` waits only for the sort,
     and not for what was launched after it.
@@ -98,7 +98,7 @@ class DistinctIds:
         """The distinct ids in rising order, as the [1, count] indices of a COO tensor."""
         return self._memory.as_strided((1, count), (count, 1))  # type: ignore[no-any-return]
 
-    def numbers(self) -> Tensor:
+    def inverse(self) -> Tensor:
         """For each entry, the place of its id among the distinct ones, or -1."""
         order, numbers = self._memory[self._length :].view(torch.int32).view(2, self._length)
         return torch.empty_like(numbers).index_put_((order,), numbers)

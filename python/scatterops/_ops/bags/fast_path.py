@@ -72,9 +72,9 @@ class _SparseBags(sparse.SparseEmbeddingBag):
     @staticmethod
     def forward(ctx: Any, table: Tensor, *rest: Any) -> Any:  # type: ignore[override]
         (ids, offsets, bags, reduce), device = rest, table.get_device()
-        sorting = sparse.start_sort("embedding_bag", table, ids, offsets, bags)
+        state = sparse.start_sort("embedding_bag", table, ids, offsets, bags)
         bounds = empty_strided((bags + 1,), (1,), int32, device)
-        tally = empty_strided((bags,), (1,), int32, device)
-        _, options = options_of(reduce, None, bounds, tally)
-        ctx.call = sorting, reduce, bounds, tally, options
+        counts_or_arg = empty_strided((bags,), (1,), int32, device)
+        _, options = options_of(reduce, None, bounds, counts_or_arg)
+        ctx.call = sparse.BagCall(state, reduce, bounds, counts_or_arg, options)
         return _look_up(table, ids, offsets, bags, options)

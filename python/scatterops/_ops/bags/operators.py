@@ -1,8 +1,8 @@
 """The operators of embedding bags, and their derivatives.
 
 A weight is a vector, of the dtype in which the table is accumulated. The forward pass saves two
-tensors: the bags' int32 `bounds`, and a `tally`. Under "max" that is the winning entry of each
-element, and otherwise each bag's number of entries that are not padding.
+tensors: the bags' int32 `bounds`, and `counts_or_arg`. Under "max" that is the arg: the winning
+entry of each element. Otherwise it counts each bag's entries that are not padding.
 """
 
 from typing import Any
@@ -36,16 +36,20 @@ _BAGS = (
 _Gradients = tuple[Tensor | None, Tensor | None]
 
 
-def options_of(reduce: str, weight: Any, bounds: Any, tally: Any) -> tuple[Any, bytes]:
+def options_of(reduce: str, weight: Any, bounds: Any, counts_or_arg: Any) -> tuple[Any, bytes]:
     """What to keep alive during the call, and the struct. The tensors may be None."""
     _weight, weights = (None, ABSENT) if weight is None else structs.array_along(weight)
     if bounds is None:
         return _weight, pack_options(REDUCTIONS[reduce], weights, 0, 0, ABSENT)
     # A hook for saved tensors may have changed their layout.
-    bounds, tally = bounds.contiguous(), tally.contiguous()
-    saved = (0, structs.result(tally)) if reduce == "max" else (tally.data_ptr(), ABSENT)
+    bounds, counts_or_arg = bounds.contiguous(), counts_or_arg.contiguous()
+    saved = (
+        (0, structs.result(counts_or_arg))
+        if reduce == "max"
+        else (counts_or_arg.data_ptr(), ABSENT)
+    )
     options = pack_options(REDUCTIONS[reduce], weights, bounds.data_ptr(), *saved)
-    return (_weight, bounds, tally), options
+    return (_weight, bounds, counts_or_arg), options
 
 
 def count_bags(ids: Tensor, offsets: Tensor | None, has_last: bool) -> int:
@@ -63,7 +67,7 @@ def bag_op(
     *,
     saved: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
-    """`saved` receives the bounds and the tally."""
+    """`saved` receives the bounds and the counts_or_arg."""
     out = new_tensor(table, (count_bags(ids, offsets, has_last), table.shape[1]), table.dtype)
     if not is_fake(table):
         (_table, rows), (_offsets, bounds) = map(structs.array_along, (table, offsets))
@@ -83,20 +87,22 @@ def saving_op(
     has_last: bool,
     reduce: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the bounds and the tally."""
+    """The result, the bounds and the counts_or_arg."""
     bags = count_bags(ids, offsets, has_last)
     bounds = new_tensor(table, (bags + 1,), torch.int32)
     if reduce == "max":
-        tally = new_tensor(table, (bags, table.shape[1]), torch.int64)
+        counts_or_arg = new_tensor(table, (bags, table.shape[1]), torch.int64)
     else:
-        tally = new_tensor(table, (bags,), torch.int32)
-    out = bag_op.kernel(table, weight, ids, offsets, has_last, reduce, saved=(bounds, tally))
-    return out, bounds, tally
+        counts_or_arg = new_tensor(table, (bags,), torch.int32)
+    out = bag_op.kernel(
+        table, weight, ids, offsets, has_last, reduce, saved=(bounds, counts_or_arg)
+    )
+    return out, bounds, counts_or_arg
 
 
 @operator(
     "embedding_bag_backward(Tensor grad, Tensor? table, Tensor? weight, Tensor bounds, "
-    "Tensor tally, str reduce, SymInt? rows, Tensor ids) -> (Tensor, Tensor)",
+    "Tensor counts_or_arg, str reduce, SymInt? rows, Tensor ids) -> (Tensor, Tensor)",
     GRADIENT_ONLY,
 )
 def _backward_op(
@@ -104,7 +110,7 @@ def _backward_op(
     table: Tensor | None,
     weight: Tensor | None,
     bounds: Tensor,
-    tally: Tensor,
+    counts_or_arg: Tensor,
     reduce: str,
     rows: int | None,
     ids: Tensor,
@@ -118,21 +124,23 @@ def _backward_op(
         rows = table.shape[0]
         grad_weight = new_tensor(grad, (ids.shape[0],), checks.accumulator(grad.dtype))
     if not is_fake(grad):
-        _check_saved(grad, bounds, tally, reduce)
+        _check_saved(grad, bounds, counts_or_arg, reduce)
         _arrays, arrays = zip(
             *map(structs.array_along, (grad_table, grad_weight, grad, table)), strict=True
         )
         _ids, _, index = structs.index(ids, rows or 0)
-        _kept, options = options_of(reduce, weight, bounds, tally)
+        _kept, options = options_of(reduce, weight, bounds, counts_or_arg)
         function = lib.scatterops_embedding_bag_backward
         call(function, NO_FAULTS, grad.get_device(), *arrays, index, options)
     return grad_table, grad_weight
 
 
-def _check_saved(grad: Tensor, bounds: Tensor, tally: Tensor, reduce: str) -> None:
+def _check_saved(grad: Tensor, bounds: Tensor, counts_or_arg: Tensor, reduce: str) -> None:
     """C gets these two as bare addresses."""
     bags = grad.shape[0]
-    fits = reduce == "max" or (tally.dtype is torch.int32 and tally.shape == (bags,))
+    fits = reduce == "max" or (
+        counts_or_arg.dtype is torch.int32 and counts_or_arg.shape == (bags,)
+    )
     if not (fits and bounds.dtype is torch.int32 and bounds.shape == (bags + 1,)):
         raise ValueError("embedding_bag: a tensor that it saved for its gradient is damaged")
 
@@ -143,13 +151,13 @@ def _check_saved(grad: Tensor, bounds: Tensor, tally: Tensor, reduce: str) -> No
 class _EmbeddingBag(Function):
     @staticmethod
     def forward(ctx: Any, run: Any, table: Tensor, weight: Any, ids: Tensor, *rest: Any) -> Any:
-        out, bounds, tally = run(table, weight, ids, *rest)
+        out, bounds, counts_or_arg = run(table, weight, ids, *rest)
         ctx.rows, ctx.reduce = table.shape[0], rest[-1]
         needs_table = weight is not None and ctx.needs_input_grad[2]
-        ctx.to_save = table if needs_table else None, weight, bounds, tally, ids
-        ctx.saved_for_forward = table, weight, bounds, tally, ids
+        ctx.to_save = table if needs_table else None, weight, bounds, counts_or_arg, ids
+        ctx.saved_for_forward = table, weight, bounds, counts_or_arg, ids
         ctx.set_materialize_grads(False)
-        return out, bounds, tally
+        return out, bounds, counts_or_arg
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -160,13 +168,15 @@ class _EmbeddingBag(Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, of_table: Any, of_weight: Any, *__: Any) -> Any:
-        table, weight, bounds, tally, ids = ctx.saved_tensors
+        table, weight, bounds, counts_or_arg, ids = ctx.saved_tensors
 
         def linear(table: Tensor, weight: Tensor | None) -> Tensor:
             if ctx.reduce != "max":
                 return bag_op(table, weight, ids.flatten(), bounds, True, ctx.reduce)
-            rows = at_winners(table, sources_of(tally, ids.flatten()))
-            return (rows if weight is None else rows * at_winners(weight, tally)).to(table.dtype)
+            rows = at_winners(table, sources_of(counts_or_arg, ids.flatten()))
+            return (rows if weight is None else rows * at_winners(weight, counts_or_arg)).to(
+                table.dtype
+            )
 
         total = 0 if of_table is None else linear(of_table, primal(weight))
         return total if of_weight is None else total + linear(primal(table), of_weight), None, None
@@ -179,18 +189,20 @@ def gradients(
     table: Tensor | None,
     weight: Any,
     bounds: Tensor,
-    tally: Tensor,
+    counts_or_arg: Tensor,
     ids: Tensor,
 ) -> _Gradients:
     """As `_backward_op`, but also for the weight of a max."""
     ids = ids.flatten()
     if reduce != "max" or table is None:
-        return _backward_op(grad, table, weight, bounds, tally, reduce, rows, ids)
-    terms = widened(grad) * at_winners(table, sources_of(tally, ids))
-    grad_weight = summed_at_winners(terms, tally, weight.shape, weight.dtype)
+        return _backward_op(grad, table, weight, bounds, counts_or_arg, reduce, rows, ids)
+    terms = widened(grad) * at_winners(table, sources_of(counts_or_arg, ids))
+    grad_weight = summed_at_winners(terms, counts_or_arg, weight.shape, weight.dtype)
     if rows is None:
         return None, grad_weight
-    return _backward_op(grad, None, weight, bounds, tally, reduce, rows, ids)[0], grad_weight
+    return _backward_op(grad, None, weight, bounds, counts_or_arg, reduce, rows, ids)[
+        0
+    ], grad_weight
 
 
 saving_op.derivative(_EmbeddingBag)
@@ -204,7 +216,7 @@ def _composed_backward(
     table: Tensor | None,
     weight: Any,
     bounds: Tensor,
-    tally: Tensor,
+    counts_or_arg: Tensor,
     reduce: str,
     rows: int | None,
     ids: Tensor,
@@ -214,9 +226,11 @@ def _composed_backward(
     length, terms = ids.shape[0], widened(grad)
     bags = CSR(bounds.new_empty(length, 0), bounds)
     if reduce == "max":
-        terms = scatter.backward_op(terms, tally, 0, None, reduce, bags)
+        terms = scatter.backward_op(terms, counts_or_arg, 0, None, reduce, bags)
     else:
-        terms = gather_rows(terms / tally.clamp(1)[:, None] if reduce == "mean" else terms, 0, bags)
+        terms = gather_rows(
+            terms / counts_or_arg.clamp(1)[:, None] if reduce == "mean" else terms, 0, bags
+        )
     ids = portable_form.in_bags(ids, bounds)
     grad_table = grad_weight = None
     if rows is not None:

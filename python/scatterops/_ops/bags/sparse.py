@@ -45,7 +45,7 @@ def apply(function: Any, *arguments: Any) -> Any:
 _apply_between_graphs = never_compiled(lambda function, *rest: function.apply(*rest))
 
 
-class Sorting(NamedTuple):
+class SparseGradState(NamedTuple):
     """What a backward pass needs of the ids and the table."""
 
     distinct: DistinctIds
@@ -61,16 +61,26 @@ class Sorting(NamedTuple):
 
 def start_sort(
     name: str, table: Tensor, ids: Tensor, offsets: Any = None, bags: int = 0
-) -> Sorting:
+) -> SparseGradState:
     """On the CPU this raises for a bad id. On CUDA it leaves the report to the lookup."""
     shape, label = table.shape, name if table.is_cpu else NO_FAULTS
     distinct = DistinctIds(label, ids, shape[0], offsets, bags)
-    return Sorting(distinct, shape, table if table.is_leaf else None)
+    return SparseGradState(distinct, shape, table if table.is_leaf else None)
 
 
 def _needs_operators(grad: Tensor) -> Any:
     """Whether PyTorch must see the backward pass, or will differentiate it again."""
     return is_traced() or is_grad_enabled() or not is_plain(grad)
+
+
+class BagCall(NamedTuple):
+    """What the backward pass of `SparseEmbeddingBag` needs."""
+
+    state: SparseGradState
+    reduce: str
+    bounds: Tensor
+    counts_or_arg: Tensor
+    options: bytes | None = None  # the last three as a packed struct, if there is no weight
 
 
 class SparseEmbeddingBag(Function):
@@ -80,9 +90,9 @@ class SparseEmbeddingBag(Function):
     def forward(ctx: Any, table: Tensor, weight: Any, ids: Tensor, *rest: Any) -> Any:
         offsets, has_last, reduce = rest
         bags = operators.count_bags(ids, offsets, has_last)
-        sorting = start_sort("embedding_bag", table, ids.flatten(), offsets, bags)
-        out, bounds, tally = operators.saving_op(table, weight, ids, *rest)
-        ctx.call = sorting, reduce, bounds, tally, None  # the last may be the packed options
+        state = start_sort("embedding_bag", table, ids.flatten(), offsets, bags)
+        out, bounds, counts_or_arg = operators.saving_op(table, weight, ids, *rest)
+        ctx.call = BagCall(state, reduce, bounds, counts_or_arg)
         if weight is not None:
             ctx.to_save = (table, weight, ids) if weight.requires_grad else (None, weight, None)
         return out
@@ -90,20 +100,20 @@ class SparseEmbeddingBag(Function):
     @staticmethod
     @never_compiled  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sorting, reduce, bounds, tally, options = ctx.call
+        state, reduce, bounds, counts_or_arg, options = ctx.call
         table, weight, ids = ctx.saved_tensors or _NOTHING_SAVED
-        count, grad_weight = sorting.distinct.count(), None
+        count, grad_weight = state.distinct.count(), None
         if table is not None:
-            saved = table, weight, bounds, tally, ids
+            saved = table, weight, bounds, counts_or_arg, ids
             _, grad_weight = operators.gradients(dense(grad), reduce, None, *saved)
         if _needs_operators(grad):
-            saved = None, weight, bounds, tally, sorting.distinct.numbers()
+            saved = None, weight, bounds, counts_or_arg, state.distinct.inverse()
             values, _ = operators.gradients(dense(grad), reduce, count, *saved)
         else:
             if options is None:
-                _kept, options = operators.options_of(reduce, weight, bounds, tally)
-            values = sorting.distinct.sums(grad, count, grad.dtype, options)
-        return sorting.gradient(count, values), grad_weight, *NO_GRADS
+                _kept, options = operators.options_of(reduce, weight, bounds, counts_or_arg)
+            values = state.distinct.sums(grad, count, grad.dtype, options)
+        return state.gradient(count, values), grad_weight, *NO_GRADS
 
 
 class SparseGather(Function):
@@ -126,15 +136,15 @@ class SparseGather(Function):
     @staticmethod
     @never_compiled  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sorting, factor = ctx.call
-        distinct, shape, _ = sorting
+        state, factor = ctx.call
+        distinct, shape, _ = state
         count, length = distinct.count(), grad.shape[0]
         if _needs_operators(grad):
             summing = Reduction(0, count, deterministic=True, factor=factor)
-            values = scatter_op(dense(grad), None, summing, distinct.numbers())
+            values = scatter_op(dense(grad), None, summing, distinct.inverse())
         else:
             weight = None if factor is None else factor.expand(length)
             _kept, options = operators.options_of("sum", weight, None, None)
             rows = grad.reshape(length, shape[1:].numel())
             values = distinct.sums(rows, count, grad.dtype, options).view(count, *shape[1:])
-        return None, None, sorting.gradient(count, values), *NO_GRADS
+        return None, None, state.gradient(count, values), *NO_GRADS
