@@ -98,6 +98,7 @@ benchmarks: $(VENV)/.installed
 	$(bin)/python -m benchmarks.training docs/training.json
 	$(bin)/python -m benchmarks.sweep docs/sweep.json
 	$(bin)/python -m benchmarks.scaling
+	$(bin)/python -m benchmarks.bags
 	$(bin)/python -m benchmarks.exchange
 
 # The package with NumPy, without which PyTorch warns; and with all that tests and linters need.

@@ -1,5 +1,6 @@
 """Rows that look up bags in an embedding table, and that train it."""
 
+import argparse
 import itertools
 import warnings
 from collections.abc import Callable
@@ -114,3 +115,21 @@ def growth(inputs: Inputs, shape: Shape, spread: str, optimizer: str | None) -> 
         times.append(wall_microseconds({"call": call}, inputs.device)["call"])
         del call
     return times[1] / times[0]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.bags", description=growth.__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    parser.add_argument("--shrink", type=int, default=1, help="divides the sizes")
+    options = parser.parse_args(argv)
+    inputs = Inputs(torch.device(options.device), options.shrink)
+    for optimizer in ROW_MOVES:
+        # With the state, only narrower rows fit in 80 GiB.
+        large = LARGE if optimizer in (None, "SGD") else replace(LARGE, width=32)
+        for shape, spread in ((large, "uniform"), (large, "Zipf"), (SMALL, "Zipf")):
+            ratio = growth(inputs, shape, spread, optimizer)
+            print(f"{row(shape, spread, optimizer).workload}: {ratio:.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()

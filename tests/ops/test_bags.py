@@ -325,14 +325,14 @@ def test_transforms_and_exports_get_a_dense_gradient(lookup, device):
     table, ids = lookup_inputs(device)
 
     class Loss(torch.nn.Module):
-        def forward(self, table):
+        def forward(self, table, ids):
             return lookup(scatterops, table, ids, sparse_grad=True).sin().sum()
 
     want = wanted_gradient(lookup, table, ids)
-    assert_close(torch.func.grad(Loss())(table), want)
-    programs = [torch.export.export(Loss(), (table,), strict=one).module() for one in (False, True)]
+    assert_close(torch.func.grad(Loss())(table, ids), want)
+    programs = [torch.export.export(Loss(), (table, ids), strict=one).module() for one in (False, True)]
     for loss in (*programs, scatterops.portable()(Loss())):
-        assert_close(torch.autograd.grad(loss(table), table)[0], want)
+        assert_close(torch.autograd.grad(loss(table, ids), table)[0], want)
 
 
 @each_lookup

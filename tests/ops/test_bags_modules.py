@@ -63,6 +63,7 @@ def test_embedding_bag(options, mode, sparse, device):
         return torch.randint(ROWS, (40,), device=device), offsets, *weights
 
     assert_train_alike(ours, theirs, ragged)
+    theirs.include_last_offset = False  # with it, PyTorch 2.6 loses the last row of a matrix
     assert_train_alike(ours, theirs, lambda: [torch.randint(ROWS, (6, 4), device=device)])
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import scatterops.__main__
-from benchmarks import pyg_models, report, run, scaling, sweep, training, wall_time
+from benchmarks import bags, pyg_models, report, run, scaling, sweep, training, wall_time
 from cases import run_python
 from examples import distributed, graphsage, pillars, potential
 
@@ -74,6 +74,12 @@ def test_sweep(tmp_path, monkeypatch, capsys, device):
     assert len(cells) == 4 * 2 * len(sweep.LENGTHS) * len(sweep.IDS)
     assert f" of {len(cells)} results" in capsys.readouterr().out
     assert output.with_suffix(".png").stat().st_size > 0
+
+
+def test_growth_of_tables(capsys, monkeypatch):
+    monkeypatch.setattr(wall_time, "ROUNDS", 1)
+    bags.main(["--device", "cpu", "--shrink", "8192"])
+    assert capsys.readouterr().out.count("x\n") == 3 * len(bags.ROW_MOVES)
 
 
 def test_scaling(capsys, cuda):
