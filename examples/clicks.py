@@ -155,9 +155,7 @@ def main() -> None:
     parser.add_argument("--checkpoints", type=Path, help="a folder to save in, and to resume from")
     parser.add_argument("--save-every", type=ranks.positive, default=50, metavar="STEPS")
     ranks.add_options(parser, steps=200)
-    options = parser.parse_args()
-    with ranks.process_group(options) as device:
-        train(options, device)
+    ranks.run(train, parser.parse_args())
 
 
 if __name__ == "__main__":

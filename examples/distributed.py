@@ -51,19 +51,21 @@ def train(model: nn.Module, batch: Batch, steps: int) -> tuple[float, list[Tenso
     return loss.item(), [weight.grad for weight in model.parameters()]
 
 
+def train_one_rank(options: argparse.Namespace, device: torch.device) -> None:
+    rank, processes = distributed.get_rank(), distributed.get_world_size()
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(Classifier().to(device))
+    loss, gradients = train(model, share(rank, processes, device), options.steps)
+    print(f"process {rank}: loss {loss:.4f}")
+    if rank == 0 and options.output:
+        torch.save(gradients, options.output)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--output", type=Path, help="a file for the last gradients")
     ranks.add_options(parser, steps=100)
-    options = parser.parse_args()
-    with ranks.process_group(options) as device:
-        rank, processes = distributed.get_rank(), distributed.get_world_size()
-        torch.manual_seed(0)
-        model = nn.parallel.DistributedDataParallel(Classifier().to(device))
-        loss, gradients = train(model, share(rank, processes, device), options.steps)
-        print(f"process {rank}: loss {loss:.4f}")
-        if rank == 0 and options.output:
-            torch.save(gradients, options.output)
+    ranks.run(train_one_rank, parser.parse_args())
 
 
 if __name__ == "__main__":

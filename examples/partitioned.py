@@ -68,9 +68,7 @@ def main() -> None:
     parser.add_argument("graph", nargs="?", type=Path)
     parser.add_argument("--hidden", type=ranks.positive, default=128)
     ranks.add_options(parser, steps=200)
-    options = parser.parse_args()
-    with ranks.process_group(options) as device:
-        train(options, device)
+    ranks.run(train, parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""What the distributed examples share: their options, and joining the process group."""
+"""What the distributed examples share: their options, and joining and leaving the process group."""
 
 import argparse
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
 from datetime import timedelta
+from typing import NoReturn
 
 import torch
 from torch import distributed
+
+import scatterops
 
 
 def positive(text: str) -> int:
@@ -31,9 +34,10 @@ def add_options(parser: argparse.ArgumentParser, steps: int) -> None:
     )
 
 
-@contextmanager
-def process_group(options: argparse.Namespace) -> Iterator[torch.device]:
-    """Joins the ranks that torchrun has started, or else is the only one. Gives the device."""
+def run(
+    train: Callable[[argparse.Namespace, torch.device], None], options: argparse.Namespace
+) -> NoReturn:
+    """Joins the ranks that torchrun has started, or else is the only one. Trains, and exits."""
     device, backend = torch.device("cpu"), "gloo"
     if options.device == "cuda":
         gpus = torch.cuda.device_count()
@@ -46,11 +50,19 @@ def process_group(options: argparse.Namespace) -> Iterator[torch.device]:
         timeout=timedelta(seconds=options.timeout),
         **({} if "RANK" in os.environ else alone),
     )
-    yield device
+    train(options, device)
+    leave()
+
+
+def leave() -> NoReturn:
+    """Exits without Python's shutdown. Gloo's threads outlive their group, and abort the process
+    if they free a tensor during that shutdown."""
+    scatterops.check()
     if distributed.get_backend() == "gloo":
-        # Its threads can abort a process that exits while they still hold the last call's tensors.
-        distributed.barrier()
+        distributed.barrier()  # or a rank that is still receiving would lose its connection
     distributed.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def total(value: torch.Tensor) -> float:

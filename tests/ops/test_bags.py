@@ -330,7 +330,9 @@ def test_transforms_and_exports_get_a_dense_gradient(lookup, device):
 
     want = wanted_gradient(lookup, table, ids)
     assert_close(torch.func.grad(Loss())(table, ids), want)
-    programs = [torch.export.export(Loss(), (table, ids), strict=one).module() for one in (False, True)]
+    programs = [
+        torch.export.export(Loss(), (table, ids), strict=one).module() for one in (False, True)
+    ]
     for loss in (*programs, scatterops.portable()(Loss())):
         assert_close(torch.autograd.grad(loss(table, ids), table)[0], want)
 

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import scatterops
 from bags import OPTIMIZERS, rows_and_values
 from cases import OPAQUE, REDUCTIONS, assert_same, layouts
+from examples.ranks import leave
 from processes import each_group, run_ranks
 from scatterops import Edges, embedding_bag, gather, gather_scatter, reference
 from scatterops.distributed import Exchange
@@ -270,5 +271,4 @@ if __name__ == "__main__":
         check(World(torch.device("cuda:0" if sys.argv[1] == "cuda" else "cpu")))
         scatterops.check()
         print("passed", check.__name__, flush=True)
-    distributed.barrier()
-    distributed.destroy_process_group()
+    leave()

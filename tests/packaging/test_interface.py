@@ -67,7 +67,9 @@ def python_api():
     }
     for name, owner in list(public.items()):
         classes = owner.__mro__ if isinstance(owner, type) else ()
-        members = [one for it in classes if it.__module__.startswith("scatterops") for one in vars(it)]
+        members = [
+            one for it in classes if it.__module__.startswith("scatterops") for one in vars(it)
+        ]
         public |= {f"{name}.{one}": getattr(owner, one) for one in members if one[0] != "_"}
     return {name: parameters(value) if callable(value) else [] for name, value in public.items()}
 
