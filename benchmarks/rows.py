@@ -74,7 +74,7 @@ class Row:
     name: str
     workload: str
     build: Callable[[Inputs], Case]
-    wall: bool = False  # on CUDA, timed by the host's clock and not by events
+    wall: bool = False  # timed in turns with its peers, by the host's clock
     in_manual: bool = False  # docs/benchmarks.md shows it
     on_cpu: bool = False  # a run on the CPU includes it by default
 

@@ -77,12 +77,11 @@ def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
     torch.manual_seed(0)
     case = row.build(inputs)
     ours, device = case.call(), inputs.device
-    wall = row.wall and device.type == "cuda"
     with case.setting():
         check(case, ours)
         extra = extra_bytes(ours) if device.type == "cuda" else None
         calls = {"ours": ours, **case.peers}
-        if wall:
+        if row.wall:
             times = wall_microseconds(calls, device)
         else:
             times = {name: median_microseconds(call, device) for name, call in calls.items()}
@@ -91,7 +90,7 @@ def measure(row: Row, inputs: Inputs, rate: float) -> dict[str, Any]:
         "family": FAMILY_OF.get(row.name),
         "workload": row.workload,
         "in_manual": row.in_manual,
-        "wall_time": wall,
+        "wall_time": row.wall,
         "ours_us": round(times.pop("ours"), 1),
         "peers_us": {name: round(time, 1) for name, time in times.items()},
         "floor_us": round(case.moved_bytes / rate, 1),
