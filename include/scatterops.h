@@ -331,7 +331,8 @@ scatterops_embedding_bag_workspace(const scatterops_context *context, const scat
                                    const scatterops_bag_options *options, int64_t *bytes);
 
 /* The distinct ids of an index, which a sparse gradient has rows for. Each has a number, from 0 in
- * rising order of the ids. All buffers are on the device. */
+ * rising order of the ids. All buffers are on the device, but `count` may also be in pinned host
+ * memory. */
 typedef struct scatterops_distinct {
     size_t struct_size; /* sizeof(scatterops_distinct) */
     int64_t *count;     /* one value: how many there are */
@@ -357,7 +358,7 @@ scatterops_status scatterops_distinct_ids_workspace(const scatterops_context *co
  * result. grad_table has the dtype of `grad`, or float32 where that is a half type. `options` are
  * those of the forward call, with its `offsets`, and its `counts` for MEAN or `arg` for MAX.
  * Without `offsets`, each entry is a bag, as in a gather. `table` is read only for grad_weight,
- * which needs SUM or MEAN. */
+ * which needs `offsets`, and SUM or MEAN. */
 scatterops_status scatterops_embedding_bag_backward(const scatterops_context *context,
                                                     const scatterops_array *grad_table,
                                                     const scatterops_array *grad_weight,
@@ -395,8 +396,7 @@ typedef enum scatterops_optimizer {
 typedef struct scatterops_optimizer_options {
     size_t struct_size; /* sizeof(scatterops_optimizer_options) */
     int32_t optimizer;  /* a scatterops_optimizer */
-    /* The state, which is read and written. It has the table's shape and its accumulator's dtype.
-     */
+    /* The state, read and written: of the table's shape, and its accumulator's dtype. */
     scatterops_array squares; /* not for SGD; of width 1 for ROWWISE_ADAGRAD */
     scatterops_array means;   /* for ADAM */
     int64_t step;             /* the number of this step, from 1; not for SGD */
@@ -404,8 +404,8 @@ typedef struct scatterops_optimizer_options {
     double lr, eps;
     double lr_decay;     /* for the two Adagrads */
     double beta1, beta2; /* for ADAM */
-    /* One value on the device, which decides how a half table is rounded stochastically. If it is
-     * null, that is rounded to nearest. */
+    /* One value on the device, which seeds the stochastic rounding of a half table. With a null
+     * seed, the table is rounded to nearest. */
     const int64_t *seed;
 } scatterops_optimizer_options;
 

@@ -182,7 +182,7 @@ enum {
     SO_SAMPLE_FEW_CLOUDS = 128, /* up to this many get the largest block */
 
     /* bags.cu */
-    SO_BAG_SLAB_BYTES = 256, /* the narrowest slab: a gradient's rows go to DRAM in these */
+    SO_BAG_SLAB_BYTES = 256, /* the narrowest slab; narrower writes to DRAM are slower */
 
     /* edges.cu */
     SO_SDDMM_BATCH = 2,

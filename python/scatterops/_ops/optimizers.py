@@ -22,7 +22,7 @@ _DENSE_WIDTH = 128  # a dense parameter of any shape is stepped in rows of this 
 
 
 class Step(NamedTuple):
-    """The fields of a scatterops_optimizer_options, but for the seed."""
+    """The fields of a scatterops_optimizer_options, in its order, without the seed."""
 
     optimizer: int
     squares: Tensor | None = None

@@ -248,7 +248,7 @@ def _empty_coo_tensor(dtype: torch.dtype, device: torch.device) -> Any:
 
 def coalesced_tensor(indices: Tensor, values: Tensor, shape: torch.Size) -> Any:
     """`torch.sparse_coo_tensor`, without its warning that it does not check the indices."""
-    if values.requires_grad:  # which only that function follows
+    if values.requires_grad:  # the faster way below is not differentiable
         return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True)
     like = _empty_coo_tensor(values.dtype, values.device)
     return like.new(indices, values, shape)._coalesced_(True)
@@ -274,7 +274,7 @@ def keep_coalesced(leaf: Tensor, indices: Tensor) -> None:
 
 
 def with_sparse_shard(distributed: Any, shard: Tensor) -> Any:
-    """Gives a dense `DTensor` a sparse shard. Autograd cannot store one that is made from it."""
+    """Swaps a sparse shard into a dense `DTensor`, as autograd cannot store a sparse one."""
     distributed._local_tensor = shard
     return distributed
 

@@ -1,6 +1,6 @@
 """The distinct ids of a batch, and sums of rows by them. No cost depends on the size of the table.
 
-These call C directly, and are no operators: their sizes depend on the data, so they are eager only.
+Their sizes depend on the data, so they are not registered as operators, and run only eagerly.
 """
 
 from collections import defaultdict, deque
@@ -21,8 +21,8 @@ _pack_distinct = structs.packer("scatterops_distinct")
 class _HostCount:
     """A number in pinned memory that a kernel writes, and the event that follows that kernel.
 
-    Making either takes longer than a launch, so they are used again. None is ever freed, as its
-    kernel might still be to run.
+    Making either takes longer than a launch, so they are pooled. None is ever freed, as its kernel
+    might not have run yet.
     """
 
     _unused: defaultdict[int, deque["_HostCount"]] = defaultdict(deque)  # noqa: RUF012

@@ -25,7 +25,7 @@ from scatterops._runtime.structs import ABSENT, new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
 
 pack_options = structs.packer("scatterops_bag_options")
-# Those of each reduction, without a weight or anything to save.
+# The packed options of each reduction, for a call that has no weight and saves nothing.
 OPTIONS = {
     name: pack_options(REDUCTIONS[name], ABSENT, 0, 0, ABSENT) for name in ("sum", "mean", "max")
 }
@@ -67,7 +67,7 @@ def bag_op(
     *,
     saved: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
-    """`saved` receives the bounds and the counts_or_arg."""
+    """`saved` is the tensors that receive `bounds` and `counts_or_arg`."""
     out = new_tensor(table, (count_bags(ids, offsets, has_last), table.shape[1]), table.dtype)
     if not is_fake(table):
         (_table, rows), (_offsets, bounds) = map(structs.array_along, (table, offsets))
@@ -87,7 +87,7 @@ def saving_op(
     has_last: bool,
     reduce: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the bounds and the counts_or_arg."""
+    """The result, `bounds` and `counts_or_arg`."""
     bags = count_bags(ids, offsets, has_last)
     bounds = new_tensor(table, (bags + 1,), torch.int32)
     if reduce == "max":
@@ -136,7 +136,7 @@ def _backward_op(
 
 
 def _check_saved(grad: Tensor, bounds: Tensor, counts_or_arg: Tensor, reduce: str) -> None:
-    """C gets these two as bare addresses."""
+    """C cannot check `bounds` and the counts, which it gets as bare addresses."""
     bags = grad.shape[0]
     fits = reduce == "max" or (
         counts_or_arg.dtype is torch.int32 and counts_or_arg.shape == (bags,)
