@@ -312,7 +312,7 @@ typedef struct scatterops_bag_options {
     scatterops_array weight;
 
     /* The rest is optional too. The forward call writes it, and the backward call reads it. */
-    int32_t *offsets;     /* [bags + 1] the bounds of the bags */
+    int32_t *bounds;      /* [bags + 1] the offsets, checked and complete */
     int32_t *counts;      /* for SUM and MEAN: [bags] the entries that are not padding */
     scatterops_array arg; /* for MAX: int64, shaped as `out`; the winning entries, or -1 */
 } scatterops_bag_options;
@@ -356,9 +356,9 @@ scatterops_status scatterops_distinct_ids_workspace(const scatterops_context *co
 
 /* The gradients of the table and the weight, either of which may be null, from `grad`, that of the
  * result. grad_table has the dtype of `grad`, or float32 where that is a half type. `options` are
- * those of the forward call, with its `offsets`, and its `counts` for MEAN or `arg` for MAX.
- * Without `offsets`, each entry is a bag, as in a gather. `table` is read only for grad_weight,
- * which needs `offsets`, and SUM or MEAN. */
+ * those of the forward call, with its `bounds`, and its `counts` for MEAN or `arg` for MAX.
+ * Without `bounds`, each entry is a bag, as in a gather. `table` is read only for grad_weight,
+ * which needs `bounds`, and SUM or MEAN. */
 scatterops_status scatterops_embedding_bag_backward(const scatterops_context *context,
                                                     const scatterops_array *grad_table,
                                                     const scatterops_array *grad_weight,
@@ -374,16 +374,13 @@ scatterops_status scatterops_embedding_bag_backward_workspace(
 
 /* The same gradient of the table, but only its rows for the distinct ids. `values` has exactly as
  * many rows as their count, which the caller reads first. `length` is that of the index. */
-scatterops_status scatterops_sparse_gradient(const scatterops_context *context,
-                                             const scatterops_array *values,
-                                             const scatterops_array *grad,
-                                             const scatterops_distinct *distinct, int64_t length,
-                                             const scatterops_bag_options *options);
-scatterops_status
-scatterops_sparse_gradient_workspace(const scatterops_context *context,
-                                     const scatterops_array *values, const scatterops_array *grad,
-                                     const scatterops_distinct *distinct, int64_t length,
-                                     const scatterops_bag_options *options, int64_t *bytes);
+scatterops_status scatterops_embedding_bag_sparse_backward(
+    const scatterops_context *context, const scatterops_array *values, const scatterops_array *grad,
+    const scatterops_distinct *distinct, int64_t length, const scatterops_bag_options *options);
+scatterops_status scatterops_embedding_bag_sparse_backward_workspace(
+    const scatterops_context *context, const scatterops_array *values, const scatterops_array *grad,
+    const scatterops_distinct *distinct, int64_t length, const scatterops_bag_options *options,
+    int64_t *bytes);
 
 /* The formulas are those of torch.optim's SGD, Adagrad and SparseAdam. */
 typedef enum scatterops_optimizer {
@@ -484,34 +481,39 @@ scatterops_status scatterops_edge_dots_workspace(const scatterops_context *conte
                                                  const scatterops_array *x,
                                                  const scatterops_edges *edges, int64_t *bytes);
 
-/* The gradients of scatterops_gather_scatter's `x` and `weight`, for floats and a `reduce` of SUM
- * or MEAN. `grad` is the gradient of its result, which was reduced by `by_dst`. Either of `grad_x`
- * and `grad_weight` may be null. `x` is read only for grad_weight, and `weight` only for grad_x. */
+/* The gradients of scatterops_gather_scatter's `x` and `weight`, either of which may be null, from
+ * `grad`, that of its float result. `by_dst` and `options` are those of the forward call, which was
+ * a SUM or MEAN under FILL. `x` is read only for grad_weight, and `weight` only for grad_x. */
 scatterops_status scatterops_gather_scatter_backward(
     const scatterops_context *context, const scatterops_array *grad_x,
     const scatterops_array *grad_weight, const scatterops_array *grad, const scatterops_array *x,
     const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
-    int32_t reduce);
+    const scatterops_scatter_options *options);
 scatterops_status scatterops_gather_scatter_backward_workspace(
     const scatterops_context *context, const scatterops_array *grad_x,
     const scatterops_array *grad_weight, const scatterops_array *grad, const scatterops_array *x,
     const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
-    int32_t reduce, int64_t *bytes);
+    const scatterops_scatter_options *options, int64_t *bytes);
 
 /* ---- Messages with a weight or a bias for each feature ----
  * Here an array is heads x rows x width, and a row is a node's or, in the caller's order, an
  * edge's. An optional array is left out by a null pointer if it is an argument, and by null data if
  * it is a field of a struct. Results are the same in every run. */
 
+typedef enum scatterops_activation {
+    SCATTEROPS_NO_ACTIVATION = 0,
+    SCATTEROPS_RELU = 1
+} scatterops_activation;
+
 typedef struct scatterops_message_options {
     size_t struct_size; /* sizeof(scatterops_message_options) */
     int32_t reduce;     /* SUM, MEAN, MIN or MAX */
-    int32_t relu;       /* 1: a message's negative elements become 0 */
+    int32_t activation; /* a scatterops_activation, applied to each message */
     /* Optional, with a row for each edge. One head, or a width of 1, is broadcast. Both have one
      * dtype: that of `x`, or a half type beside a float32 `x`. */
     scatterops_array weight, bias;
     /* Optional: BYTES1, heads x edges x ceil(width / 4), where column c of a message has bit c % 4
-     * of byte c / 4. With `relu`, it receives a 1 for each element that the ReLU passes. Without,
+     * of byte c / 4. With RELU, it receives a 1 for each element that the ReLU passes. Without,
      * it is read, and the elements whose bit is 0 become 0. */
     scatterops_array mask;
     /* Optional for MIN and MAX: int64, shaped as `out`. It receives the winning edges, or -1. */
@@ -953,7 +955,7 @@ typedef struct scatterops_search {
     int32_t includes_self;
 
     double radius;         /* a pair's distance is under this; INFINITY is allowed without a cell */
-    int64_t max_neighbors; /* -1, or keep this many of each query's pairs, nearest first */
+    int64_t max_neighbors; /* keep this many of each query's pairs, nearest first; -1 keeps all */
     int32_t keeps_lowest;  /* 1: keep the lowest numbers instead, in rising order */
 
     /* Null, or (1 or clouds) x 3 x 3 floats, whose rows are lattice vectors. */

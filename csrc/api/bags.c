@@ -10,7 +10,7 @@
 typedef struct bag_options {
     int32_t reduce;
     scatterops_array weight, arg;
-    int32_t *offsets, *counts;
+    int32_t *bounds, *counts;
 } bag_options;
 
 /* Checks an array of floats with a row for each bag, or for each row of the table. */
@@ -32,7 +32,7 @@ static scatterops_status check_options(so_arguments *arguments, so_access access
     so_call *call = arguments->call;
     SO_ACCEPT_STRUCT(call, "options", given);
     const int32_t reduce = given->reduce;
-    *checked = (bag_options){reduce, .offsets = given->offsets, .counts = given->counts};
+    *checked = (bag_options){reduce, .bounds = given->bounds, .counts = given->counts};
     SO_REQUIRE(call,
                reduce == SCATTEROPS_SUM || reduce == SCATTEROPS_MEAN || reduce == SCATTEROPS_MAX,
                VALUE, "reduce is %d, but needs to be SUM, MEAN or MAX", reduce);
@@ -40,9 +40,9 @@ static scatterops_status check_options(so_arguments *arguments, so_access access
         SO_TRY(so_check_exactly(arguments, "weight", SO_READ, &given->weight,
                                 so_shaped(so_accumulator(by_bag->dtype), 1, length, 1),
                                 &checked->weight));
-    if (given->offsets)
-        SO_TRY(so_check_vector(arguments, "the saved offsets", access, given->offsets,
-                               SCATTEROPS_INT32, by_bag->rows + 1, 1));
+    if (given->bounds)
+        SO_TRY(so_check_vector(arguments, "bounds", access, given->bounds, SCATTEROPS_INT32,
+                               by_bag->rows + 1, 1));
     if (given->counts) {
         SO_REQUIRE(call, reduce != SCATTEROPS_MAX, VALUE, "counts is set, but needs SUM or MEAN");
         SO_TRY(so_check_vector(arguments, "counts", access, given->counts, SCATTEROPS_INT32,
@@ -125,10 +125,10 @@ static scatterops_status keep_ids_in_bags(so_call *call, scatterops_index *ids, 
 typedef struct forward_job {
     so_bag_job bags;
     so_offsets offsets;
-    int32_t *saved_offsets; /* optional */
+    int32_t *bounds; /* optional */
 } forward_job;
 
-/* The offsets are saved last, so that the CPU can refuse a bad id before it writes an output. */
+/* The bounds are written last, so that the CPU can refuse a bad id before it writes an output. */
 static scatterops_status forward_steps(so_call *call, const void *state) {
     const forward_job *forward = state;
     so_bag_job job = forward->bags;
@@ -136,9 +136,9 @@ static scatterops_status forward_steps(so_call *call, const void *state) {
     job.runs.offsets = so_take_workspace(call, bytes);
     SO_TRY(call->backend->copy_offsets(call, &job.runs, forward->offsets));
     SO_TRY(reduce_bags(call, &job));
-    if (!forward->saved_offsets)
+    if (!forward->bounds)
         return SCATTEROPS_OK;
-    return call->backend->copy_bytes(call, forward->saved_offsets, job.runs.offsets, bytes);
+    return call->backend->copy_bytes(call, forward->bounds, job.runs.offsets, bytes);
 }
 
 static scatterops_status embedding_bag(const scatterops_context *context,
@@ -157,7 +157,7 @@ static scatterops_status embedding_bag(const scatterops_context *context,
     SO_TRY(check_offsets(&arguments, offsets, out->rows, ids->length, &forward.offsets));
     SO_TRY(check_options(&arguments, SO_WRITE, given, out, ids->length, &options));
     job->runs = (so_entries){.length = ids->length, .size = out->rows};
-    forward.saved_offsets = options.offsets;
+    forward.bounds = options.bounds;
     job->sources = so_entries_of(ids).group;
     job->weights = options.weight;
     job->reduce = options.reduce;
@@ -210,15 +210,15 @@ static scatterops_status check_backward(so_arguments *arguments, const scatterop
     bag_options options;
     SO_TRY(check_matrix(arguments, "grad", SO_READ, given_grad, &grad));
     SO_TRY(check_options(arguments, SO_READ, given, &grad, length, &options));
-    SO_REQUIRE(call, options.offsets || grad.rows == length, VALUE,
-               "options has no offsets, so grad needs a row for each of %" PRId64 " entries",
+    SO_REQUIRE(call, options.bounds || grad.rows == length, VALUE,
+               "options has no bounds, so grad needs a row for each of %" PRId64 " entries",
                length);
     const bool mean = options.reduce == SCATTEROPS_MEAN;
     const bool has_saved = mean ? options.counts != NULL : options.arg.data != NULL;
     SO_REQUIRE(call, options.reduce == SCATTEROPS_SUM || has_saved || !grad.data, VALUE,
                "options needs what the forward call saved: counts for MEAN, or arg for MAX");
     const so_group_sizes divisors = {.counts = mean ? options.counts : NULL};
-    job->bags = (so_entries){.length = length, .size = grad.rows, .offsets = options.offsets};
+    job->bags = (so_entries){.length = length, .size = grad.rows, .offsets = options.bounds};
     job->to_table = (so_bag_job){.src = grad,
                                  .weights = options.weight,
                                  .reduce = SCATTEROPS_SUM,
@@ -255,7 +255,7 @@ embedding_bag_backward(const scatterops_context *context, const scatterops_array
     }
     if (grad_weight) {
         SO_REQUIRE(&call, options->reduce != SCATTEROPS_MAX && job.bags.offsets, VALUE,
-                   "grad_weight is set, but needs SUM or MEAN, and offsets");
+                   "grad_weight is set, but needs SUM or MEAN, and bounds");
         SO_TRY(
             so_check_like(&arguments, "table", SO_READ, table, grad, ids->size, &job.to_weight.x));
         SO_TRY(so_check_exactly(&arguments, "grad_weight", SO_WRITE, grad_weight,
@@ -266,14 +266,15 @@ embedding_bag_backward(const scatterops_context *context, const scatterops_array
 }
 
 static scatterops_status
-sparse_gradient(const scatterops_context *context, const scatterops_array *values,
-                const scatterops_array *grad, const scatterops_distinct *given, int64_t length,
-                const scatterops_bag_options *options, so_request request) {
+embedding_bag_sparse_backward(const scatterops_context *context, const scatterops_array *values,
+                              const scatterops_array *grad, const scatterops_distinct *given,
+                              int64_t length, const scatterops_bag_options *options,
+                              so_request request) {
     so_call call;
     so_arguments arguments;
     scatterops_distinct distinct;
     backward_job job = {0};
-    SO_TRY(so_begin_checks(&arguments, &call, context, "sparse_gradient"));
+    SO_TRY(so_begin_checks(&arguments, &call, context, "embedding_bag_sparse_backward"));
     SO_TRY(so_check_count(&call, "length", length, 0));
     SO_TRY(check_distinct(&arguments, SO_READ, given, length, &distinct));
     SO_TRY(check_backward(&arguments, grad, options, length, &job));
@@ -357,20 +358,18 @@ scatterops_status scatterops_embedding_bag_backward_workspace(
                                   SO_QUERY(bytes));
 }
 
-scatterops_status scatterops_sparse_gradient(const scatterops_context *context,
-                                             const scatterops_array *values,
-                                             const scatterops_array *grad,
-                                             const scatterops_distinct *distinct, int64_t length,
-                                             const scatterops_bag_options *options) {
-    return sparse_gradient(context, values, grad, distinct, length, options, SO_RUN);
+scatterops_status scatterops_embedding_bag_sparse_backward(
+    const scatterops_context *context, const scatterops_array *values, const scatterops_array *grad,
+    const scatterops_distinct *distinct, int64_t length, const scatterops_bag_options *options) {
+    return embedding_bag_sparse_backward(context, values, grad, distinct, length, options, SO_RUN);
 }
 
-scatterops_status
-scatterops_sparse_gradient_workspace(const scatterops_context *context,
-                                     const scatterops_array *values, const scatterops_array *grad,
-                                     const scatterops_distinct *distinct, int64_t length,
-                                     const scatterops_bag_options *options, int64_t *bytes) {
-    return sparse_gradient(context, values, grad, distinct, length, options, SO_QUERY(bytes));
+scatterops_status scatterops_embedding_bag_sparse_backward_workspace(
+    const scatterops_context *context, const scatterops_array *values, const scatterops_array *grad,
+    const scatterops_distinct *distinct, int64_t length, const scatterops_bag_options *options,
+    int64_t *bytes) {
+    return embedding_bag_sparse_backward(context, values, grad, distinct, length, options,
+                                         SO_QUERY(bytes));
 }
 
 scatterops_status scatterops_distinct_ids(const scatterops_context *context,

@@ -242,23 +242,26 @@ gather_scatter_backward(const scatterops_context *context, const scatterops_arra
                         const scatterops_array *grad_weight, const scatterops_array *given_grad,
                         const scatterops_array *x, const scatterops_array *weight,
                         const scatterops_edges *given_by_src, const scatterops_edges *given_by_dst,
-                        int32_t reduce, so_request request) {
+                        const scatterops_scatter_options *options, so_request request) {
     so_call call;
     so_arguments arguments;
     so_grouped_edges by_src;
     so_grouped_edges by_dst;
     scatterops_array grad;
     SO_TRY(so_begin_checks(&arguments, &call, context, "gather_scatter_backward"));
-    SO_REQUIRE(&call, reduce == SCATTEROPS_SUM || reduce == SCATTEROPS_MEAN, VALUE,
-               "reduce is %d, but needs to be SUM or MEAN", reduce);
+    SO_ACCEPT_STRUCT(&call, "options", options);
+    const bool mean = options->reduce == SCATTEROPS_MEAN;
+    SO_REQUIRE(&call,
+               (mean || options->reduce == SCATTEROPS_SUM) && options->mode == SCATTEROPS_FILL &&
+                   !options->alpha,
+               VALUE, "options needs SUM or MEAN, FILL, and no alpha");
     SO_TRY(so_check_graph(&arguments, given_by_src, given_by_dst, &by_src, &by_dst));
     SO_TRY(check_sources(&arguments, "grad", given_grad, &grad));
     SO_TRY(so_check_shape(&call, "grad", &grad, 1, by_dst.groups->size, grad.inner));
     SO_REQUIRE(&call, so_is_float(grad.dtype), TYPE, "grad is %s, but needs a float type",
                so_dtype_name(grad.dtype));
 
-    const so_group_sizes divisors = {.offsets =
-                                         reduce == SCATTEROPS_MEAN ? by_dst.groups->offsets : NULL};
+    const so_group_sizes divisors = {.offsets = mean ? by_dst.groups->offsets : NULL};
     const int64_t sources = by_src.groups->size;
     const scatterops_scatter_options sum = {.reduce = SCATTEROPS_SUM, .mode = SCATTEROPS_FILL};
     backward_job job = {
@@ -344,16 +347,16 @@ scatterops_status scatterops_gather_scatter_backward(
     const scatterops_context *context, const scatterops_array *grad_x,
     const scatterops_array *grad_weight, const scatterops_array *grad, const scatterops_array *x,
     const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
-    int32_t reduce) {
+    const scatterops_scatter_options *options) {
     return gather_scatter_backward(context, grad_x, grad_weight, grad, x, weight, by_src, by_dst,
-                                   reduce, SO_RUN);
+                                   options, SO_RUN);
 }
 
 scatterops_status scatterops_gather_scatter_backward_workspace(
     const scatterops_context *context, const scatterops_array *grad_x,
     const scatterops_array *grad_weight, const scatterops_array *grad, const scatterops_array *x,
     const scatterops_array *weight, const scatterops_edges *by_src, const scatterops_edges *by_dst,
-    int32_t reduce, int64_t *bytes) {
+    const scatterops_scatter_options *options, int64_t *bytes) {
     return gather_scatter_backward(context, grad_x, grad_weight, grad, x, weight, by_src, by_dst,
-                                   reduce, SO_QUERY(bytes));
+                                   options, SO_QUERY(bytes));
 }

@@ -44,6 +44,14 @@ static scatterops_status check_mask(so_arguments *arguments, so_message_job *job
                             &job->mask);
 }
 
+/* As with SO_ACCEPT_STRUCT, `*options` may be set to a copy. */
+static scatterops_status accept_options(so_call *call, const scatterops_message_options **options) {
+    SO_ACCEPT_STRUCT(call, "options", *options);
+    SO_REQUIRE(call, so_within((*options)->activation, SCATTEROPS_RELU + 1), VALUE,
+               "activation is %d, but needs to be a scatterops_activation", (*options)->activation);
+    return SCATTEROPS_OK;
+}
+
 static bool has_messages(const so_message_job *job) {
     return job->x.data && !so_is_edgeless(&job->edges);
 }
@@ -69,8 +77,10 @@ static scatterops_status reduce_messages(const scatterops_context *context,
     so_arguments arguments;
     so_grouped_edges edges;
     SO_TRY(so_begin_checks(&arguments, &call, context, "reduce_messages"));
-    SO_ACCEPT_STRUCT(&call, "options", options);
-    so_message_job job = {.edge_dtype = -1, .relu = options->relu, .reduce = options->reduce};
+    SO_TRY(accept_options(&call, &options));
+    so_message_job job = {.edge_dtype = -1,
+                          .relu = options->activation == SCATTEROPS_RELU,
+                          .reduce = options->reduce};
     SO_REQUIRE(&call,
                job.reduce == SCATTEROPS_SUM || job.reduce == SCATTEROPS_MEAN ||
                    so_is_selecting(job.reduce),
@@ -115,7 +125,7 @@ reduce_messages_backward(const scatterops_context *context, const scatterops_arr
     so_message_gradient_job job = {.to_x = {.edge_dtype = -1, .reduce = SCATTEROPS_SUM}};
     so_message_job *to_x = &job.to_x;
     SO_TRY(so_begin_checks(&arguments, &call, context, "reduce_messages_backward"));
-    SO_ACCEPT_STRUCT(&call, "options", options);
+    SO_TRY(accept_options(&call, &options));
     SO_REQUIRE(&call, options->reduce == SCATTEROPS_SUM || options->reduce == SCATTEROPS_MEAN,
                VALUE, "reduce is %d, but needs to be SUM or MEAN", options->reduce);
     SO_TRY(so_check_graph(&arguments, given_by_src, given_by_dst, &by_src, &by_dst));
@@ -124,8 +134,9 @@ reduce_messages_backward(const scatterops_context *context, const scatterops_arr
     SO_TRY(so_check_node_rows(&arguments, "grad", grad, &to_x->x));
     SO_TRY(so_check_shape(&call, "grad", grad, grad->outer, targets, grad->inner));
     to_x->edges = so_adjacency_of(by_src, targets);
-    SO_REQUIRE(&call, !options->relu || options->mask.data || !has_messages(to_x), VALUE,
-               "relu is set, but mask has no data");
+    SO_REQUIRE(&call,
+               options->activation != SCATTEROPS_RELU || options->mask.data || !has_messages(to_x),
+               VALUE, "activation is RELU, but mask has no data");
     if (options->reduce == SCATTEROPS_MEAN)
         to_x->divisors.offsets = by_dst.groups->offsets;
     SO_TRY(check_mask(&arguments, to_x, &options->mask));

@@ -54,7 +54,7 @@ static void test_messages_by_feature(int64_t length) {
     const int64_t bytes = (HEAD_WIDTH + 3) / 4;
     scatterops_message_options options = {.struct_size = sizeof options,
                                           .reduce = SCATTEROPS_SUM,
-                                          .relu = 1,
+                                          .activation = SCATTEROPS_RELU,
                                           .weight = by_heads(length, HEAD_WIDTH),
                                           .bias = numbers(length, 1),
                                           .mask = {guarded(length * HEADS * bytes, 1),

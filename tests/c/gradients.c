@@ -85,8 +85,9 @@ static void test_gather_scatter_backward(int64_t length, int32_t reduce) {
     const scatterops_array to_x = numbers(NODES, WIDTH);
     const scatterops_array to_weight = numbers(length, HEADS);
     EXPECT(RUN(group_edges, &by_src, &by_dst, &src, &dst) == SCATTEROPS_OK);
+    scatterops_scatter_options options = {sizeof options, .reduce = reduce};
     EXPECT(RUN(gather_scatter_backward, &to_x, &to_weight, &grad, &x, &weight, &by_src, &by_dst,
-               reduce) == SCATTEROPS_OK);
+               &options) == SCATTEROPS_OK);
 
     double degrees[NODES] = {0};
     for (int64_t edge = 0; edge < length; ++edge)
@@ -108,12 +109,13 @@ static void test_gather_scatter_backward(int64_t length, int32_t reduce) {
     }
     for (int cell = 0; cell < NODES * WIDTH; ++cell)
         EXPECT(is_close(at(&to_x, 0, cell), sums[cell / WIDTH][cell % WIDTH]));
-    EXPECT_ERROR(RUN(gather_scatter_backward, &to_x, NULL, &grad, NULL, NULL, &by_src, &by_dst,
-                     SCATTEROPS_MAX),
-                 VALUE, "SUM or MEAN");
+    EXPECT_ERROR(RUN(gather_scatter_backward, NULL, &to_weight, &grad, NULL, NULL, &by_src, &by_dst,
+                     &options),
+                 VALUE, "x is null");
+    options.reduce = SCATTEROPS_MAX;
     EXPECT_ERROR(
-        RUN(gather_scatter_backward, NULL, &to_weight, &grad, NULL, NULL, &by_src, &by_dst, reduce),
-        VALUE, "x is null");
+        RUN(gather_scatter_backward, &to_x, NULL, &grad, NULL, NULL, &by_src, &by_dst, &options),
+        VALUE, "SUM or MEAN");
     release_buffers();
 }
 

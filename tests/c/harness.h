@@ -1,6 +1,6 @@
 /* Guarded buffers, and calls with exactly the workspace that they ask for. Built with WITH_CUDA,
- * the tests run on device 0, in managed memory. Built with RELEASE_0_1, they use only what that
- * release's header declares. */
+ * the tests run on device 0, in managed memory. Built with RELEASE_0_1 or its like, they use only
+ * what that release's header declares. */
 #ifndef HARNESS_H
 #define HARNESS_H
 

@@ -40,7 +40,7 @@ static void test_step(int64_t rows, int64_t bags, int64_t bag_length) {
     const scatterops_array to_table = guarded_array(SCATTEROPS_FLOAT32, 1, rows, WIDTH);
     const scatterops_array to_weight = guarded_array(SCATTEROPS_FLOAT32, 1, length, 1);
     const scatterops_bag_options options = {sizeof options, SCATTEROPS_SUM, weight,
-                                            .offsets = guarded_vector(SCATTEROPS_INT32, bags + 1)};
+                                            .bounds = guarded_vector(SCATTEROPS_INT32, bags + 1)};
     const scatterops_distinct distinct = {sizeof distinct, guarded_vector(SCATTEROPS_INT64, 1),
                                           guarded_vector(SCATTEROPS_INT64, length),
                                           guarded_vector(SCATTEROPS_INT32, length),
@@ -50,7 +50,8 @@ static void test_step(int64_t rows, int64_t bags, int64_t bag_length) {
            SCATTEROPS_OK);
     EXPECT(RUN(distinct_ids, &distinct, &ids, &starts, bags) == SCATTEROPS_OK);
     const scatterops_array values = guarded_array(SCATTEROPS_FLOAT32, 1, *distinct.count, WIDTH);
-    EXPECT(RUN(sparse_gradient, &values, &grad, &distinct, length, &options) == SCATTEROPS_OK);
+    EXPECT(RUN(embedding_bag_sparse_backward, &values, &grad, &distinct, length, &options) ==
+           SCATTEROPS_OK);
 
     /* Each entry takes back what it has added, which leaves zeros. */
     const scatterops_array stepped = guarded_array(SCATTEROPS_FLOAT32, 1, rows, WIDTH);

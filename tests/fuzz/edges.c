@@ -48,7 +48,7 @@ void messages(shape of) {
             pick(2) ? any_array(weight->dtype, 1, of.length, weight->inner, 5) : NULL;
         const scatterops_array *given = pick(2) ? weight : NULL;
         RUN(gather_scatter_backward, to_x, to_weight, at_dst, x, given, graph.by_src, graph.by_dst,
-            options->reduce);
+            options);
     } else if (choice)
         RUN(gather_scatter, at_dst, x, graph.by_dst, choice == 1 ? weight : NULL, options);
     else
@@ -71,7 +71,7 @@ void messages_by_feature(shape of) {
     const int64_t mask_bytes = of.inner / 4 + (of.inner % 4 > 0);
     NEW(scatterops_message_options, options);
     options->reduce = (int32_t)mostly(pick(5));
-    options->relu = pick(2);
+    options->activation = (int32_t)mostly(pick(2));
     options->weight = pick(2) ? *by_edge(of, edge_dtype) : absent;
     options->bias = pick(2) ? *by_edge(of, edge_dtype) : absent;
     options->mask =

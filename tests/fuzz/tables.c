@@ -17,7 +17,7 @@ static const scatterops_bag_options *any_bag_options(shape of, int64_t count) {
     const bool is_max = options->reduce == SCATTEROPS_MAX;
     if (pick(2))
         options->weight = *any_array(accumulator_of(of.dtype), 1, of.length, 1, 0);
-    options->offsets = pick(4) ? vector(INT32, plus_one(count), of.length) : NULL;
+    options->bounds = pick(4) ? vector(INT32, plus_one(count), of.length) : NULL;
     options->counts = pick(8) > (is_max ? 6 : 0) ? vector(INT32, count, 5) : NULL;
     if (pick(8) > (is_max ? 0 : 6))
         options->arg = *any_array(INT64, 1, count, of.inner, of.length);
@@ -52,7 +52,7 @@ void bags(shape of) {
     RUN(distinct_ids, distinct, ids, offsets, count);
     damaged |= !succeeded;
     const scatterops_array *values = output(of, succeeded ? *distinct->count : pick_count());
-    RUN(sparse_gradient, values, by_bag, distinct, of.length, options);
+    RUN(embedding_bag_sparse_backward, values, by_bag, distinct, of.length, options);
 }
 
 void optimizers(shape of) {

@@ -111,5 +111,5 @@ class DistinctIds:
         _grad, source = structs.array(grad, 1, rows, width)
         target = pack_array(values.data_ptr(), C_TYPES[dtype], 1, count, width, 0, width, 1)
         arguments = target, source, self._struct, self._length, options
-        call(lib.scatterops_sparse_gradient, NO_FAULTS, self._device, *arguments)
+        call(lib.scatterops_embedding_bag_sparse_backward, NO_FAULTS, self._device, *arguments)
         return values

@@ -10,7 +10,9 @@ from torch import Tensor, is_grad_enabled, uint8
 from scatterops._capi import lib
 from scatterops._ops.edges import messages, spmm
 from scatterops._ops.edges.graph import Edges, Graph, edges_struct
-from scatterops._ops.scatter.operators import FILL, REDUCTIONS, pack_options
+from scatterops._ops.edges.messages import RELU
+from scatterops._ops.edges.spmm import SUM_OPTIONS
+from scatterops._ops.scatter.operators import REDUCTIONS
 from scatterops._runtime.autograd import dense
 from scatterops._runtime.checks import FLOAT_TYPES, accumulator
 from scatterops._runtime.dispatch import is_dense
@@ -18,7 +20,6 @@ from scatterops._runtime.ffi import NO_FAULTS, call
 from scatterops._runtime.structs import ABSENT, C_TYPES, NULL, array_along, pack_array
 from scatterops._runtime.torch_private import Function, empty_strided, is_traced
 
-_OPTIONS = {name: pack_options(REDUCTIONS[name], FILL, True, 0, 0, 0) for name in ("sum", "mean")}
 _WEIGHT_TYPES = {dtype: accumulator(dtype) for dtype in FLOAT_TYPES}
 
 
@@ -35,7 +36,7 @@ def run(x: Any, edges: Any, reduce: Any, weight: Any, bias: Any, activation: Any
     if is_traced() or type(edges) is not Edges or type(reduce) is not str or not is_dense(x):
         return None
     graph, weight_type = edges._checked, _WEIGHT_TYPES.get(x.dtype)
-    if graph is None or weight_type is None or reduce not in _OPTIONS or x.ndim != 2:
+    if graph is None or weight_type is None or reduce not in SUM_OPTIONS or x.ndim != 2:
         return None
     (ids, offsets, *_), device = graph.by_src, x.device
     if x.shape[0] + 1 != offsets.numel() or offsets.device != device:
@@ -78,7 +79,7 @@ def _needs_operators(grad: Tensor) -> Any:
 def _weighted_sum(x: Tensor, weight: Tensor | None, reduce: str, graph: Graph) -> Any:
     out = _new_matrix(x, graph.by_dst.nodes())
     weights = NULL if weight is None else array_along(weight)[1]
-    arguments = _array(out), _array(x), edges_struct(graph.by_dst), weights, _OPTIONS[reduce]
+    arguments = _array(out), _array(x), edges_struct(graph.by_dst), weights, SUM_OPTIONS[reduce]
     call(lib.scatterops_gather_scatter, "gather_scatter", x.get_device(), *arguments)
     return out
 
@@ -103,7 +104,7 @@ class _SumAlongEdges(Function):
             NO_FAULTS,
             grad.get_device(),
             *(_array(grad_x), NULL, _array(grad), NULL, weights),
-            *(edges_struct(by_src), edges_struct(by_dst), REDUCTIONS[reduce]),
+            *(edges_struct(by_src), edges_struct(by_dst), SUM_OPTIONS[reduce]),
         )
         return grad_x, None, None, None
 
@@ -113,7 +114,7 @@ class _SumAlongEdges(Function):
 
 def _sum_of_relus(x: Tensor, bias: Tensor, mask: Tensor | None, reduce: str, graph: Graph) -> Any:
     out, bits = _new_matrix(x, graph.by_dst.nodes()), ABSENT if mask is None else _array(mask)
-    options = messages.pack_options(REDUCTIONS[reduce], True, ABSENT, _array(bias), bits, ABSENT)
+    options = messages.pack_options(REDUCTIONS[reduce], RELU, ABSENT, _array(bias), bits, ABSENT)
     arguments = _array(out), _array(x), edges_struct(graph.by_dst), options
     call(lib.scatterops_reduce_messages, "gather_scatter", x.get_device(), *arguments)
     return out
@@ -147,6 +148,6 @@ class _SumOfRelus(Function):
             NO_FAULTS,
             grad.get_device(),
             *(to_x, NULL, to_bias, _array(grad), NULL, edges_struct(by_src), edges_struct(by_dst)),
-            messages.pack_options(REDUCTIONS[reduce], False, ABSENT, ABSENT, _array(mask), ABSENT),
+            messages.pack_options(REDUCTIONS[reduce], RELU, ABSENT, ABSENT, _array(mask), ABSENT),
         )
         return grad_x, grad_bias, None, None

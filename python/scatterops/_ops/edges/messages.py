@@ -27,6 +27,7 @@ from scatterops._runtime.structs import ABSENT, NULL, arrays_by_heads, new_tenso
 from scatterops._runtime.torch_private import Function, is_fake
 
 MASK_COLUMNS = 4  # that share a byte
+NO_ACTIVATION, RELU = lib.SCATTEROPS_NO_ACTIVATION, lib.SCATTEROPS_RELU
 
 
 class Options(NamedTuple):
@@ -74,16 +75,17 @@ def messages_op(
             (out, x, weight, bias, arg), options.split
         )
         _mask, (bits,) = arrays_by_heads((mask,))
+        activation = RELU if options.relu else NO_ACTIVATION
         packed = pack_options(
-            REDUCTIONS[options.reduce], options.relu, weights, biases, bits, winners
+            REDUCTIONS[options.reduce], activation, weights, biases, bits, winners
         )
         arguments = result, rows, edges_struct(graph.by_dst), packed
         call(lib.scatterops_reduce_messages, options.label, x.get_device(), *arguments)
     return out
 
 
-@operator(f"reduce_messages_for_backward({_FORWARD}) -> (Tensor, Tensor)", GRADIENT_ONLY)
-def _for_backward_op(
+@operator(f"reduce_messages_with_saved({_FORWARD}) -> (Tensor, Tensor)", GRADIENT_ONLY)
+def _saving_op(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -138,7 +140,7 @@ def backward_op(
             grad.get_device(),
             *[NULL if array is ABSENT else array for array in arrays],
             *map(edges_struct, graph),
-            pack_options(REDUCTIONS[options.reduce], False, weights, ABSENT, bits, ABSENT),
+            pack_options(REDUCTIONS[options.reduce], NO_ACTIVATION, weights, ABSENT, bits, ABSENT),
         )
     return grads
 
@@ -264,8 +266,8 @@ class _MessageGradients(Function):
         )
 
 
-@_for_backward_op.derivative
-def _differentiate_with_record(
+@_saving_op.derivative
+def _differentiate_saving(
     run: Any, x: Tensor, weight: Any, bias: Any, mask: None, options: Options, graph: Graph
 ) -> Any:
     if options.reduce in MIN_MAX:
@@ -280,5 +282,5 @@ def _differentiate(run: Any, *arguments: Any) -> Any:
     """A min or max must come without a ReLU, which can follow it instead."""
     options = arguments[-2]
     if options.relu or options.reduce in MIN_MAX:
-        return _for_backward_op(*arguments)[0]
+        return _saving_op(*arguments)[0]
     return _SumOfMessages.apply(run, *arguments)

@@ -13,12 +13,7 @@ from torch import Tensor
 from scatterops._capi import lib
 from scatterops._ops.edges.graph import GRAPH, Graph, edges_struct
 from scatterops._ops.edges.min_max import MinMaxOfMessages
-from scatterops._ops.scatter.operators import (
-    FILL,
-    MIN_MAX,
-    REDUCTIONS,
-    pack_options,
-)
+from scatterops._ops.scatter.operators import FILL, MIN_MAX, REDUCTIONS, pack_options
 from scatterops._portable import edges as portable_form
 from scatterops._portable.core import along, widened
 from scatterops._runtime import checks, structs
@@ -29,6 +24,10 @@ from scatterops._runtime.structs import new_tensor
 from scatterops._runtime.torch_private import Function, is_fake
 
 _SPMM = f"Tensor x, Tensor? weight, str reduce, str label, {GRAPH}"
+# The packed options of a sum and a mean, for the forward and the backward call.
+SUM_OPTIONS = {
+    name: pack_options(REDUCTIONS[name], FILL, True, 0, 0, 0) for name in ("sum", "mean")
+}
 _Gradients = tuple[Tensor | None, Tensor | None]
 
 
@@ -88,7 +87,7 @@ def backward_op(
         _kept, arrays = zip(
             *map(structs.array_along, (grad_x, grad_weight, grad, x, weight)), strict=True
         )
-        arguments = *arrays, *map(edges_struct, graph), REDUCTIONS[reduce]
+        arguments = *arrays, *map(edges_struct, graph), SUM_OPTIONS[reduce]
         call(lib.scatterops_gather_scatter_backward, NO_FAULTS, grad.get_device(), *arguments)
     return grad_x, grad_weight
 
