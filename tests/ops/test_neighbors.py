@@ -89,6 +89,17 @@ def test_a_cap_keeps_the_nearest(device):
     assert (found.src.tolist(), found.dst.tolist()) == ([1, 0, 1, 2], [0, 1, 2, 3])
 
 
+def test_a_radius_may_be_a_tensor(device):
+    points, radius = on_a_line([0, 1, 3], device), torch.tensor(1.5, device=device)
+    assert radius_search(points, radius).src.tolist() == [1, 0]
+    assert torch.compile(radius_search, backend="eager")(points, radius).src.tolist() == [1, 0]
+    with (
+        scatterops.portable(),
+        pytest.raises(TypeError, match=r"radius is tensor.*needs to be a number"),
+    ):
+        radius_search(points, radius)
+
+
 def test_equal_points_are_neighbors_and_the_lowest_win(device):
     found = knn_search(torch.ones(4, 3, device=device), 2)
     assert found.src.view(4, 2).tolist() == [[1, 2], [0, 2], [0, 1], [0, 1]]

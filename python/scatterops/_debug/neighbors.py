@@ -31,7 +31,7 @@ def _distances(found: Any, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
 
 def comparable(got: Any, given: dict[str, Any]) -> Iterator[tuple[str, Tensor, Tensor, Any]]:
     """Gives what is compared, that of the result and of the reference, and a tolerance or None."""
-    points, radius = given["points"], given["radius"]
+    points, radius = given["points"], float(given["radius"])
     want = reference.radius_search(**given)
     if given.get("cell") is None and given.get("max_neighbors") is not None:
         yield "the pairs", torch.stack(got[:2]), torch.stack(want[:2]), None

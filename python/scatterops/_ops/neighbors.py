@@ -15,6 +15,7 @@ from scatterops._runtime import checks, structs, torch_private
 from scatterops._runtime.dispatch import operator
 from scatterops._runtime.ffi import call
 from scatterops._runtime.library import MAX_LENGTH
+from scatterops._runtime.portable import is_portable
 from scatterops._runtime.structs import NULL, address_of, new_tensor
 from scatterops._runtime.torch_private import is_fake
 
@@ -46,7 +47,7 @@ class Criteria(NamedTuple):
 @public
 def radius_search(
     points: Tensor,
-    radius: float,
+    radius: float | Tensor,
     queries: Tensor | None = None,
     *,
     batch: Batch = None,
@@ -151,6 +152,9 @@ def search(
 
 
 def checked_radius(operation: str, name: str, value: object) -> float:
+    """A tensor, such as a model's buffer, is read back. A traced program would freeze it."""
+    if isinstance(value, Tensor) and value.numel() == 1 and not is_portable():
+        value = value.item()
     radius = checks.real(operation, name, value)
     if not 0 <= radius < math.inf:
         raise ValueError(f"{operation}: {name} is {radius}, but needs to be finite, and 0 or more")

@@ -76,7 +76,7 @@ def _open_pairs(points: Tensor, queries: Tensor, radius: float, most: int) -> tu
 @torch.no_grad()
 def radius_search(
     points: Tensor,
-    radius: float,
+    radius: float | Tensor,
     queries: Tensor | None = None,
     *,
     batch: Batch = None,
@@ -87,7 +87,7 @@ def radius_search(
     capacity: int | None = None,
 ) -> Neighbors:
     """Without `max_neighbors`, each query's points come by rising number."""
-    skips_self = queries is None
+    radius, skips_self = float(radius), queries is None
     queries, query_batch = (points, batch) if queries is None else (queries, query_batch)
     clouds, query_clouds = _clouds(points, batch)[0], _clouds(queries, query_batch)[0]
     flags = torch.as_tensor(pbc, device=points.device).bool()
