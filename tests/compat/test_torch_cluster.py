@@ -145,6 +145,19 @@ def test_refusals(call, error, message, device):
         call(torch.eye(3, device=device))
 
 
+def test_the_random_walk_of_older_pyg_says_what_to_install():
+    program = """
+import importlib.util, torch, scatterops.compat
+if importlib.util.find_spec("torch_cluster") is None:
+    scatterops.compat.install()
+    torch.ops.torch_cluster.random_walk()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    if result.returncode == 0:
+        pytest.skip("the real torch_cluster is installed")
+    assert "NotImplementedError: random_walk: scatterops does not have" in result.stderr
+
+
 def test_install_keeps_the_other_functions_of_a_real_package(tmp_path):
     (tmp_path / "torch_cluster.py").write_text(
         "knn = graclus_cluster = neighbor_sampler = random_walk = 'theirs'"

@@ -12,8 +12,9 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import MessagePassing, conv
 from torch_geometric.nn.conv import gcn_conv
+from torch_geometric.nn.models import schnet
 from torch_geometric.utils import loop
 
 # The methods through which a subclass changes what a layer computes.
@@ -68,7 +69,5 @@ def is_known(layer_class: type) -> bool:
 
 
 if __name__ == "__main__":
-    from scatterops.compat._pyg_layers.patching import ADAPTERS
-
-    for adapter in ADAPTERS:
-        print(adapter.layer_class.__name__, fingerprint(adapter.layer_class))
+    for name in _KNOWN:
+        print(name, fingerprint(getattr(schnet if name == "CFConv" else conv, name)))

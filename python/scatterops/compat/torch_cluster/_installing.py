@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import torch
+
 _NAME = "torch_cluster"
 _SUBMODULES = ("fps", "grid", "knn", "nearest", "radius")
 _ABSENT_SUBMODULES = ("graclus", "rw", "sampler")
@@ -34,6 +36,8 @@ def install(ours: ModuleType) -> None:
     with contextlib.suppress(Exception):
         if real := _real_package():
             vars(ours).update({name: getattr(real, name) for name in _ABSENT})
+    if not hasattr(torch.ops.torch_cluster, "random_walk"):  # which PyG calls before 2.8
+        torch.ops.torch_cluster.random_walk = ours.random_walk  # type: ignore[attr-defined]
     sys.modules[_NAME] = ours
     sys.modules.update({f"{_NAME}.{name}": ours.functions for name in _SUBMODULES})
     for name in _ABSENT_SUBMODULES:
