@@ -11,6 +11,7 @@ export NO_GPU_ARCH_LIST = 9.0
 bin := $(VENV)/bin
 library_sources := $(wildcard include/*.h csrc/*/*) csrc/Makefile csrc/cuda-targets.sh csrc/exports.map
 c_tests := $(wildcard tests/c/*.c)
+releases := $(patsubst tests/released/%/scatterops.h,%,$(wildcard tests/released/*/scatterops.h))
 c_files := $(filter %.c %.h,$(library_sources)) $(wildcard tests/*/*.[ch] examples/*.c)
 tidy_targets := $(c_files:%=tidy/%)
 cuda_headers = $(dir $(realpath $(shell command -v nvcc)))../include
@@ -35,17 +36,19 @@ test-c-address test-c-thread: test-c-%:
 	    -Lbuild/$* -lscatterops -lm -pthread
 	LD_LIBRARY_PATH=build/$* build/$*/test_abi
 
-# The same program, compiled with the header of release 0.1. It runs on today's library, and on one
+# The same program, compiled with the header of each release. It runs on today's library, and on one
 # in which every struct that can grow has gained a field.
 test-c-released: test-c-address
 	mkdir -p build/grown
 	sed '/struct_size;/,/^}/ s/^}/    int64_t added_later;\n}/' include/scatterops.h > build/grown/scatterops.h
 	$(MAKE) -s -C csrc BUILD=../build/grown INCLUDE=../build/grown NVCC= \
 	    CFLAGS="$(address) -O0 -Wno-missing-field-initializers"
-	$(CC) -std=c11 $(address) -DRELEASE_0_1 -Itests/released/0.1 $(c_tests) -o build/grown/test_abi \
-	    -Lbuild/address -lscatterops -lm -pthread
-	LD_LIBRARY_PATH=build/address build/grown/test_abi
-	LD_LIBRARY_PATH=build/grown build/grown/test_abi
+	for release in $(releases); do \
+	    $(CC) -std=c11 $(address) -DRELEASE_$$(echo $$release | tr . _) -Itests/released/$$release \
+	        $(c_tests) -o build/grown/test_abi -Lbuild/address -lscatterops -lm -pthread && \
+	    LD_LIBRARY_PATH=build/address build/grown/test_abi && \
+	    LD_LIBRARY_PATH=build/grown build/grown/test_abi || exit; \
+	done
 
 # The same program on the GPU.
 test-c-cuda: $(VENV)/.installed
@@ -70,7 +73,7 @@ sanitize: $(VENV)/.installed
 # TSan only replays the corpus, as threads race on the counters that guide the search.
 fuzz: build/fuzz/address/operations build/fuzz/thread/operations
 	cd build/fuzz && mkdir -p corpus && address/operations corpus -max_len=256 -len_control=0 \
-	    -timeout=20 -max_total_time=$(FUZZ_SECONDS)
+	    -entropic_scale_per_exec_time=1 -timeout=20 -max_total_time=$(FUZZ_SECONDS)
 	cd build/fuzz && find corpus -type f -exec thread/operations {} +
 
 build/fuzz/address/operations: coverage := -fsanitize=fuzzer-no-link

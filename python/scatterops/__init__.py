@@ -41,6 +41,7 @@ from scatterops._runtime.faults import check
 from scatterops._runtime.library import build_info, get_include, get_library_dir
 from scatterops._runtime.portable import portable
 
+__version__ = "0.2.0"
 __all__ = [
     "Edges",
     "Groups",

@@ -1,7 +1,7 @@
 """What a release has promised: programs that were written against it keep working.
 
-After an addition, `python tests/packaging/test_interface.py` records it. No recorded entry may be
-edited.
+`python tests/packaging/test_interface.py` records the interface in the folder of the package's
+version. The record of a version that has been released never changes.
 """
 
 import inspect
@@ -14,11 +14,12 @@ import pytest
 import torch
 
 import scatterops
-from scatterops import compat, distributed, nn, optim
+from scatterops import compat, distributed, nn, optim, reference
 from scatterops._capi import ffi, lib
 
 RELEASED = Path(__file__).parents[1] / "released"
-RECORD = RELEASED / "interface.json"
+RECORDS = sorted(RELEASED.glob("*/interface.json"))
+NEWEST = RELEASED / scatterops.__version__.rpartition(".")[0] / "interface.json"
 LIBRARY = Path(scatterops.get_library_dir(), "libscatterops.so")
 
 
@@ -58,8 +59,10 @@ def python_api():
             distributed,
             nn,
             optim,
+            reference,
             compat,
             compat.torch_scatter,
+            compat.torch_cluster,
             compat.mmcv,
             compat.spconv,
         )
@@ -103,10 +106,19 @@ PARTS = {c_abi: same_in_c, python_api: still_callable, operators: still_loadable
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_nothing_released_is_changed_or_unrecorded(part):
-    released, current = json.loads(RECORD.read_text())[part.__name__], part()
-    assert current.keys() == released.keys()
+@pytest.mark.parametrize("record", RECORDS, ids=lambda path: path.parent.name)
+def test_nothing_released_is_broken(record, part):
+    released, current = json.loads(record.read_text())[part.__name__], part()
+    assert released.keys() - current.keys() == set()
     assert [name for name in released if not PARTS[part](released[name], current[name])] == []
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_nothing_is_unrecorded(part):
+    """The comparison is reversed, so a new parameter counts too."""
+    recorded, current = json.loads(NEWEST.read_text())[part.__name__], part()
+    assert current.keys() - recorded.keys() == set()
+    assert [name for name in current if not PARTS[part](current[name], recorded[name])] == []
 
 
 @pytest.mark.parametrize(
@@ -126,14 +138,11 @@ def test_what_counts_as_a_break(new, compatible):
 
 
 if __name__ == "__main__":
-    old = json.loads(RECORD.read_text())
     sections = (
         f'"{part.__name__}": {{\n'
-        + ",\n".join(
-            json.dumps({name: value})[1:-1]
-            for name, value in sorted((part() | old[part.__name__]).items())
-        )
+        + ",\n".join(json.dumps({name: value})[1:-1] for name, value in sorted(part().items()))
         + "\n}"
         for part in PARTS
     )
-    RECORD.write_text("{\n" + ",\n".join(sections) + "\n}\n")
+    NEWEST.parent.mkdir(exist_ok=True)
+    NEWEST.write_text("{\n" + ",\n".join(sections) + "\n}\n")

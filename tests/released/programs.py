@@ -1,21 +1,18 @@
-"""The programs that are stored beside this file, which between them name every released operator.
+"""What is stored beside this file, in a folder for each release.
 
-With a release installed, `python tests/released/programs.py FOLDER` stores them. The tests load
-them, and compare their results with what these functions give for `scatterops.reference`.
+A release's programs name every operator that it added. The tests load them, and compare their
+results with what these functions give for `scatterops.reference`. Before a release, run
+`python tests/released/programs.py` under the oldest PyTorch and a recent one, to fill its folder.
 """
 
-import io
-import sys
-import zipfile
+import shutil
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import scatterops
-from scatterops.compat import torch_scatter
 
 SIZE = 4
 
@@ -58,11 +55,48 @@ def by_edges_and_pairs(ops, src, ids):
     return [*reduced, total]
 
 
-def step(ops, src, ids):
-    """Results of every family, and the gradient of their sum."""
+def by_heads(ops, src, ids):
+    edges, x = ops.Edges(ids.flip(0), ids, SIZE), src[:SIZE, None]
+    return [
+        ops.gather_scatter(x, edges, "mean", weight=src[:, 0]),
+        ops.gather_scatter(x, edges, weight=src[:, None]),
+        ops.gather_scatter(x, edges, bias=src[:, None], activation="relu"),
+        ops.gat_attention(x, x[..., 0], x[..., 1], edges, bias=src[:, :1]),
+        ops.gatv2_attention(x, x.cos(), src[:1], edges, edge_features=src[:, None]),
+        *ops.dot_attention(x, x.cos(), x.sin(), edges, return_weights=True),
+    ]
+
+
+def by_neighbors(ops, src, ids):
+    length, cell = len(src), 3 * torch.eye(3, dtype=src.dtype)
+    nearest = ops.knn_search(src, 2, capacity=2 * length)
+    images = ops.radius_search(src, 2.9, max_neighbors=1, cell=cell, capacity=length)
+    return [
+        ops.gather_scatter(src, ops.Edges.from_sorted(nearest.src, nearest.dst, length)),
+        ops.gather(src, images.src) + images.shifts,
+        ops.gather(src, ops.farthest_points(src, 3)),
+    ]
+
+
+def by_bags(ops, src, ids):
+    counts = ops.bincount(ids, SIZE)
+    return [
+        ops.scatter(src, ops.Groups.from_counts(counts, len(ids)), reduce="mean", fill=2),
+        ops.embedding_bag(src, ids, counts.cumsum(0), "mean", weight=src[:, 0]),
+        ops.embedding_bag(src.detach(), ids[None], reduce="max"),
+    ]
+
+
+PARTS = {
+    "0.1": (by_groups, by_coordinates, by_edges_and_pairs),
+    "0.2": (by_heads, by_neighbors, by_bags),
+}
+
+
+def step(release, ops, src, ids):
+    """Results of the release's new operations, and the gradient of their sum."""
     src = src.detach().requires_grad_()
-    parts = (by_groups, by_coordinates, by_edges_and_pairs)
-    results = torch.cat([result.flatten() for part in parts for result in part(ops, src, ids)])
+    results = torch.cat([one.flatten() for part in PARTS[release] for one in part(ops, src, ids)])
     return results.detach(), torch.autograd.grad(results.sin().sum(), src)[0]
 
 
@@ -82,10 +116,36 @@ def plans(ops, ids):
     return ops.Groups(ids, SIZE), ops.Edges(ids.flip(0), ids, SIZE)
 
 
-def drop_ins(src: Tensor, ids: Tensor):
-    values, arg = torch_scatter.scatter_max(src, ids, 0)
-    rows = torch_scatter.gather_coo(torch_scatter.scatter_mean(src, ids, 0), ids)
-    return values, arg, rows, torch_scatter.scatter_softmax(src, ids, 0)
+def objects():
+    return {
+        "counts": scatterops.Groups.from_counts(torch.tensor([2, 0, 1]), 4),
+        "edges": scatterops.Edges.from_sorted(torch.tensor([3, 0, 1]), torch.tensor([0, 1, 1]), 4),
+        "neighbors": scatterops.radius_search(torch.tensor([[0.0], [1.0], [5.0]]), 2),
+    }
+
+
+def train(table, optimizer):
+    """One step, in which row 1 has a gradient of 1, and the others none."""
+    optimizer.zero_grad()
+    table(torch.tensor([[1]], device=table.weight.device)).sum().backward()
+    optimizer.step()
+
+
+def trained_tables():
+    """Whole modules of zeros and their optimizers, after one step at a rate of 1."""
+    nn, optim, zeros = scatterops.nn, scatterops.optim, torch.zeros(3, 2)
+    tables = [
+        kind.from_pretrained(zeros.to(dtype, copy=True), freeze=False, sparse=True)
+        for kind, dtype in [(nn.Embedding, torch.float32), *[(nn.EmbeddingBag, torch.bfloat16)] * 2]
+    ]
+    pairs = {
+        "SparseAdam": (tables[0], optim.SparseAdam(tables[0].parameters(), 1)),
+        "SGD": (tables[1], optim.SGD(tables[1].parameters(), 1)),
+        "rowwise": (tables[2], optim.Adagrad(tables[2].parameters(), 1, rowwise=True)),
+    }
+    for pair in pairs.values():
+        train(*pair)
+    return pairs
 
 
 def store_exported(path, module, arguments, dynamic_shapes=None):
@@ -95,18 +155,11 @@ def store_exported(path, module, arguments, dynamic_shapes=None):
     torch.export.save(program, path)
 
 
-def store_scripted(path, function):
-    whole = zipfile.ZipFile(io.BytesIO(torch.jit.script(function).save_to_buffer()))
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as stored:
-        for name in whole.namelist():
-            if not name.endswith(".debug_pkl"):  # these hold the paths of this machine
-                stored.writestr(name, whole.read(name))
-
-
 if __name__ == "__main__":
-    folder, (src, ids) = Path(sys.argv[1]), inputs()
+    release, (src, ids) = scatterops.__version__.rpartition(".")[0], inputs()
+    folder = Path(__file__).parent / release
     version = ".".join(torch.__version__.split(".")[:2])
-    traced = make_fx(lambda src, ids: step(scatterops, src, ids))(src, ids)
+    traced = make_fx(lambda src, ids: step(release, scatterops, src, ids))(src, ids)
     store_exported(folder / f"step-torch{version}.pt2", traced, (src, ids))
     arguments = (src, *plans(scatterops, ids))
     # With dynamic sizes, a program also stores guards, which name attributes of its inputs.
@@ -114,4 +167,6 @@ if __name__ == "__main__":
     for tensor in filter(torch.is_tensor, tree_leaves(arguments)):
         shapes[tensor] = {0: torch.export.Dim.AUTO}
     store_exported(folder / f"planned-torch{version}.pt2", Planned(scatterops), arguments, shapes)
-    store_scripted(folder / "drop-ins.pt", drop_ins)
+    torch.save(objects(), folder / "objects.pt")
+    torch.save(trained_tables(), folder / "tables.pt")
+    shutil.copy(Path(scatterops.get_include(), "scatterops.h"), folder)
