@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import scatterops
+from bags import OPTIMIZERS
 from clouds import LINE, along_x
 from scatterops import (
     Edges,
@@ -166,6 +167,117 @@ def test_messages(cuda):
     assert of_weight.tolist() == [9 * 128, 18 * 128, 0]
 
 
+def ending_in(value, device, *shape):
+    """ROWS rows of float16 zeros, but for the last. They require a gradient."""
+    rows = torch.zeros(ROWS, *shape, dtype=torch.float16, device=device)
+    rows[-1] = value
+    return rows.requires_grad_()
+
+
+def ends_of(rows):
+    """The last element of the first row, and of the last."""
+    return rows[[0, -1]].flatten(1)[:, -1].tolist()
+
+
+def edges_of_the_last_node(device):
+    """It gets an edge from the first node, and one from itself."""
+    return Edges(*torch.tensor([[0, ROWS - 1], [ROWS - 1, ROWS - 1]], device=device), ROWS)
+
+
+def pairs_of_edges(device):
+    """ROWS edges from one source. Target 1 gets the last two, and target 0 the rest."""
+    dst = (torch.arange(ROWS, device=device) >= ROWS - 2).long()
+    return Edges(torch.zeros_like(dst), dst, (1, 2))
+
+
+@large
+def test_messages_by_feature_of_many_nodes(cuda):
+    x, edges = ending_in(3, cuda, 128), edges_of_the_last_node(cuda)
+    weight = x.new_full((2, 128), 2).requires_grad_()
+    out = gather_scatter(x, edges, weight=weight, bias=x.new_ones(2), activation="relu")
+    of_x, of_weight = torch.autograd.grad(out, (x, weight), out)
+    assert (ends_of(out), ends_of(of_x), ends_of(of_weight)) == ([0, 8], [16, 16], [0, 24])
+    assert scatterops.edge_dot(x, out, edges).tolist() == [0, 128 * 3 * 8]
+
+
+@large
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_messages_by_feature_of_many_edges(reduce, cuda):
+    bias = ending_in(3, cuda, 128)
+    x = bias.new_full((1, 128), -1).requires_grad_()
+    out = gather_scatter(x, pairs_of_edges(cuda), reduce, bias=bias, activation="relu")
+    of_x, of_bias = torch.autograd.grad(out, (x, bias), out)
+    assert (ends_of(out), ends_of(of_x), ends_of(of_bias)) == ([0, 2], [2, 2], [0, 2])
+
+
+# Each gives all edges the same score.
+EVEN_ATTENTION = {
+    "gat": lambda x, zeros, edges: scatterops.gat_attention(x, *[zeros[..., 0]] * 2, edges),
+    "gatv2": lambda x, zeros, edges: scatterops.gatv2_attention(x, zeros, zeros[0], edges),
+    "dot": lambda x, zeros, edges: scatterops.dot_attention(zeros, x, x, edges),
+}
+
+
+@large
+@pytest.mark.parametrize("attend", EVEN_ATTENTION.values(), ids=EVEN_ATTENTION)
+def test_attention_of_many_nodes(attend, cuda):
+    x = ending_in(4, cuda, 4, 32)
+    out = attend(x, torch.zeros_like(x), edges_of_the_last_node(cuda))
+    assert (ends_of(out), ends_of(*torch.autograd.grad(out, x, out))) == ([0, 2], [1, 1])
+
+
+@large
+def test_attention_of_many_edges(cuda):
+    features = ending_in(4, cuda, 4, 32)
+    zeros, edges = features.new_zeros(2, 4, 32), pairs_of_edges(cuda)
+    out = scatterops.dot_attention(zeros, zeros[:1], zeros[:1], edges, edge_features=features)
+    assert (ends_of(out), ends_of(*torch.autograd.grad(out, features, out))) == ([0, 2], [0, 1])
+
+
+@large
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_the_dense_gradient_of_a_table(reduce, cuda):
+    table, ids = ending_in(4, cuda, 128), torch.tensor([[0, ROWS - 1]], device=cuda)
+    out = scatterops.embedding_bag(table, ids, reduce=reduce)
+    wanted = {"mean": ([2, 2], [1, 1]), "max": ([4, 4], [0, 4])}[reduce]
+    assert (ends_of(out), ends_of(*torch.autograd.grad(out, table, out))) == wanted
+
+
+@large
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_a_step_on_the_last_row(make, cuda):
+    table = ending_in(4, cuda, 128)
+    gather(table, torch.tensor([ROWS - 1], device=cuda), sparse_grad=True).sum().backward()
+    make([table], lr=1).step()
+    assert ends_of(table) == pytest.approx([0, 3], abs=0.01)
+
+
+@large
+@pytest.mark.parametrize("dims", [3, 128])
+def test_points_past_2_to_the_31_elements(dims, cuda):
+    """All points but the first and the last are NaN, which no search visits."""
+    points = ending_in(4, cuda, 128).detach()[:, :dims]
+    points[1:-1] = torch.nan
+    query = points[-1:] + 1
+    assert scatterops.knn_search(points, 2, query).src.tolist() == [ROWS - 1, 0]
+    assert scatterops.radius_search(points, 2 * dims**0.5, query).src.tolist() == [ROWS - 1]
+    assert scatterops.farthest_points(points, 3).tolist() == [[0, ROWS - 1, -1]]
+
+
+@large
+@pytest.mark.parametrize("count", [33_000, 42_000])  # the second searches by leaves
+def test_pairs_past_2_to_the_31_elements(count, cuda):
+    """Each of two clumps is one cell away from the other, and so meets its image."""
+    points = torch.rand(count, 3, device=cuda)
+    points[count // 2 :, 2] += 100
+    pairs = scatterops.radius_search(points, 2, cell=100 * torch.eye(3, device=cuda))
+    last = slice(1 - count, None)
+    assert len(pairs.src) == count * (count - 1)
+    assert pairs.dst[last].unique().tolist() == [count - 1]
+    assert pairs.src[last].sort().values.tolist() == list(range(count - 1))
+    assert pairs.shifts[last, 2].tolist() == (pairs.src[last] < count // 2).int().tolist()
+
+
 @large
 def test_statistics(cuda):
     src = torch.zeros(ROWS, 128, dtype=torch.float16, device=cuda)
@@ -199,6 +311,12 @@ TOO_LONG = {
     "histogram": lambda ids, x: histogram(x, weight=x),
     "bincount": lambda ids, x: bincount(ids, weight=x),
     "Edges": lambda ids, x: Edges(ids, ids, 1),
+    "from_counts": lambda ids, x: Groups.from_counts(ids),
+    "Edges.from_sorted": lambda ids, x: Edges.from_sorted(ids, ids, 1),
+    "embedding_bag": lambda ids, x: scatterops.embedding_bag(x[:1, None], ids[None]),
+    "radius_search": lambda ids, x: scatterops.radius_search(x[:, None], 1),
+    "knn_search": lambda ids, x: scatterops.knn_search(x[:1, None], 1, x[:, None]),
+    "farthest_points": lambda ids, x: scatterops.farthest_points(x[:, None], 1),
     "scatter_softmax": lambda ids, x: scatter_softmax(x, ids),
 }
 

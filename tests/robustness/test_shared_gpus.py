@@ -1,5 +1,7 @@
 """A process that has only a part of a GPU, or only one of several. Each test starts a process."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -45,6 +47,33 @@ os._exit(0)  # Python would destroy the context before the tensors that were mad
 @pytest.mark.parametrize("way", ["context", "stream", "graph"])
 def test_a_green_context(way, cuda):
     assert run_python("-c", PART_OF_A_GPU, way).stdout == "equal\n"
+
+
+EVERY_KERNEL_IN_A_PART = """
+import faulthandler, os, sys, torch, scatterops
+from torch.cuda.green_contexts import GreenContext
+sys.path += sys.argv[1:]
+from test_every_kernel import CALLS, test_agrees_with_the_cpu
+
+torch.set_num_threads(2)
+torch.zeros(1, device="cuda")
+faulthandler.dump_traceback_later(150, exit=True)
+context = GreenContext.create(num_sms=16, device_id=0)
+torch.cuda.set_stream(context.Stream())
+for call in CALLS.values():
+    torch.manual_seed(0)
+    test_agrees_with_the_cpu(call, "cuda")
+scatterops.check()
+print("equal", flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs green contexts")
+def test_every_kernel_in_a_green_context(cuda):
+    folders = Path(__file__).parent, Path(__file__).parents[1] / "support"
+    assert run_python("-c", EVERY_KERNEL_IN_A_PART, *folders).stdout == "equal\n"
 
 
 A_THREAD_WITHOUT_A_CONTEXT = """

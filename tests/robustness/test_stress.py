@@ -14,12 +14,14 @@ import torch
 from torch.testing import assert_close
 
 import scatterops
+from bags import OPTIMIZERS
 from cases import Case, assert_same, deterministic_algorithms
 from clouds import GRID
 from models import MODELS, each_model, everything, inputs, with_gradient
 from scatterops import reference
 
-THREADS, CALLS, RUNS = 8, 100_000, 100
+THREADS, STREAMS, CALLS, RUNS = 8, 24, 100_000, 100
+FILLS_CACHES = 300  # rounds; the caches by shape have 256 entries
 
 
 def test_threads_on_their_own_streams(device):
@@ -57,17 +59,62 @@ def calls_by_ids(ops, src, ids, size):
         lambda: ops.bincount(ids, size),
         lambda: ops.gather_scatter(table, ops.Edges(ids, ids, size)),
         lambda: ops.scatter_softmax(src, ids, 0, size),
+        lambda: with_gradient(partial(ops.scatter, reduce="mean"), src, ids, 0, size),
+        lambda: with_gradient(ops.embedding_bag, table, ids[:, None]),
+        lambda: with_gradient(messages, table, ops, ops.Edges(ids.flip(0), ids, size), src),
+        lambda: with_gradient(attend, table[:, None], ops, ops.Edges(ids.flip(0), ids, size)),
     ]
 
 
-def calls_of_all_families(ops, src, ids, size):
+def messages(x, ops, edges, bias):
+    return ops.edge_dot(x, ops.gather_scatter(x, edges, bias=bias, activation="relu"), edges)
+
+
+def attend(x, ops, edges):
+    x = ops.gat_attention(x, x[..., 0], x[..., 1], edges)
+    return ops.dot_attention(x, x, ops.gatv2_attention(x, x, x[0], edges), edges)
+
+
+def sparse_step(make_optimizer, table, ids):
+    table = table.clone().requires_grad_()
+    scatterops.embedding_bag(table, ids[:, None], sparse_grad=True).sin().sum().backward()
+    make_optimizer([table], lr=1).step()
+    return table.detach()
+
+
+def calls_of_all_families(src, ids, size):
+    ops, cell = scatterops, 4 * torch.eye(3, device=src.device)
     return [
         *calls_by_ids(ops, src, ids, size),
         lambda: ops.Groups.from_keys(ids, size).index,
         lambda: tuple(ops.voxelize(src, GRID, 2, size)),
         lambda: ops.histogram(src, size),
         lambda: (ops.add_many_([total := src.clone()], [src]), total)[1],
+        lambda: ops.Edges.from_sorted(*ops.knn_search(src, 2, src[:size])[:2], len(src)).src.order,
+        lambda: tuple(ops.radius_search(src, len(src) ** -0.4, src[:size], cell=cell)),
+        lambda: ops.farthest_points(src, 3),
+        *[partial(sparse_step, make, src[:size], ids) for make in OPTIMIZERS.values()],
     ]
+
+
+def test_many_streams_at_once(cuda):
+    """A stream's ids arrive late, so a kernel that went to another stream would read zeros."""
+    given = [inputs(cuda, 20_000 + 7000 * at, 3000) for at in range(STREAMS)]
+    families = zip(*[calls_of_all_families(*one) for one in given], strict=True)
+    wanted = [[call() for call in calls] for calls in families]
+    late = [torch.zeros_like(ids) for _, ids, _ in given]
+    streams, busy = [torch.cuda.Stream() for _ in given], torch.ones(4096, 4096, device=cuda)
+    for family, results in enumerate(wanted):
+        torch.cuda.synchronize()
+        got = []
+        for (src, ids, size), late_ids, stream in zip(given, late, streams, strict=True):
+            with torch.cuda.stream(stream):
+                busy @ busy
+                call = calls_of_all_families(src.clone(), late_ids.copy_(ids), size)[family]
+                got.append(call())
+                late_ids.zero_()
+        torch.cuda.synchronize()
+        assert_close(got, results)
 
 
 def in_a_new_process(function, *arguments):
@@ -90,21 +137,27 @@ def memory_in_use(device):
 
 
 def growth_of_memory(device):
-    """How much each of `memory_in_use` grows with one round of calls."""
-    src, ids, size = inputs(device)
-    calls = calls_of_all_families(scatterops, src, ids, size)
-    calls.append(lambda: (scatterops.scatter(src, ids + size, 0, size), scatterops.check()))
-    rounds, measure = CALLS // len(calls) + 1, memory_in_use(device)
+    """How much each of `memory_in_use` grows with one round of calls. Each round has a length of
+    its own, as mini-batches do, so a cache without a limit would grow too."""
+    torch.set_num_threads(1)
+    rounds = CALLS // len(calls_of_all_families(*inputs(device))) // 2 + 1
+    lengths, measure = (
+        (torch.randperm(FILLS_CACHES + 2 * rounds) + 64).tolist(),
+        memory_in_use(device),
+    )
 
     def run(rounds):
-        for call in calls * rounds:
-            with suppress(IndexError):
+        for length in [lengths.pop() for _ in range(rounds)]:
+            src, ids, size = inputs(device, length, 5 + length % 59)
+            for call in calls_of_all_families(src, ids, size):
                 call()
-        return measure()
+            with suppress(IndexError):
+                scatterops.scatter(src, ids + size, 0, size)
+                scatterops.check()
 
     # A leak grows in both runs, and a library's buffer only once.
-    used = torch.stack([run(200), run(rounds // 2), run(rounds // 2)])
-    return (used.diff(dim=0).amin(0) / (rounds // 2)).tolist()
+    used = torch.stack([(run(count), measure())[1] for count in (FILLS_CACHES, rounds, rounds)])
+    return (used.diff(dim=0).amin(0) / rounds).tolist()
 
 
 @pytest.mark.slow
@@ -145,7 +198,7 @@ def count_failures_to_allocate(cuda):
     torch.manual_seed(0)
     given, failures = inputs(cuda, 1 << 21, 1 << 19), 0
     total = torch.cuda.get_device_properties(cuda).total_memory
-    for call in calls_of_all_families(scatterops, *given):
+    for call in calls_of_all_families(*given):
         wanted = call()
         torch.cuda.empty_cache()
         for allowance in range(torch.cuda.memory_reserved(), total, 8 << 20):
