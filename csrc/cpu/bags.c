@@ -45,97 +45,175 @@ scatterops_status so_cpu_number_runs(so_call *call, const so_distinct_job *given
 
 /* ---- Reductions ---- */
 
-/* A long sum adds up blocks of this many terms in float64. One running total would drift. */
-enum { BLOCK_TERMS = 256 };
+enum {
+    /* A long sum adds up blocks of this many terms in float64. One running total would drift. */
+    BLOCK_TERMS = 256,
+    /* The results of this many columns stay in registers for a whole block. */
+    REGISTER_COLUMNS = 64,
+};
 
 /* What a run's entries do with their rows. */
 typedef enum bag_loop { ADDS, ADDS_WINNERS, KEEPS_MAX } bag_loop;
+
+/* Consecutive entries of a run, without those that are skipped, and the rows that they read. */
+typedef struct bag_block {
+    int count;
+    int32_t entries[BLOCK_TERMS];
+    int64_t sources[BLOCK_TERMS];
+    int64_t prefetched[BLOCK_TERMS]; /* rows that later entries read */
+} bag_block;
 
 static inline int64_t source_at(const so_bag_job *job, int64_t place) {
     return so_safe_group(so_get(job->sources, so_row_at(&job->runs, place)), job->src.rows);
 }
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types */
-
-/* Reduces `width` columns of a run, from `column` on. `loop` and `stride`, that of the columns of
- * src, are constants where this is inlined, so its loops vectorise. */
-#define NUMBER(NAME, name, T, A, widen, ...)                                                       \
-    static inline void reduce_##name(const so_bag_job *job, bag_loop loop, int64_t stride,         \
-                                     so_run run, int64_t column, int64_t width) {                  \
-        so_accumulators results;                                                                   \
-        A *values = results.values.as_##A;                                                         \
-        double earlier_blocks[SO_MAX_ACCUMULATORS];                                                \
-        int32_t *args = results.args;                                                              \
-        const T *src = job->src.data;                                                              \
-        const int64_t bytes = (stride == 1 ? width : 1) * (int64_t)sizeof(T);                      \
-        const int64_t ahead = so_rows_ahead(bytes);                                                \
-        int64_t kept = 0;                                                                          \
-        for (int64_t at = 0; at < width; ++at)                                                     \
-            values[at] = 0;                                                                        \
-        for (int64_t place = run.first; place < run.last; ++place) {                               \
-            const int64_t soon = source_at(job, so_min(place + ahead, job->runs.length - 1));      \
-            if (soon >= 0)                                                                         \
-                so_prefetch((const char *)(src + soon * job->src.row_stride + column * stride),    \
-                            bytes);                                                                \
-            const int64_t source = source_at(job, place);                                          \
-            if (source < 0)                                                                        \
-                continue;                                                                          \
-            const int64_t entry = so_row_at(&job->runs, place);                                    \
-            const T *row = src + source * job->src.row_stride + column * stride;                   \
-            A factor = job->weights.data                                                           \
-                           ? ((const A *)job->weights.data)[entry * job->weights.row_stride]       \
-                           : 1;                                                                    \
-            if (so_has_sizes(job->divisors))                                                       \
-                factor = so_mean_##A(factor, so_mean_divisor(job->divisors, source));              \
-            const int64_t *winners = loop == ADDS_WINNERS                                          \
-                                         ? (int64_t *)so_address(&job->winners, 0, source, column) \
-                                         : NULL;                                                   \
-            for (int64_t at = 0; at < width; ++at) {                                               \
-                const A term = factor * widen(row[at * stride]);                                   \
-                if (loop == KEEPS_MAX) {                                                           \
-                    const bool wins = (kept == 0) | SO_LATER_WINS(values[at], >=, term);           \
-                    values[at] = wins ? term : values[at];                                         \
-                    args[at] = wins ? (int32_t)entry : args[at];                                   \
-                } else {                                                                           \
-                    values[at] += loop == ADDS || winners[at * job->winners.inner_stride] == entry \
-                                      ? term                                                       \
-                                      : 0;                                                         \
-                }                                                                                  \
-            }                                                                                      \
-            if (++kept % BLOCK_TERMS == 0 && loop != KEEPS_MAX)                                    \
-                for (int64_t at = 0; at < width; ++at) {                                           \
-                    earlier_blocks[at] =                                                           \
-                        (kept > BLOCK_TERMS ? earlier_blocks[at] : 0) + values[at];                \
-                    values[at] = 0;                                                                \
-                }                                                                                  \
-        }                                                                                          \
-        for (int64_t at = 0; loop != KEEPS_MAX && kept >= BLOCK_TERMS && at < width; ++at)         \
-            values[at] = (A)(earlier_blocks[at] + values[at]);                                     \
-        for (int64_t at = 0; job->reduce == SCATTEROPS_MEAN && kept > 1 && at < width; ++at)       \
-            values[at] = so_mean_##A(values[at], kept);                                            \
-        const so_columns out = so_columns_of(&job->out, 0, column, NULL);                          \
-        results.width = (int)width;                                                                \
-        so_loops[job->out.dtype].store(&out, run.group, &results);                                 \
-        for (int64_t at = 0; loop == KEEPS_MAX && job->arg.data && at < width; ++at)               \
-            *(int64_t *)so_address(&job->arg, 0, run.group, column + at) = kept ? args[at] : -1;   \
-        if (job->counts)                                                                           \
-            job->counts[run.group] = (int32_t)kept;                                                \
+/* Fills `block` from the start of `run`, and returns the first place that it has not taken. */
+static inline int64_t take_block(const so_bag_job *job, so_run run, bag_block *block,
+                                 int64_t width) {
+    const int64_t ahead =
+        so_rows_ahead(so_min(width, REGISTER_COLUMNS) * so_element_bytes(job->src.dtype));
+    int count = 0;
+    int64_t place = run.first;
+    for (; place < run.last && count < BLOCK_TERMS; ++place) {
+        const int64_t source = source_at(job, place);
+        if (source < 0)
+            continue;
+        const int64_t soon = source_at(job, so_min(place + ahead, job->runs.length - 1));
+        block->prefetched[count] = so_max(soon, 0);
+        block->entries[count] = (int32_t)so_row_at(&job->runs, place);
+        block->sources[count++] = source;
     }
+    block->count = count;
+    return place;
+}
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and statements */
+
+/* Runs `statement` for `width` columns of each row of the block, from column `start` of the results
+ * on. It reduces `value` into `values[at]`, and may update `args[at]`. */
+#define FOR_BLOCK(T, A, widen, width, stride, statement)                                           \
+    for (int term = 0; term < block->count; ++term) {                                              \
+        const int64_t source = block->sources[term];                                               \
+        const int32_t entry = block->entries[term];                                                \
+        const T *first_row = (const T *)src.data + (column + start) * (stride);                    \
+        const T *row = first_row + source * src.row_stride;                                        \
+        so_prefetch((const char *)(first_row + block->prefetched[term] * src.row_stride),          \
+                    ((stride) == 1 ? (width) : 1) * (int64_t)sizeof(T));                           \
+        A factor = weights.data ? ((const A *)weights.data)[entry * weights.row_stride] : 1;       \
+        if (so_has_sizes(job->divisors))                                                           \
+            factor = so_mean_##A(factor, so_mean_divisor(job->divisors, source));                  \
+        for (int64_t at = 0; at < (width); ++at) {                                                 \
+            const A value = factor * widen(row[at * (stride)]);                                    \
+            statement                                                                              \
+        }                                                                                          \
+    }
+
+/* Defines a block_loop. Contiguous rows are taken REGISTER_COLUMNS at a time, if that divides them.
+ */
+#define DEFINE_LOOP(name, T, A, widen, loop, statement)                                            \
+    SO_VECTORISED static void name##_##loop(so_accumulators *restrict results,                     \
+                                            const so_bag_job *job, const bag_block *block,         \
+                                            int64_t column) {                                      \
+        const scatterops_array src = job->src;                                                     \
+        const scatterops_array weights = job->weights;                                             \
+        const int64_t width = results->width;                                                      \
+        int64_t start = 0;                                                                         \
+        if (src.inner_stride != 1 || width % REGISTER_COLUMNS) {                                   \
+            A *values = results->values.as_##A;                                                    \
+            __attribute__((unused)) int32_t *args = results->args;                                 \
+            for (int64_t at = 0; loop != KEEPS_MAX && at < width; ++at)                            \
+                values[at] = 0;                                                                    \
+            FOR_BLOCK(T, A, widen, width, src.inner_stride, statement)                             \
+            return;                                                                                \
+        }                                                                                          \
+        for (; start < width; start += REGISTER_COLUMNS) {                                         \
+            A values[REGISTER_COLUMNS];                                                            \
+            int32_t args[REGISTER_COLUMNS];                                                        \
+            for (int64_t at = 0; at < REGISTER_COLUMNS; ++at) {                                    \
+                values[at] = loop == KEEPS_MAX ? results->values.as_##A[start + at] : 0;           \
+                args[at] = loop == KEEPS_MAX ? results->args[start + at] : 0;                      \
+            }                                                                                      \
+            FOR_BLOCK(T, A, widen, REGISTER_COLUMNS, 1, statement)                                 \
+            for (int64_t at = 0; at < REGISTER_COLUMNS; ++at) {                                    \
+                results->values.as_##A[start + at] = values[at];                                   \
+                if (loop == KEEPS_MAX)                                                             \
+                    results->args[start + at] = args[at];                                          \
+            }                                                                                      \
+        }                                                                                          \
+    }
+
+#define NUMBER(NAME, name, T, A, widen, ...)                                                       \
+    DEFINE_LOOP(name, T, A, widen, ADDS, { values[at] += value; })                                 \
+    DEFINE_LOOP(name, T, A, widen, ADDS_WINNERS, {                                                 \
+        const int64_t *winners =                                                                   \
+            (const int64_t *)job->winners.data + source * job->winners.row_stride;                 \
+        values[at] +=                                                                              \
+            winners[(column + start + at) * job->winners.inner_stride] == entry ? value : 0;       \
+    })                                                                                             \
+    DEFINE_LOOP(name, T, A, widen, KEEPS_MAX, {                                                    \
+        const bool wins = SO_LATER_WINS(values[at], >=, value);                                    \
+        values[at] = wins ? value : values[at];                                                    \
+        args[at] = wins ? entry : args[at];                                                        \
+    })
 SO_FLOATS(NUMBER)
 #undef NUMBER
+
+/* Sets `results` to a block's sums, or updates their maxima, for the columns from `column` on. */
+typedef void block_loop(so_accumulators *results, const so_bag_job *job, const bag_block *block,
+                        int64_t column);
+
+/* By number type and bag_loop. */
+#define NUMBER(NAME, name, ...)                                                                    \
+    [SCATTEROPS_##NAME] = {name##_ADDS, name##_ADDS_WINNERS, name##_KEEPS_MAX},
+static block_loop *const block_loops[][KEEPS_MAX + 1] = {SO_FLOATS(NUMBER)};
+#undef NUMBER
+
+/* Reduces a run into `results`, for the columns from `column` on. Returns how many of its entries
+ * were not skipped. */
+#define DEFINE_REDUCE(A)                                                                           \
+    static inline int64_t reduce_as_##A(so_accumulators *results, const so_bag_job *job,           \
+                                        bag_loop loop, so_run run, int64_t column) {               \
+        const int width = results->width;                                                          \
+        A *values = results->values.as_##A;                                                        \
+        double earlier_blocks[SO_MAX_ACCUMULATORS];                                                \
+        bag_block block;                                                                           \
+        int64_t kept = 0;                                                                          \
+        do {                                                                                       \
+            for (int at = 0; loop != KEEPS_MAX && kept && at < width; ++at)                        \
+                earlier_blocks[at] = (kept > BLOCK_TERMS ? earlier_blocks[at] : 0) + values[at];   \
+            run.first = take_block(job, run, &block, width);                                       \
+            for (int at = 0; loop == KEEPS_MAX && !kept && at < width; ++at) {                     \
+                values[at] = block.count ? -INFINITY : 0;                                          \
+                results->args[at] = block.count ? block.entries[0] : -1;                           \
+            }                                                                                      \
+            block_loops[job->src.dtype][loop](results, job, &block, column);                       \
+            kept += block.count;                                                                   \
+        } while (run.first < run.last);                                                            \
+        for (int at = 0; loop != KEEPS_MAX && kept > block.count && at < width; ++at)              \
+            values[at] = (A)(earlier_blocks[at] + values[at]);                                     \
+        return kept;                                                                               \
+    }
+DEFINE_REDUCE(float)
+DEFINE_REDUCE(double)
 
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline void reduce_run(const so_bag_job *job, bag_loop loop, so_run run) {
+    const so_row_loops *out_loops = &so_loops[job->out.dtype];
     for (int64_t column = 0; column < job->out.inner; column += SO_MAX_ACCUMULATORS) {
-        const int64_t width = so_min(SO_MAX_ACCUMULATORS, job->out.inner - column);
-#define NUMBER(NAME, name, ...)                                                                    \
-    if (job->src.dtype == SCATTEROPS_##NAME)                                                       \
-        job->src.inner_stride == 1                                                                 \
-            ? reduce_##name(job, loop, 1, run, column, width)                                      \
-            : reduce_##name(job, loop, job->src.inner_stride, run, column, width);
-        SO_FLOATS(NUMBER)
-#undef NUMBER
+        so_accumulators results;
+        results.width = (int)so_min(SO_MAX_ACCUMULATORS, job->out.inner - column);
+        const int64_t kept = job->src.dtype == SCATTEROPS_FLOAT64
+                                 ? reduce_as_double(&results, job, loop, run, column)
+                                 : reduce_as_float(&results, job, loop, run, column);
+        if (job->reduce == SCATTEROPS_MEAN && kept > 1)
+            out_loops->divide(&results, kept);
+        const so_columns out = so_columns_of(&job->out, 0, column, NULL);
+        out_loops->store(&out, run.group, &results);
+        for (int at = 0; loop == KEEPS_MAX && job->arg.data && at < results.width; ++at)
+            *(int64_t *)so_address(&job->arg, 0, run.group, column + at) = results.args[at];
+        if (job->counts)
+            job->counts[run.group] = (int32_t)kept;
     }
 }
 

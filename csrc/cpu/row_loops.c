@@ -71,7 +71,7 @@ SO_PREFETCHER prefetch(const so_columns *from, const so_entries *runs, int64_t p
             any_##function(accumulators, given, runs, first, last);                                \
             return;                                                                                \
         }                                                                                          \
-        for (int start = 0; start < accumulators->width; start += width) {                         \
+        for (int64_t start = 0; start < accumulators->width; start += width) {                     \
             so_columns part = *given;                                                              \
             const so_columns *from = &part;                                                        \
             part.data = (T *)given->data + start;                                                  \
