@@ -4,6 +4,7 @@
 
 enum {
     QUERIES_PER_TASK = 128,
+    QUERIES_AHEAD = 4, /* A query's row is prefetched this many queries before its turn. */
     /* A selection keeps this many pairs at a time. For more, it searches again beyond the last. */
     ROUND = 64,
     WAITING = 128,          /* A list is written once this many pairs wait. */
@@ -39,9 +40,22 @@ static inline bool precedes(candidate a, candidate b) {
     return a.number != b.number ? a.number < b.number : a.image < b.image;
 }
 
-/* Queries come in the tree's order, so their pairs go to random places in the result. This
- * brings those places into the cache while the query searches. */
-SO_PREFETCHER prefetch_pairs(const so_search_job *job, so_pair_range pairs) {
+/* The row of the query that is taken as `item`, or of the last one. */
+static inline int64_t query_number(const so_point_tree *tree, int64_t item) {
+    item = so_min(item, tree->queries.rows.rows - 1);
+    return tree->has_queries ? item : so_number_at(tree, item);
+}
+
+/* Queries come in the tree's order, so their rows and their pairs lie at random places. This brings
+ * those of the queries after `item` into the cache while it searches. */
+SO_PREFETCHER prefetch_queries(const so_search_job *job, int64_t item, purpose why) {
+    const int64_t soon = query_number(&job->tree, item + QUERIES_AHEAD);
+    __builtin_prefetch(job->offsets + soon);
+    if (job->tree.queries.rows.data)
+        __builtin_prefetch(so_address(&job->tree.queries.rows, 0, soon, 0));
+    if (why == COUNT)
+        return;
+    const so_pair_range pairs = so_pairs_of(job, query_number(&job->tree, item + 1));
     const int64_t count = so_min(pairs.end - pairs.next, PREFETCHED_PAIRS);
     if (count <= 0)
         return;
@@ -53,11 +67,10 @@ SO_PREFETCHER prefetch_pairs(const so_search_job *job, so_pair_range pairs) {
 
 static __attribute__((noinline)) void begin(collector *own, const so_search_job *job, int64_t item,
                                             purpose why) {
+    prefetch_queries(job, item, why);
     own->query = so_query_at(job, item, job->tree.wraps != NULL);
     own->pairs =
         why == COUNT ? (so_pair_range){0, job->max_neighbors} : so_pairs_of(job, own->query.number);
-    if (why != COUNT)
-        prefetch_pairs(job, own->pairs);
     own->waiting = 0;
     own->floor = (candidate){-1, 0, 0};
 }
