@@ -70,8 +70,8 @@ static inline int64_t source_at(const so_bag_job *job, int64_t place) {
 /* Fills `block` from the start of `run`, and returns the first place that it has not taken. */
 static inline int64_t take_block(const so_bag_job *job, so_run run, bag_block *block,
                                  int64_t width) {
-    const int64_t ahead =
-        so_rows_ahead(so_min(width, REGISTER_COLUMNS) * so_element_bytes(job->src.dtype));
+    const int64_t bytes = so_min(width, REGISTER_COLUMNS) * so_element_bytes(job->src.dtype);
+    const int64_t ahead = so_rows_ahead(so_max(bytes, 1));
     int count = 0;
     int64_t place = run.first;
     for (; place < run.last && count < BLOCK_TERMS; ++place) {
@@ -90,7 +90,8 @@ static inline int64_t take_block(const so_bag_job *job, so_run run, bag_block *b
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and statements */
 
 /* Runs `statement` for `width` columns of each row of the block, from column `start` of the results
- * on. It reduces `value` into `values[at]`, and may update `args[at]`. */
+ * on. It reduces `value` into `values[at]`, and may update `args[at]`. Without the prefetch in it,
+ * gcc would merge pairs of rows into a loop that it cannot vectorise. */
 #define FOR_BLOCK(T, A, widen, width, stride, statement)                                           \
     for (int term = 0; term < block->count; ++term) {                                              \
         const int64_t source = block->sources[term];                                               \
@@ -108,8 +109,8 @@ static inline int64_t take_block(const so_bag_job *job, so_run run, bag_block *b
         }                                                                                          \
     }
 
-/* Defines a block_loop. Contiguous rows are taken REGISTER_COLUMNS at a time, if that divides them.
- */
+/* Defines one case of reduce_block. Contiguous rows are taken REGISTER_COLUMNS at a time, if that
+ * divides their width. */
 #define DEFINE_LOOP(name, T, A, widen, loop, statement)                                            \
     SO_VECTORISED static void name##_##loop(so_accumulators *restrict results,                     \
                                             const so_bag_job *job, const bag_block *block,         \
@@ -159,14 +160,16 @@ SO_FLOATS(NUMBER)
 #undef NUMBER
 
 /* Sets `results` to a block's sums, or updates their maxima, for the columns from `column` on. */
-typedef void block_loop(so_accumulators *results, const so_bag_job *job, const bag_block *block,
-                        int64_t column);
-
-/* By number type and bag_loop. */
+static inline void reduce_block(so_accumulators *results, const so_bag_job *job, bag_loop loop,
+                                const bag_block *block, int64_t column) {
 #define NUMBER(NAME, name, ...)                                                                    \
-    [SCATTEROPS_##NAME] = {name##_ADDS, name##_ADDS_WINNERS, name##_KEEPS_MAX},
-static block_loop *const block_loops[][KEEPS_MAX + 1] = {SO_FLOATS(NUMBER)};
+    if (job->src.dtype == SCATTEROPS_##NAME)                                                       \
+        (loop == ADDS        ? name##_ADDS                                                         \
+         : loop == KEEPS_MAX ? name##_KEEPS_MAX                                                    \
+                             : name##_ADDS_WINNERS)(results, job, block, column);
+    SO_FLOATS(NUMBER)
 #undef NUMBER
+}
 
 /* Reduces a run into `results`, for the columns from `column` on. Returns how many of its entries
  * were not skipped. */
@@ -186,7 +189,7 @@ static block_loop *const block_loops[][KEEPS_MAX + 1] = {SO_FLOATS(NUMBER)};
                 values[at] = block.count ? -INFINITY : 0;                                          \
                 results->args[at] = block.count ? block.entries[0] : -1;                           \
             }                                                                                      \
-            block_loops[job->src.dtype][loop](results, job, &block, column);                       \
+            reduce_block(results, job, loop, &block, column);                                      \
             kept += block.count;                                                                   \
         } while (run.first < run.last);                                                            \
         for (int at = 0; loop != KEEPS_MAX && kept > block.count && at < width; ++at)              \

@@ -66,11 +66,20 @@ def test_the_table_of_cases(case, reduce, device):
 
 @each_reduction
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("width", [5, 24])
+@pytest.mark.parametrize("width", [5, 24, 320])
 def test_every_type(reduce, dtype, width, device):
     table, ids = small(40, width, device=device, dtype=dtype), torch.randint(-1, 40, (70, 4))
     weight = small(70, 4, device=device, dtype=dtype)
     assert_follows_the_reference(table, ids.to(device), None, reduce, weight=weight)
+
+
+@each_reduction
+@pytest.mark.parametrize("width", [3, 128])
+def test_long_bags_that_end_in_padding(reduce, width, device):
+    """The CPU takes 256 ids at a time."""
+    lengths = torch.tensor([[0], [255], [256], [257], [512], [513]])
+    ids = torch.where(torch.arange(600) < lengths, torch.randint(900, (6, 600)), -1)
+    assert_follows_the_reference(small(900, width, device=device), ids.to(device), None, reduce)
 
 
 @each_reduction
