@@ -266,10 +266,16 @@ def table(cells: list[dict[str, Any]]) -> str:
     lines = [["Layer", *names], ["---"] * (len(names) + 1)]
     for kind, own in itertools.groupby(cells, lambda cell: cell["layer"]):
         lines.append([kind, *[" / ".join(f"{one:.2f}" for one in ratios(cell)) for cell in own]])
-    fused = [ratios(cell) for cell in cells if cell["layer"] in FUSED_LAYERS]
-    means = " / ".join(f"{statistics.geometric_mean(one):.2f}" for one in zip(*fused, strict=True))
+    fused = [cell for cell in cells if cell["layer"] in FUSED_LAYERS]
+    by_graph = [_means([cell for cell in fused if cell["graph"] == name]) for name in lines[0][1:]]
+    lines.append(["**Fused layers, geometric mean**", *by_graph])
     rows = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return f"{rows}\nThe geometric means of the fused layers are {means}.\n" if fused else rows
+    return f"{rows}\nOver all graphs, those means are {_means(fused)}.\n" if fused else rows
+
+
+def _means(cells: list[dict[str, Any]]) -> str:
+    columns = zip(*map(ratios, cells), strict=True)
+    return " / ".join(f"{statistics.geometric_mean(column):.2f}" for column in columns)
 
 
 def plot(cells: list[dict[str, Any]]) -> Any:

@@ -101,11 +101,11 @@ static scatterops_status check_search(so_arguments *arguments, const scatterops_
     SO_TRY(check_queries(arguments, search, tree));
     SO_REQUIRE(call, search->radius >= 0, VALUE, "radius is %g, but needs to be 0 or more",
                search->radius);
-    SO_TRY(so_check_count(call, "max_neighbors", search->max_neighbors, -1));
+    SO_TRY(so_check_count(call, "max_neighbors", search->max_neighbors, 0));
     if (search->cell)
         SO_TRY(check_cells(arguments, search, tree));
     job->limit = limit_of(search->radius, so_is_double(tree));
-    job->max_neighbors = search->max_neighbors < 0 ? SO_NO_CAP : search->max_neighbors;
+    job->max_neighbors = search->max_neighbors == 0 ? SO_NO_CAP : search->max_neighbors;
     job->keeps_lowest = search->keeps_lowest;
     job->skips_self = !search->queries && !search->includes_self;
     job->by_leaves = so_searches_by_leaves(job);

@@ -21,16 +21,15 @@ static scatterops_status check_state(so_arguments *arguments,
 
 static scatterops_status check_constants(so_call *call, const scatterops_optimizer_options *options,
                                          so_step_constants *constants) {
-    *constants = (so_step_constants){options->grad_factor, options->lr, options->eps,
-                                     1 - options->beta1, 1 - options->beta2};
-    SO_REQUIRE(call, options->grad_factor != 0, VALUE,
-               "grad_factor is 0, but needs to be 1 for a gradient that is taken as it is");
+    const double grad_factor = options->grad_factor == 0 ? 1 : options->grad_factor;
+    *constants = (so_step_constants){grad_factor, options->lr, options->eps, 1 - options->beta1,
+                                     1 - options->beta2};
     if (options->optimizer == SCATTEROPS_SGD)
         return SCATTEROPS_OK;
     SO_REQUIRE(call, options->step >= 1, VALUE, "step is %" PRId64 ", but needs to be 1 or more",
                options->step);
     const double step = (double)options->step;
-    if (options->optimizer != SCATTEROPS_ADAM) {
+    if (options->optimizer != SCATTEROPS_SPARSE_ADAM) {
         constants->rate /= 1 + (step - 1) * options->lr_decay;
         return SCATTEROPS_OK;
     }
@@ -72,7 +71,7 @@ static scatterops_status optimizer_step(const scatterops_context *context,
     so_arguments arguments;
     SO_TRY(so_begin_checks(&arguments, &call, context, "optimizer_step"));
     SO_ACCEPT_STRUCT(&call, "options", options);
-    SO_REQUIRE(&call, so_within(options->optimizer, SCATTEROPS_ADAM + 1), VALUE,
+    SO_REQUIRE(&call, so_within(options->optimizer, SCATTEROPS_SPARSE_ADAM + 1), VALUE,
                "optimizer is %d, but needs to be a scatterops_optimizer", options->optimizer);
     so_optimizer_job job = {.optimizer = options->optimizer, .seed = options->seed};
     SO_TRY(so_check_array(&arguments, "table", SO_WRITE, table, &job.table));

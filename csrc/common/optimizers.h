@@ -10,7 +10,8 @@
 
 /* X(enum suffix, ...) for each scatterops_optimizer. */
 #define SO_OPTIMIZERS(X, ...)                                                                      \
-    X(SGD, __VA_ARGS__) X(ADAGRAD, __VA_ARGS__) X(ROWWISE_ADAGRAD, __VA_ARGS__) X(ADAM, __VA_ARGS__)
+    X(SGD, __VA_ARGS__)                                                                            \
+    X(ADAGRAD, __VA_ARGS__) X(ROWWISE_ADAGRAD, __VA_ARGS__) X(SPARSE_ADAM, __VA_ARGS__)
 
 /* The numbers that all elements of a step share. */
 typedef struct so_step_constants {
@@ -31,8 +32,8 @@ typedef struct so_optimizer_job {
 
 /* Whether the optimizer has that state for each element. */
 #define SO_HAS_SQUARES(optimizer)                                                                  \
-    ((optimizer) == SCATTEROPS_ADAGRAD || (optimizer) == SCATTEROPS_ADAM)
-#define SO_HAS_MEANS(optimizer) ((optimizer) == SCATTEROPS_ADAM)
+    ((optimizer) == SCATTEROPS_ADAGRAD || (optimizer) == SCATTEROPS_SPARSE_ADAM)
+#define SO_HAS_MEANS(optimizer) ((optimizer) == SCATTEROPS_SPARSE_ADAM)
 
 /* Ids must rise, which shows that no two threads get the same row. */
 SO_INLINE so_index_error so_check_rising_id(so_ids ids, int64_t position, int64_t size) {
@@ -55,7 +56,7 @@ SO_INLINE so_index_error so_check_rising_id(so_ids ids, int64_t position, int64_
         A direction = grad *= (A)constants->grad_factor;                                           \
         if (optimizer == SCATTEROPS_ADAGRAD)                                                       \
             *square += grad * grad;                                                                \
-        if (optimizer == SCATTEROPS_ADAM) {                                                        \
+        if (optimizer == SCATTEROPS_SPARSE_ADAM) {                                                 \
             direction = *mean += (grad - *mean) * (A)constants->mean_gain;                         \
             *square += (grad * grad - *square) * (A)constants->square_gain;                        \
         }                                                                                          \

@@ -90,8 +90,8 @@ static inline int64_t take_block(const so_bag_job *job, so_run run, bag_block *b
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and statements */
 
 /* Runs `statement` for `width` columns of each row of the block, from column `start` of the results
- * on. It reduces `value` into `values[at]`, and may update `args[at]`. Without the prefetch in it,
- * gcc would merge pairs of rows into a loop that it cannot vectorise. */
+ * on. It reduces `value` into `values[at]`, and may update `args[at]`. Keep the prefetch in this
+ * loop: it also stops gcc's unroll-and-jam, after which the inner loop would not vectorise. */
 #define FOR_BLOCK(T, A, widen, width, stride, statement)                                           \
     for (int term = 0; term < block->count; ++term) {                                              \
         const int64_t source = block->sources[term];                                               \

@@ -39,8 +39,8 @@ static int64_t count_by_hand(const scatterops_search *search, int64_t dst) {
         count += src != dst &&
                  square_of(&search->points, src, dst, search->cell ? shift : NULL) < SQUARED_RADIUS;
     }
-    return search->max_neighbors >= 0 && count > search->max_neighbors ? search->max_neighbors
-                                                                       : count;
+    return search->max_neighbors > 0 && count > search->max_neighbors ? search->max_neighbors
+                                                                      : count;
 }
 
 static void test_search(int64_t length, int64_t dims, bool is_periodic, int64_t max_neighbors) {
@@ -103,7 +103,7 @@ static void test_farthest(int64_t length, int64_t dims) {
 void test_neighbors(void) {
     const int64_t lengths[] = {0, 5, 1100};
     for (int at = 0; at < COUNT(lengths); ++at) {
-        for (int64_t cap = -1; cap <= 9; cap += 10) {
+        for (int64_t cap = 0; cap <= 9; cap += 9) {
             test_search(lengths[at], 3, false, cap);
             test_search(lengths[at], 3, true, cap);
             test_search(lengths[at] / 4, 5, false, cap);

@@ -72,8 +72,7 @@ static void test_step(int64_t rows, int64_t bags, int64_t bag_length) {
             EXPECT(row_of(results[result], 0)[at] == 0);
 
     const scatterops_index touched = plain_index(distinct.ids, *distinct.count, rows);
-    const scatterops_optimizer_options sgd = {sizeof sgd, SCATTEROPS_SGD, .grad_factor = 1,
-                                              .lr = 2};
+    const scatterops_optimizer_options sgd = {sizeof sgd, SCATTEROPS_SGD, .lr = 2};
     EXPECT(RUN(optimizer_step, &table, &values, &touched, &sgd) == SCATTEROPS_OK);
     for (int64_t at = 0; at < rows * WIDTH; ++at)
         EXPECT(row_of(&table, 0)[at] == row_of(&stepped, 0)[at]);
@@ -94,8 +93,6 @@ static void test_table_refusals(void) {
     scatterops_optimizer_options step = {sizeof step, SCATTEROPS_ADAGRAD, .step = 1, .lr = 1};
     EXPECT_ERROR(RUN(optimizer_step, &table, &two_rows, &two, &step), VALUE, "squares");
     step.optimizer = SCATTEROPS_SGD;
-    EXPECT_ERROR(RUN(optimizer_step, &table, &two_rows, &two, &step), VALUE, "grad_factor");
-    step.grad_factor = 1;
     EXPECT_ERROR(RUN(optimizer_step, &table, &two_rows, &two, &step), INDEX, "distinct and sorted");
     release_buffers();
 }

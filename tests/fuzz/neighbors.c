@@ -24,7 +24,7 @@ void neighbors(shape of) {
     search->query_batch = search->queries ? any_batch(of, queries) : NULL;
     search->includes_self = pick(2);
     search->radius = pick_real();
-    search->max_neighbors = pick(2) ? -1 : pick_count();
+    search->max_neighbors = pick(2) ? 0 : pick_count();
     search->keeps_lowest = pick(2);
     search->cell = pick(2) ? any_array(pick(4), pick(2) ? of.size : 1, 3, 3, 0) : NULL;
     search->open_axes = pick(8);

@@ -89,15 +89,28 @@ def test_a_cap_keeps_the_nearest(device):
     assert (found.src.tolist(), found.dst.tolist()) == ([1, 0, 1, 2], [0, 1, 2, 3])
 
 
+def test_a_cap_of_0_keeps_nothing(device):
+    points = torch.ones(50, 3, device=device)  # all at a distance of 0
+    assert knn_search(points, 0).src.tolist() == []
+    assert radius_search(points, 1, max_neighbors=0, capacity=2).src.tolist() == [-1, -1]
+
+
 def test_a_radius_may_be_a_tensor(device):
     points, radius = on_a_line([0, 1, 3], device), torch.tensor(1.5, device=device)
     assert radius_search(points, radius).src.tolist() == [1, 0]
     assert torch.compile(radius_search, backend="eager")(points, radius).src.tolist() == [1, 0]
-    with (
-        scatterops.portable(),
-        pytest.raises(TypeError, match=r"radius is tensor.*needs to be a number"),
-    ):
+    refused = partial(
+        pytest.raises, TypeError, match="radius is a tensor, but needs to be a Python"
+    )
+    with scatterops.portable(), refused():
         radius_search(points, radius)
+
+    class Search(torch.nn.Module):
+        def forward(self, points, radius):
+            return radius_search(points, radius, capacity=4).src
+
+    with refused():
+        torch.export.export(Search(), (points, radius), strict=False)
 
 
 def test_equal_points_are_neighbors_and_the_lowest_win(device):

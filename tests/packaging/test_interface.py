@@ -74,6 +74,10 @@ def python_api():
             one for it in classes if it.__module__.startswith("scatterops") for one in vars(it)
         ]
         public |= {f"{name}.{one}": getattr(owner, one) for one in members if one[0] != "_"}
+        attributes = inspect.get_annotations(owner) if classes else ()
+        public |= {f"{name}.{one}": None for one in attributes if one[0] != "_"}
+        if hasattr(owner, "_fields"):  # programs unpack it, so it cannot gain a field
+            public[f"{name}[:{len(owner._fields)}]"] = None
     return {name: parameters(value) if callable(value) else [] for name, value in public.items()}
 
 

@@ -33,7 +33,7 @@ class Neighbors(NamedTuple):
 
 
 class Criteria(NamedTuple):
-    """Which pairs a search keeps. These are fields of `scatterops_search`."""
+    """Which pairs a search keeps. These become fields of `scatterops_search`."""
 
     radius: float
     max_neighbors: int = NO_CAP
@@ -153,7 +153,12 @@ def search(
 
 def checked_radius(operation: str, name: str, value: object) -> float:
     """A tensor, such as a model's buffer, is read back. A traced program would freeze it."""
-    if isinstance(value, Tensor) and value.numel() == 1 and not is_portable():
+    if isinstance(value, Tensor) and value.numel() == 1:
+        if is_portable() or torch.compiler.is_compiling():
+            raise TypeError(
+                f"{operation}: {name} is a tensor, but needs to be a Python number in a compiled, "
+                "exported or portable program"
+            )
         value = value.item()
     radius = checks.real(operation, name, value)
     if not 0 <= radius < math.inf:
@@ -296,6 +301,8 @@ def _search_op(
     )
     *inputs, cell_at, pbc_at = [address_of(struct) for _, struct in optional]
     radius, cap, keeps_lowest, includes_self = criteria
+    if cap <= 0:  # C takes 0 for no cap. To keep no pair, search within a radius of 0.
+        radius, cap = radius if cap == NO_CAP else 0, 0
     request = _pack_search(
         rows, *inputs, includes_self, radius, cap, keeps_lowest, cell_at, open_axes, pbc_at
     )

@@ -14,7 +14,7 @@ from scatterops._runtime.ffi import call
 from scatterops._runtime.structs import ABSENT, NULL
 from scatterops._runtime.torch_private import coo_parts
 
-SGD, ADAGRAD, ADAM = lib.SCATTEROPS_SGD, lib.SCATTEROPS_ADAGRAD, lib.SCATTEROPS_ADAM
+SGD, ADAGRAD, ADAM = lib.SCATTEROPS_SGD, lib.SCATTEROPS_ADAGRAD, lib.SCATTEROPS_SPARSE_ADAM
 ROWWISE_ADAGRAD = lib.SCATTEROPS_ROWWISE_ADAGRAD
 
 _pack_options = structs.packer("scatterops_optimizer_options")

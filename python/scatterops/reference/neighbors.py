@@ -119,8 +119,24 @@ def radius_search(
     return Neighbors(src, dst, None if cell is None else shifts)
 
 
-def knn_search(points: Tensor, k: int, queries: Tensor | None = None, **others: Any) -> Neighbors:
-    return radius_search(points, math.inf, queries, max_neighbors=k, **others)
+def knn_search(
+    points: Tensor,
+    k: int,
+    queries: Tensor | None = None,
+    *,
+    batch: Batch = None,
+    query_batch: Batch = None,
+    capacity: int | None = None,
+) -> Neighbors:
+    return radius_search(
+        points,
+        math.inf,
+        queries,
+        batch=batch,
+        query_batch=query_batch,
+        max_neighbors=k,
+        capacity=capacity,
+    )
 
 
 @torch.no_grad()

@@ -59,8 +59,8 @@ def gather_scatter(
     if bias is not None:
         _check_by_edge("bias", bias, x, graph)
         dtype = promoted(dtype, bias.dtype)
-    if activation is not None:
-        checks.choice(name, "activation", activation, ("relu",))
+    if activation is not None and activation != "relu":
+        raise ValueError(f"{name}: activation is {activation!r}, but needs to be None or 'relu'")
     return converted(
         _reduce_messages(x, weight, bias, reduce, activation is not None, graph), dtype
     )

@@ -2,6 +2,7 @@
 
 For a new release of PyG, `python -m scatterops.compat._pyg_layers.versions` prints each layer's
 fingerprint. Where one is new, compare that layer's code with its adapter, and then add it here.
+For a new layer, first give `_KNOWN` its name, with no fingerprint.
 """
 
 import ast
