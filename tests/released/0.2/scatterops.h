@@ -308,11 +308,11 @@ typedef struct scatterops_bag_options {
     size_t struct_size; /* sizeof(scatterops_bag_options) */
     int32_t reduce;     /* SUM, MEAN or MAX */
     /* Optional, and left out by null data: 1 x length x 1 of the table's accumulator, which is
-     * float64 for such a table and otherwise float32. It scales each entry's row. */
+     * float64 for a float64 table and otherwise float32. It scales each entry's row. */
     scatterops_array weight;
 
     /* The rest is optional too. The forward call writes it, and the backward call reads it. */
-    int32_t *bounds;      /* [bags + 1] the offsets, checked and complete */
+    int32_t *bounds;      /* [bags + 1] a copy of the offsets, with the last one filled in */
     int32_t *counts;      /* for SUM and MEAN: [bags] the entries that are not padding */
     scatterops_array arg; /* for MAX: int64, shaped as `out`; the winning entries, or -1 */
 } scatterops_bag_options;
@@ -387,7 +387,7 @@ typedef enum scatterops_optimizer {
     SCATTEROPS_SGD = 0,
     SCATTEROPS_ADAGRAD = 1,
     SCATTEROPS_ROWWISE_ADAGRAD = 2, /* a row's one state adds the mean of its squared gradients */
-    SCATTEROPS_ADAM = 3
+    SCATTEROPS_SPARSE_ADAM = 3
 } scatterops_optimizer;
 
 typedef struct scatterops_optimizer_options {
@@ -395,12 +395,12 @@ typedef struct scatterops_optimizer_options {
     int32_t optimizer;  /* a scatterops_optimizer */
     /* The state, read and written: of the table's shape, and its accumulator's dtype. */
     scatterops_array squares; /* not for SGD; of width 1 for ROWWISE_ADAGRAD */
-    scatterops_array means;   /* for ADAM */
+    scatterops_array means;   /* for SPARSE_ADAM */
     int64_t step;             /* the number of this step, from 1; not for SGD */
-    double grad_factor;       /* multiplies the gradient first: usually 1, or -1 to maximize */
+    double grad_factor;       /* multiplies the gradient first: -1 maximizes; 0 counts as 1 */
     double lr, eps;
     double lr_decay;     /* for the two Adagrads */
-    double beta1, beta2; /* for ADAM */
+    double beta1, beta2; /* for SPARSE_ADAM */
     /* One value on the device, which seeds the stochastic rounding of a half table. With a null
      * seed, the table is rounded to nearest. */
     const int64_t *seed;
@@ -471,7 +471,7 @@ scatterops_gather_scatter_workspace(const scatterops_context *context, const sca
 
 /* Sampled dense-dense product (SDDMM): out[0, e, h] = the dot product of at_dst[group of e] and
  * x[neighbour of e] within head h, or 0 for an edge in no group. `at_dst` and `x` are floats of one
- * dtype. */
+ * dtype. Python's edge_dot takes them in the other order. */
 scatterops_status scatterops_edge_dots(const scatterops_context *context,
                                        const scatterops_array *out, const scatterops_array *at_dst,
                                        const scatterops_array *x, const scatterops_edges *edges);
@@ -497,8 +497,8 @@ scatterops_status scatterops_gather_scatter_backward_workspace(
 
 /* ---- Messages with a weight or a bias for each feature ----
  * Here an array is heads x rows x width, and a row is a node's or, in the caller's order, an
- * edge's. An optional array is left out by a null pointer if it is an argument, and by null data if
- * it is a field of a struct. Results are the same in every run. */
+ * edge's. An optional array is left out by a null pointer or, where a struct holds the array
+ * itself, by null data. Results are the same in every run. */
 
 typedef enum scatterops_activation {
     SCATTEROPS_NO_ACTIVATION = 0,
@@ -937,9 +937,9 @@ scatterops_status scatterops_fill_voxels_workspace(const scatterops_context *con
                                                    const scatterops_cloud *cloud, int64_t *bytes);
 
 /* ---- Neighbors ----
- * Points are 1 x length x dimensions of a float type, and a point's number is its row. One with NaN
+ * Points are 1 x length x dimensions of a float type, and a point is named by its row. One with NaN
  * or infinity has no neighbors, and is none. Squared distances are added axis by axis, in float32,
- * or in float64 for such points. The lower number wins a tie.
+ * or in float64 for float64 points. The lower row wins a tie.
  *
  * A batch gives each point's cloud. It is null for a single cloud, or a plain or grouped index
  * whose ids are sorted, with any -1 last. Other ids, and a bad cell, are treated as bad ids are. */
@@ -955,13 +955,15 @@ typedef struct scatterops_search {
     int32_t includes_self;
 
     double radius;         /* a pair's distance is under this; INFINITY is allowed without a cell */
-    int64_t max_neighbors; /* keep this many of each query's pairs, nearest first; -1 keeps all */
-    int32_t keeps_lowest;  /* 1: keep the lowest numbers instead, in rising order */
+    int64_t max_neighbors; /* keep this many of each query's pairs, nearest first; 0 keeps all */
+    int32_t keeps_lowest;  /* 1: keep the points of the lowest rows instead, in rising order */
 
     /* Null, or (1 or clouds) x 3 x 3 floats, whose rows are lattice vectors. */
     const scatterops_array *cell;
-    int32_t open_axes; /* bit i is set if vector i is not periodic, in any cloud */
-    /* Null, or 1 x (1 or clouds) x 3 BYTES1. A vector is also not periodic where this is 0. */
+    /* All three vectors are periodic, unless one of the next two says otherwise. */
+    int32_t open_axes; /* for all clouds alike: bit i is set if vector i is not periodic */
+    /* For flags that differ between clouds, or lie on the device: null, or 1 x (1 or clouds) x 3
+     * BYTES1, with 0 for a vector that is not periodic. */
     const scatterops_array *pbc;
 } scatterops_search;
 
@@ -1002,7 +1004,7 @@ scatterops_status scatterops_list_neighbors_workspace(const scatterops_context *
 
 /* Farthest point sampling. `out` is 1 x clouds x count of int32 or int64, where clouds is the size
  * of `batch`, or 1. Each cloud gets its first point, then each time the point that is farthest from
- * all so far, and -1 once it has run out. `start` is null, or 1 x clouds x 1 integers: the number
+ * all so far, and -1 once it has run out. `start` is null, or 1 x clouds x 1 integers: the row
  * of the point to begin at, or -1 for the cloud's first. */
 scatterops_status scatterops_farthest_points(const scatterops_context *context,
                                              const scatterops_array *out,
