@@ -65,7 +65,12 @@ static __device__ __forceinline__ T *so_shared_memory() {
 template <int BITS>
 static __device__ __forceinline__ uint32_t so_count_in_order(uint16_t *counts, uint32_t value,
                                                              bool present = true) {
-    const uint32_t peers = cub::MatchAny<BITS>(value) & __ballot_sync(UINT32_MAX, present);
+    /* In two halves: for 12 bits at once, CUDA 13.0 runs out of predicate registers on sm_100 and
+     * sm_120, and fails to compile. */
+    constexpr int LOW_BITS = BITS / 2;
+    const uint32_t peers = cub::MatchAny<LOW_BITS>(value) &
+                           cub::MatchAny<BITS - LOW_BITS>(value >> LOW_BITS) &
+                           __ballot_sync(UINT32_MAX, present);
     const uint32_t earlier_lanes = __popc(peers & ((1U << threadIdx.x % SO_WARP) - 1));
     const uint32_t before = present ? counts[value] : 0;
     __syncwarp();
