@@ -151,7 +151,7 @@ def test_a_compiled_layer_sees_a_later_hook_and_the_end_of_the_patch():
     assert [bool(graph) for graph in graphs] == [True, False, False]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="unpatched PyG fails there too")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="unpatched PyG fails there too")
 @pytest.mark.usefixtures("fused_at_any_size")
 def test_a_compiled_layer_takes_an_edge_index(device):
     layer, given = SAGE.build(device), SAGE.arguments(device)

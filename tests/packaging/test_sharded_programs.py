@@ -95,7 +95,8 @@ def test_a_partitioned_graph_trains_as_a_whole_one(device, data, tmp_path):
 
 def test_the_estimate_for_many_gpus():
     printed = run_python("-m", "benchmarks.exchange", "--device", "cpu", "--shrink", 4096).stdout
-    rows = [line.replace(",", "").split(" | ")[2:5] for line in printed.splitlines()[2:]]
+    table = [line for line in printed.splitlines() if line.startswith("|")]  # Gloo may print too
+    rows = [line.replace(",", "").split(" | ")[2:5] for line in table[2:]]
     (distinct, near, far), _, (_, near_of_64, far_of_64), _ = ([*map(int, row)] for row in rows)
     assert (near / distinct, far) == (pytest.approx(7 / 8, abs=0.05), 0)
     assert near_of_64 / far_of_64 == pytest.approx(7 / 56, abs=0.05)

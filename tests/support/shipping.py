@@ -23,6 +23,13 @@ class Module(torch.nn.Module):
         return tuple(tree_leaves(self.function(*inputs)))
 
 
+class ModuleOfTuple(Module):
+    """For `torch.export`: in PyTorch 2.9, a program with `*inputs` fails its shape checks."""
+
+    def forward(self, inputs):
+        return super().forward(*inputs)
+
+
 def any_length(examples):
     return (tuple({0: torch.export.Dim.AUTO} for _ in examples),)
 
@@ -36,19 +43,21 @@ def traced(function, examples):
 def exported(function, examples, strict=False):
     with scatterops.portable():
         program = torch.export.export(
-            Module(function), examples, dynamic_shapes=any_length(examples), strict=strict
+            ModuleOfTuple(function), (examples,), dynamic_shapes=any_length(examples), strict=strict
         )
     assert not any("scatterops" in str(node.target) for node in program.graph.nodes)
-    return program.module()
+    module = program.module()
+    return lambda *inputs: module(inputs)
 
 
 def onnx_file(function, examples, dynamo):
-    module, names = Module(function).eval(), [f"input{at}" for at in range(len(examples))]
     if dynamo:
+        module = ModuleOfTuple(function).eval()
         program = torch.onnx.export(
-            module, examples, dynamo=True, dynamic_shapes=any_length(examples), verbose=False
+            module, (examples,), dynamo=True, dynamic_shapes=any_length(examples), verbose=False
         )
         return program.model_proto.SerializeToString()
+    module, names = Module(function).eval(), [f"input{at}" for at in range(len(examples))]
     file, axes = io.BytesIO(), {name: {0: f"{name}_length"} for name in names}
     torch.onnx.export(
         module, examples, file, dynamo=False, opset_version=18, input_names=names, dynamic_axes=axes
