@@ -53,6 +53,8 @@ void farthest(shape of) {
     const int64_t clouds = batch ? of.size : 1;
     const scatterops_array *out = integers(clouds, pick_count(), 0);
     const scatterops_array *start = pick(2) ? integers(clouds, 1, of.length) : NULL;
-    bound_work((double)points->rows * (double)points->inner * (double)out->inner);
+    /* With damaged offsets, every cloud may span all the points. */
+    const double passes = (double)out->inner * (double)(damaged ? clouds : 1);
+    bound_work((double)points->rows * (double)points->inner * passes);
     RUN(farthest_points, out, points, batch, start);
 }
