@@ -47,11 +47,21 @@ typedef struct so_pair_table {
     so_slot slots[SO_TABLE_SLOTS];
 } so_pair_table;
 
+/* A cast alone would be undefined for NaN, and outside the range of int64_t. */
+SO_INLINE int64_t so_integer_alpha(scatterops_scalar alpha) {
+    if (!alpha.data)
+        return alpha.integer;
+    const double value = *(const double *)alpha.data;
+    if (value >= 0x1p63)
+        return INT64_MAX;
+    return value > -0x1p63 ? (int64_t)value : INT64_MIN;
+}
+
 /* The value of alpha as accumulator type A. */
 #define SO_PAIR_ALPHA(A, alpha)                                                                    \
-    ((alpha).data  ? (A) * (const double *)(alpha).data                                            \
-     : (A)0.5 == 0 ? (A)(alpha).integer                                                            \
-                   : (A)(alpha).real)
+    ((A)0.5 == 0    ? (A)so_integer_alpha(alpha)                                                   \
+     : (alpha).data ? (A) * (const double *)(alpha).data                                           \
+                    : (A)(alpha).real)
 
 /* The first pair of the overlap group that a block handles. */
 SO_INLINE int so_first_pair(const so_pair_work *work, const so_slot *slots, uint32_t block) {

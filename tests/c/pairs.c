@@ -57,6 +57,22 @@ static void test_run(int count, bool adds, int64_t stride) {
     release_buffers();
 }
 
+static void test_alpha_on_the_device(double given, int64_t wanted) {
+    double *value = guarded_vector(SCATTEROPS_FLOAT64, 1);
+    int64_t *dst = guarded_vector(SCATTEROPS_INT64, 1);
+    int64_t *src = guarded_vector(SCATTEROPS_INT64, 1);
+    *value = given;
+    *dst = 0;
+    *src = 1;
+    const scatterops_pair pair = {dst, src, SCATTEROPS_INT64, SCATTEROPS_INT64, .length = 1};
+    const scatterops_plan *plan = NULL;
+    EXPECT(make_plan(&plan, &pair, 1) == SCATTEROPS_OK);
+    const scatterops_scalar alpha = {.data = value};
+    EXPECT(RUN(add_many, plan, &alpha) == SCATTEROPS_OK);
+    EXPECT(*dst == wanted);
+    release_buffers();
+}
+
 #define REFUSED(spoil, status, text)                                                               \
     {                                                                                              \
         int32_t *memory = numbers();                                                               \
@@ -73,6 +89,9 @@ void test_pairs(void) {
     for (int at = 0; at < COUNT(counts); ++at)
         for (int options = 0; options < 4; ++options)
             test_run(counts[at], options & 1, options & 2 ? 3 : 1);
+    test_alpha_on_the_device(-3, -3);
+    test_alpha_on_the_device(0x1p63, INT64_MAX);
+    test_alpha_on_the_device(-1e300, INT64_MIN);
     REFUSED(pairs[1].length = -1, VALUE, "pair 1 needs sizes")
     REFUSED(pairs[1].dims = 2, VALUE, "pair 1 needs at most 64 dimensions")
     REFUSED(pairs[1].src = NULL, VALUE, "pair 1 is at")

@@ -788,7 +788,7 @@ scatterops_status scatterops_copy_many_workspace(const scatterops_context *conte
                                                  const scatterops_plan *plan, int64_t *bytes);
 
 /* dst += alpha * src, for each pair; targets that share memory get their sources in order. Here the
- * `data` of alpha is a double, whatever the dtypes. */
+ * `data` of alpha is a double, whatever the dtypes; for integers it is clamped to int64_t. */
 scatterops_status scatterops_add_many(const scatterops_context *context,
                                       const scatterops_plan *plan, const scatterops_scalar *alpha);
 scatterops_status scatterops_add_many_workspace(const scatterops_context *context,
