@@ -58,7 +58,7 @@ static void test_run(int count, bool adds, int64_t stride) {
 }
 
 static void test_alpha_on_the_device(double given, int64_t wanted) {
-    double *value = guarded_vector(SCATTEROPS_FLOAT64, 1);
+    double *value = guarded(sizeof *value, 0);
     int64_t *dst = guarded_vector(SCATTEROPS_INT64, 1);
     int64_t *src = guarded_vector(SCATTEROPS_INT64, 1);
     *value = given;
