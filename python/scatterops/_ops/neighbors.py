@@ -301,8 +301,11 @@ def _search_op(
     )
     *inputs, cell_at, pbc_at = [address_of(struct) for _, struct in optional]
     radius, cap, keeps_lowest, includes_self = criteria
-    if cap <= 0:  # C takes 0 for no cap. To keep no pair, search within a radius of 0.
-        radius, cap = radius if cap == NO_CAP else 0, 0
+    # In C, a cap of 0 means no cap. So to keep no pair, search within a radius of 0.
+    if cap == 0:
+        radius = 0
+    elif cap == NO_CAP:
+        cap = 0
     request = _pack_search(
         rows, *inputs, includes_self, radius, cap, keeps_lowest, cell_at, open_axes, pbc_at
     )
