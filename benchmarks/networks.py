@@ -120,8 +120,8 @@ def training(inputs: Inputs, kind: str, planned: bool = True, replayed: bool = F
     (network, theirs), edges = both_networks(kind, inputs.device), build(ends, x)
     peers = pyg_steps(inputs, kind, planned)
 
-    def eagerly() -> dict[str, Tensor]:
-        return named(network, step(network, x, edges if planned else build(ends, x), labels))
+    def eagerly() -> tuple[Tensor, ...]:
+        return step(network, x, edges if planned else build(ends, x), labels)
 
     ours, limit = eagerly, extra_bytes(peers["PyG"]) if x.is_cuda else 0
     if replayed and x.is_cuda:
@@ -131,7 +131,7 @@ def training(inputs: Inputs, kind: str, planned: bool = True, replayed: bool = F
 
     def check() -> None:
         wanted = named(theirs, step(theirs, x, ends, labels))
-        torch.testing.assert_close(ours(), wanted, atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(named(network, ours()), wanted, atol=1e-4, rtol=1e-3)
 
     return Case(kind, {}, peers, moved_bytes(x, ends), limit, ours, check)
 

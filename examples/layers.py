@@ -46,7 +46,10 @@ class GCN(nn.Module):
 
     def forward(self, x: Tensor, edges: Edges, weight: Tensor | None = None) -> Tensor:
         weight = gcn_weights(edges, x.dtype) if weight is None else weight
-        return gather_scatter(self.lin(x), edges, weight=weight) + self.bias
+        if self.lin.out_features < self.lin.in_features:  # sum the narrower rows
+            return gather_scatter(self.lin(x), edges, weight=weight) + self.bias
+        total = gather_scatter(x, edges, weight=weight)
+        return nn.functional.linear(total, self.lin.weight, self.bias)
 
 
 class GraphSAGE(nn.Module):
@@ -72,12 +75,8 @@ class GAT(nn.Module):
         self.bias = nn.Parameter(torch.zeros(heads * outputs))
 
     def forward(self, x: Tensor, edges: Edges) -> Tensor:
-        # Folded into the weights, the attention vectors score the nodes in one product.
-        weights = self.lin.weight.unflatten(0, self.att_src.shape[1:])
-        vectors = torch.cat([self.att_src, self.att_dst])
-        of_src, of_dst = (x @ (vectors[..., None] * weights).sum(2).flatten(0, 1).T).chunk(2, 1)
-        x = self.lin(x).unflatten(1, weights.shape[:2])
-        return gat_attention(x, of_src, of_dst, edges).flatten(1) + self.bias
+        x = self.lin(x).unflatten(1, self.att_src.shape[1:])
+        return gat_attention(x, self.att_src, self.att_dst, edges).flatten(1) + self.bias
 
 
 class GATv2(nn.Module):

@@ -18,10 +18,13 @@ static scatterops_status check_arrays(so_arguments *arguments, so_access access,
     const int32_t wide = so_accumulator(value.dtype);
     const int64_t heads = value.outer;
     const int64_t edges = attention->by_dst.runs.length;
-    const bool is_gat = attention->score == SCATTEROPS_GAT;
+    const bool has_vectors = attention->score == SCATTEROPS_GAT_VECTORS;
+    const bool is_gat = attention->score == SCATTEROPS_GAT || has_vectors;
     const bool is_gatv2 = attention->score == SCATTEROPS_GATV2;
     const int32_t key_dtype = is_gat ? wide : value.dtype;
-    const int64_t key_width = is_gat ? 1 : value.inner;
+    const int64_t key_width = is_gat && !has_vectors ? 1 : value.inner;
+    const int64_t key_rows = has_vectors ? 1 : value.rows;
+    const int64_t query_rows = has_vectors ? 1 : attention->by_dst.runs.size;
 #define ARRAY(field) {#field, "the gradient of " #field}, &given->field, &checked->field
     const struct {
         const char *names[2]; /* by access */
@@ -31,9 +34,8 @@ static scatterops_status check_arrays(so_arguments *arguments, so_access access,
         scatterops_array wanted;
     } arrays[] = {
         {ARRAY(value), NEEDED, value},
-        {ARRAY(key), is_gatv2 ? UNUSED : NEEDED,
-         so_shaped(key_dtype, heads, value.rows, key_width)},
-        {ARRAY(query), NEEDED, so_shaped(key_dtype, heads, attention->by_dst.runs.size, key_width)},
+        {ARRAY(key), is_gatv2 ? UNUSED : NEEDED, so_shaped(key_dtype, heads, key_rows, key_width)},
+        {ARRAY(query), NEEDED, so_shaped(key_dtype, heads, query_rows, key_width)},
         {ARRAY(vector), is_gatv2 ? NEEDED : UNUSED, so_shaped(wide, heads, 1, value.inner)},
         {ARRAY(bias), is_gatv2 ? UNUSED : OPTIONAL, so_shaped(wide, heads, edges, 1)},
         {ARRAY(edge_features), is_gat ? UNUSED : OPTIONAL,
@@ -56,7 +58,7 @@ static scatterops_status check_options(so_arguments *arguments, so_attention *at
     so_call *call = arguments->call;
     SO_ACCEPT_STRUCT(call, "options", options);
     const double rate = options->dropout;
-    SO_REQUIRE(call, options->score >= SCATTEROPS_GAT && options->score <= SCATTEROPS_DOT, VALUE,
+    SO_REQUIRE(call, so_within(options->score, SCATTEROPS_GAT_VECTORS + 1), VALUE,
                "score is %d, but needs to be a scatterops_score", options->score);
     SO_REQUIRE(call, rate >= 0 && rate <= 1, VALUE, "dropout is %g, but needs to be from 0 to 1",
                rate);
@@ -76,6 +78,9 @@ static scatterops_status check_inputs(so_arguments *arguments, so_attention *att
     SO_ACCEPT_STRUCT(arguments->call, "inputs", inputs);
     SO_TRY(so_check_node_rows(arguments, "value", &inputs->value, &attention->inputs.value));
     attention->by_dst = so_adjacency_of(by_dst, inputs->value.rows);
+    if (attention->score == SCATTEROPS_GAT_VECTORS) /* which reads it at the targets too */
+        SO_TRY(so_check_shape(arguments->call, "value", &inputs->value, inputs->value.outer,
+                              by_dst.groups->size, inputs->value.inner));
     return check_arrays(arguments, SO_READ, attention, inputs, &attention->inputs);
 }
 
@@ -107,12 +112,36 @@ static bool has_scores(const so_attention *attention) {
     return attention->inputs.value.outer > 0 && !so_is_edgeless(&attention->by_dst);
 }
 
+/* An array in workspace of the accumulator's type, with the heads and rows of `value`. */
+static scatterops_array take_by_node(so_call *call, const scatterops_array *value, int64_t width) {
+    const int32_t wide = so_accumulator(value->dtype);
+    const int64_t columns = value->outer * width;
+    void *data = so_take_workspace(call, value->rows * columns * so_element_bytes(wide));
+    return (scatterops_array){data, wide, value->outer, value->rows, width, width, columns, 1};
+}
+
+/* Turns GAT_VECTORS into GAT, with its scores in workspace. */
+static scatterops_status score_nodes(so_call *call, so_attention *attention) {
+    scatterops_attention_arrays *inputs = &attention->inputs;
+    so_node_score_job job = {.value = inputs->value, .vectors = {inputs->key, inputs->query}};
+    inputs->key = job.scores[0] = take_by_node(call, &inputs->value, 1);
+    inputs->query = job.scores[1] = take_by_node(call, &inputs->value, 1);
+    attention->score = SCATTEROPS_GAT;
+    return call->backend->score_nodes(call, &job);
+}
+
 /* ---- Forward ---- */
+
+static scatterops_status attend_along_edges(so_call *call, so_attention_job job) {
+    if (job.attention.score == SCATTEROPS_GAT_VECTORS)
+        SO_TRY(score_nodes(call, &job.attention));
+    return call->backend->attention(call, &job);
+}
 
 static scatterops_status attention_steps(so_call *call, const void *state) {
     const so_attention_job *job = state;
     if (has_scores(&job->attention))
-        return call->backend->attention(call, job);
+        return attend_along_edges(call, *job);
     SO_TRY(so_fill_all(call, &job->attention.normalizers, 0));
     SO_TRY(so_fill_all(call, &job->weights, 0));
     return so_fill_all(call, &job->out, 0);
@@ -153,13 +182,10 @@ static scatterops_status fill_with_zeros(so_call *call, const scatterops_attenti
 
 /* The backward pass gives the vector's gradient in parts, one for each source, and the segmented
  * reduction adds them up as a single run. */
-static scatterops_status gradients_with_vector(so_call *call, so_attention_gradient_job job) {
+static scatterops_status gatv2_gradients(so_call *call, so_attention_gradient_job job) {
     const scatterops_array total = job.grads.vector;
     const int64_t sources = job.by_src.runs.size;
-    const int64_t columns = total.outer * total.inner;
-    void *parts = so_take_workspace(call, sources * columns * so_element_bytes(total.dtype));
-    job.grads.vector = (scatterops_array){parts,       total.dtype, total.outer, sources,
-                                          total.inner, total.inner, columns,     1};
+    job.grads.vector = take_by_node(call, &job.attention.inputs.value, total.inner);
     SO_TRY(call->backend->attention_gradients(call, &job));
     const so_ids zeros = {.data = job.by_src.runs.offsets, .stride = 0}; /* the first offset is 0 */
     const so_reduce_job sum = {.out = total,
@@ -170,11 +196,27 @@ static scatterops_status gradients_with_vector(so_call *call, so_attention_gradi
     return call->backend->reduce_runs(call, &sum);
 }
 
+/* GAT's backward pass gives the gradients of the nodes' scores, and those give the rest. */
+static scatterops_status gat_vector_gradients(so_call *call, so_attention_gradient_job job) {
+    const scatterops_attention_arrays *inputs = &job.attention.inputs;
+    so_node_score_job by_node = {.value = inputs->value,
+                                 .vectors = {inputs->key, inputs->query},
+                                 .grad_value = job.grads.value,
+                                 .grad_vectors = {job.grads.key, job.grads.query}};
+    SO_TRY(score_nodes(call, &job.attention));
+    job.grads.key = by_node.scores[0] = take_by_node(call, &by_node.value, 1);
+    job.grads.query = by_node.scores[1] = take_by_node(call, &by_node.value, 1);
+    SO_TRY(call->backend->attention_gradients(call, &job));
+    return by_node.value.data ? call->backend->node_score_gradients(call, &by_node) : SCATTEROPS_OK;
+}
+
 static scatterops_status gradient_steps(so_call *call, const void *state) {
     const so_attention_gradient_job *job = state;
     if (!has_scores(&job->attention))
         return fill_with_zeros(call, &job->grads);
-    return job->grads.vector.data ? gradients_with_vector(call, *job)
+    if (job->attention.score == SCATTEROPS_GAT_VECTORS)
+        return gat_vector_gradients(call, *job);
+    return job->grads.vector.data ? gatv2_gradients(call, *job)
                                   : call->backend->attention_gradients(call, job);
 }
 

@@ -128,15 +128,16 @@ typedef struct forward_job {
     int32_t *bounds; /* optional */
 } forward_job;
 
-/* The bounds are written last, so that the CPU can refuse a bad id before it writes an output. */
+/* The CPU refuses a bad id before it writes an output, and so copies the bounds out last. */
 static scatterops_status forward_steps(so_call *call, const void *state) {
     const forward_job *forward = state;
     so_bag_job job = forward->bags;
     const int64_t bytes = (job.runs.size + 1) * (int64_t)sizeof(int32_t);
-    job.runs.offsets = so_take_workspace(call, bytes);
+    const bool is_direct = forward->bounds && call->context->device != SCATTEROPS_CPU;
+    job.runs.offsets = is_direct ? forward->bounds : so_take_workspace(call, bytes);
     SO_TRY(call->backend->copy_offsets(call, &job.runs, forward->offsets));
     SO_TRY(reduce_bags(call, &job));
-    if (!forward->bounds)
+    if (is_direct || !forward->bounds)
         return SCATTEROPS_OK;
     return call->backend->copy_bytes(call, forward->bounds, job.runs.offsets, bytes);
 }

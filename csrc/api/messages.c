@@ -134,6 +134,8 @@ reduce_messages_backward(const scatterops_context *context, const scatterops_arr
     SO_TRY(so_check_node_rows(&arguments, "grad", grad, &to_x->x));
     SO_TRY(so_check_shape(&call, "grad", grad, grad->outer, targets, grad->inner));
     to_x->edges = so_adjacency_of(by_src, targets);
+    job.sources = by_src.groups->ids;
+    job.targets = by_dst.groups->ids;
     SO_REQUIRE(&call,
                options->activation != SCATTEROPS_RELU || options->mask.data || !has_messages(to_x),
                VALUE, "activation is RELU, but mask has no data");

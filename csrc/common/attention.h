@@ -30,7 +30,7 @@ SO_INLINE bool so_dropout_keeps(const so_dropout *dropout, int64_t seed, int64_t
 /* What every pass reads. */
 typedef struct so_attention {
     scatterops_attention_arrays inputs;
-    int32_t score; /* a scatterops_score */
+    int32_t score; /* a scatterops_score; no back end gets GAT_VECTORS */
     double factor;
     so_dropout dropout;
     so_adjacency by_dst;
@@ -50,5 +50,22 @@ typedef struct so_attention_gradient_job {
     /* Here the vector's gradient has a row for each source. A later step adds those up. */
     scatterops_attention_arrays grads;
 } so_attention_gradient_job;
+
+/* GAT_VECTORS is GAT, after a step that scores each node: a score is the dot product of the node's
+ * value and a vector. There is one of each for both ends of an edge, the source first. */
+enum { SO_ENDS = 2 };
+
+typedef struct so_node_score_job {
+    scatterops_array value, vectors[SO_ENDS];
+    scatterops_array scores[SO_ENDS]; /* written; the backward step reads their gradients here */
+    /* Optional outputs of the backward step, which adds to `grad_value`. */
+    scatterops_array grad_value, grad_vectors[SO_ENDS];
+} so_node_score_job;
+
+/* A vector's gradient is summed in chunks of this many nodes, which fixes its last bits. */
+SO_INLINE int64_t so_score_chunk_nodes(int64_t nodes) {
+    enum { FEWEST_NODES = 32, MOST_CHUNKS = 1024 };
+    return so_max(FEWEST_NODES, so_ceil_div(nodes, MOST_CHUNKS));
+}
 
 #endif

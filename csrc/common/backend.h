@@ -147,6 +147,8 @@ typedef struct so_unsorted_reduce_job {
     X(message_gradients, const so_message_gradient_job *job)                                       \
     X(attention, const so_attention_job *job)                                                      \
     X(attention_gradients, const so_attention_gradient_job *job)                                   \
+    X(score_nodes, const so_node_score_job *job)                                                   \
+    X(node_score_gradients, const so_node_score_job *job)                                          \
     X(statistic, const so_statistic_job *job)                                                      \
     X(prepare_lattices, const so_lattice_job *job)                                                 \
     X(curve_keys, const so_tree_job *job)                                                          \

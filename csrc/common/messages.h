@@ -28,6 +28,7 @@ typedef struct so_message_gradient_job {
      * the result. Its `out` may be absent. */
     so_message_job to_x;
     scatterops_array x, grad_weight, grad_bias;
+    const int32_t *sources, *targets; /* of the edges, in the caller's order */
 } so_message_gradient_job;
 
 #endif

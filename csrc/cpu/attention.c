@@ -33,26 +33,6 @@ typedef struct pass {
 
 /* ---- Arithmetic on a head's columns ---- */
 
-static double dot(const double *a, const double *b, int64_t count) {
-    enum { LANES = 8 }; /* fixed, so that every instruction set adds in the same order */
-    double sums[LANES] = {0};
-    int64_t at = 0;
-    for (; at + LANES <= count; at += LANES)
-        for (int lane = 0; lane < LANES; ++lane)
-            sums[lane] += a[at + lane] * b[at + lane];
-    double rest = 0;
-    for (; at < count; ++at)
-        rest += a[at] * b[at];
-    for (int lane = 0; lane < LANES / 2; ++lane)
-        sums[lane] += sums[lane + LANES / 2];
-    return rest + ((sums[0] + sums[2]) + (sums[1] + sums[3]));
-}
-
-static void add_scaled(double *restrict sums, double factor, const double *values, int64_t count) {
-    for (int64_t at = 0; at < count; ++at)
-        sums[at] += factor * values[at];
-}
-
 static void scale(double *values, double factor, int64_t count) {
     for (int64_t at = 0; at < count; ++at)
         values[at] *= factor;
@@ -95,8 +75,8 @@ static void read_edge(const pass *pass, const rows *rows, int64_t edge) {
             rows->slopes[at] = rows->vector[at] * (sum > 0 ? 1 : negative_slope);
         }
     } else if (has_features) {
-        add_scaled(rows->key, 1, rows->features, columns);
-        add_scaled(rows->value, 1, rows->features, columns);
+        so_add_scaled(rows->key, 1, rows->features, columns);
+        so_add_scaled(rows->value, 1, rows->features, columns);
     }
 }
 
@@ -119,10 +99,11 @@ static score score_of(const pass *pass, const rows *rows, int64_t head) {
         result = (score){sum * slopes[sum > 0], slopes[sum > 0], slopes[sum > 0], &one, &one};
     } else if (attention->score == SCATTEROPS_GATV2) {
         const double *slopes = rows->slopes + head * pass->width;
-        result = (score){dot(slopes, key, pass->width), 1, 0, slopes, slopes};
+        result = (score){so_dot_product(slopes, key, pass->width), 1, 0, slopes, slopes};
     } else {
-        result = (score){attention->factor * dot(query, key, pass->width) + rows->bias[head],
-                         attention->factor, 1, query, key};
+        result =
+            (score){attention->factor * so_dot_product(query, key, pass->width) + rows->bias[head],
+                    attention->factor, 1, query, key};
     }
     /* The largest score must be saved exactly, in the accumulator's type. */
     if (attention->normalizers.dtype == SCATTEROPS_FLOAT32)
@@ -144,7 +125,7 @@ static double weight_of(const rows *rows, int64_t head, double score) {
 
 static double weight_gradient(const pass *pass, const rows *rows, int64_t head, double dropout) {
     const int64_t start = head * pass->width;
-    return dropout * dot(rows->grad + start, rows->value + start, pass->width) +
+    return dropout * so_dot_product(rows->grad + start, rows->value + start, pass->width) +
            rows->grad_weights[head];
 }
 
@@ -196,8 +177,8 @@ static void attend(const pass *pass, const rows *rows, so_run run) {
             }
             const double power = exp(score - *largest);
             rows->totals[head] += power;
-            add_scaled(rows->sums + head * width, power * dropout_factor(pass, edge, head),
-                       rows->value + head * width, width);
+            so_add_scaled(rows->sums + head * width, power * dropout_factor(pass, edge, head),
+                          rows->value + head * width, width);
         }
         so_write_row(&pass->forward->weights, edge, rows->per_head);
     }
@@ -227,16 +208,16 @@ static void differentiate_target(const pass *pass, const rows *rows, so_run run)
             const double weight = weight_of(rows, head, score.value);
             const double grad = weight_gradient(pass, rows, head, dropout_factor(pass, edge, head));
             rows->totals[head] += weight * grad;
-            add_scaled(rows->sums + head * width, weight * score.slope * grad,
-                       score.query_derivative, width);
-            add_scaled(rows->more_sums + head * width, weight * score.slope, score.query_derivative,
-                       width);
+            so_add_scaled(rows->sums + head * width, weight * score.slope * grad,
+                          score.query_derivative, width);
+            so_add_scaled(rows->more_sums + head * width, weight * score.slope,
+                          score.query_derivative, width);
         }
     }
     for (int64_t head = 0; head < pass->heads; ++head) {
         pass->mean_grads[run.group * pass->heads + head] = rows->totals[head];
-        add_scaled(rows->sums + head * width, -rows->totals[head], rows->more_sums + head * width,
-                   width);
+        so_add_scaled(rows->sums + head * width, -rows->totals[head],
+                      rows->more_sums + head * width, width);
     }
     so_write_row(&pass->backward->grads.query, run.group, rows->sums);
 }
@@ -254,23 +235,23 @@ static void differentiate_edge(const pass *pass, const rows *rows, int64_t edge,
     const double to_score = weight * (weight_gradient(pass, rows, head, dropout) -
                                       pass->mean_grads[target * pass->heads + head]);
     const double to_key = to_score * score.slope;
-    add_scaled(rows->sums + start, weight * dropout, rows->grad + start, width);
+    so_add_scaled(rows->sums + start, weight * dropout, rows->grad + start, width);
     if (attention->score == SCATTEROPS_GATV2) {
         const double negative_slope = attention->factor;
-        add_scaled(rows->sums + start, to_key, score.key_derivative, width);
+        so_add_scaled(rows->sums + start, to_key, score.key_derivative, width);
         for (int64_t at = start; at < start + width; ++at)
             rows->more_sums[at] +=
                 to_score * rows->key[at] * (rows->key[at] > 0 ? 1 : negative_slope);
     } else {
-        add_scaled(rows->more_sums + head * pass->key_width, to_key, score.key_derivative,
-                   pass->key_width);
+        so_add_scaled(rows->more_sums + head * pass->key_width, to_key, score.key_derivative,
+                      pass->key_width);
     }
     rows->per_head[head] = to_score * score.bias_derivative;
     if (pass->backward->grads.edge_features.data) {
         clear(rows->per_column + start, width);
-        add_scaled(rows->per_column + start, to_key, score.key_derivative, width);
+        so_add_scaled(rows->per_column + start, to_key, score.key_derivative, width);
         if (attention->score == SCATTEROPS_DOT)
-            add_scaled(rows->per_column + start, weight * dropout, rows->grad + start, width);
+            so_add_scaled(rows->per_column + start, weight * dropout, rows->grad + start, width);
     }
 }
 

@@ -19,6 +19,27 @@ void so_write_segment(const scatterops_array *array, int64_t row, so_segment seg
 void so_read_row(double *values, const scatterops_array *array, int64_t row);
 void so_write_row(const scatterops_array *array, int64_t row, const double *values);
 
+static inline double so_dot_product(const double *a, const double *b, int64_t count) {
+    enum { LANES = 8 }; /* fixed, so that every instruction set adds in the same order */
+    double sums[LANES] = {0};
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES)
+        for (int lane = 0; lane < LANES; ++lane)
+            sums[lane] += a[at + lane] * b[at + lane];
+    double rest = 0;
+    for (; at < count; ++at)
+        rest += a[at] * b[at];
+    for (int lane = 0; lane < LANES / 2; ++lane)
+        sums[lane] += sums[lane + LANES / 2];
+    return rest + ((sums[0] + sums[2]) + (sums[1] + sums[3]));
+}
+
+static inline void so_add_scaled(double *restrict sums, double factor, const double *values,
+                                 int64_t count) {
+    for (int64_t at = 0; at < count; ++at)
+        sums[at] += factor * values[at];
+}
+
 /* Loops prefetch the rows of the edge that is this many places ahead. */
 enum { SO_EDGES_AHEAD = 4 };
 

@@ -202,6 +202,61 @@ struct message_writer : overwriting_writer {
     }
 };
 
+/* ---- The gradients of narrow weights and biases ---- */
+
+struct edge_order_plan : gradient_arguments {
+    const int32_t *sources, *targets;
+    uint32_t edges, source_count, target_count;
+    uint32_t packs, columns; /* in a head, and in a row */
+};
+
+/* The pass by source would write these rows at random, which is slow if they are narrow. Here a
+ * thread takes one pack of an edge, in the caller's order. */
+template <typename Node, typename Edge>
+static __global__ void __launch_bounds__(SO_BLOCK)
+    write_edge_gradients(const __grid_constant__ edge_order_plan plan) {
+    typedef typename Node::accumulator A;
+    const uint32_t teams = SO_BLOCK / plan.columns, team = threadIdx.x / plan.columns;
+    const uint32_t column = threadIdx.x % plan.columns;
+    const so_pack_place place = so_place_of<V>(column / plan.packs, column % plan.packs,
+                                               plan.shape.heads, plan.shape.width);
+    const uint32_t first = blockIdx.x * teams * SO_TILE_BATCH + team;
+    row_batch edges, sources, targets;
+    bool is_kept[SO_TILE_BATCH];
+#pragma unroll
+    for (int at = 0; at < SO_TILE_BATCH; ++at) {
+        edges.at[at] = min(first + at * teams, plan.edges - 1);
+        const uint32_t target = __ldcs(plan.targets + edges.at[at]);
+        const uint32_t source = plan.grad_weight.data ? __ldcs(plan.sources + edges.at[at]) : 0;
+        is_kept[at] = target < plan.target_count && source < plan.source_count;
+        targets.at[at] = is_kept[at] ? target : 0;
+        sources.at[at] = is_kept[at] ? source : 0;
+    }
+    so_stored<Node, V> grads[SO_TILE_BATCH], rows[SO_TILE_BATCH] = {};
+    uint32_t masks[SO_TILE_BATCH];
+    read_masks<false>(masks, plan.mask.data, plan.mask, place, edges);
+    so_read_packs<false>(grads, plan.grad, place, targets.at);
+    if (plan.grad_weight.data)
+        so_read_packs<false>(rows, plan.x, place, sources.at);
+#pragma unroll
+    for (int at = 0; at < SO_TILE_BATCH; ++at) {
+        if (team >= teams || first + at * teams >= plan.edges)
+            return;
+        const A reciprocal =
+            so_has_sizes(plan.divisors) ? 1 / (A)so_mean_divisor(plan.divisors, targets.at[at]) : 1;
+        so_values<Node, V> to_weight, to_bias = so_scale<Node, V>(grads[at], reciprocal);
+#pragma unroll
+        for (int element = 0; element < V; ++element) {
+            const bool passes = is_kept[at] && masks[at] >> element & 1;
+            const A value = to_bias.at[element];
+            to_weight.at[element] = passes ? value * Node::widen(rows[at].at[element]) : 0;
+            to_bias.at[element] = passes ? value : 0;
+        }
+        so_write_pack(plan.grad_weight, place, edges.at[at], so_narrow<Edge, V>(to_weight));
+        so_write_pack(plan.grad_bias, place, edges.at[at], so_narrow<Edge, V>(to_bias));
+    }
+}
+
 /* ---- The gradient of a weight or bias that was broadcast ---- */
 
 struct broadcast_plan {
@@ -332,6 +387,33 @@ static scatterops_status launch(so_call *call, const so_message_job *job) {
     return launch_messages(call, job, messages<Node, Edge, so_reducer_SUM, GENERAL>{in});
 }
 
+/* Whether the rows by edge are narrow, and those by node stay in the cache. */
+template <typename Edge>
+static bool writes_in_edge_order(const so_message_gradient_job *job) {
+    const scatterops_array &grad = job->to_x.x;
+    const int64_t node_bytes = (grad.rows + job->x.rows) * grad.outer * so_row_bytes(&grad);
+    const int64_t edge_bytes = grad.outer * grad.inner * sizeof(typename Edge::stored);
+    return edge_bytes <= atoi(getenv("XM") ?: "0") && node_bytes <= 2 * SO_CACHE_BYTES &&
+           job->to_x.edges.runs.length * edge_bytes > SO_CACHE_BYTES;
+}
+
+template <typename Node, typename Edge>
+static scatterops_status launch_in_edge_order(so_call *call, const so_message_gradient_job *job,
+                                              const gradient_arguments &arrays) {
+    const so_adjacency &by_src = job->to_x.edges;
+    const uint32_t packs = so_blocks(arrays.shape.width, V), columns = arrays.shape.heads * packs;
+    const edge_order_plan plan = {arrays,
+                                  job->sources,
+                                  job->targets,
+                                  (uint32_t)by_src.runs.length,
+                                  (uint32_t)by_src.runs.size,
+                                  (uint32_t)by_src.other_nodes,
+                                  packs,
+                                  columns};
+    return so_launch(call, write_edge_gradients<Node, Edge>,
+                     so_blocks(plan.edges, SO_BLOCK / columns * SO_TILE_BATCH), SO_BLOCK, plan);
+}
+
 template <typename Node, typename Edge>
 static scatterops_status launch(so_call *call, const so_message_gradient_job *job) {
     const so_message_job *to_x = &job->to_x;
@@ -361,6 +443,10 @@ static scatterops_status launch(so_call *call, const so_message_gradient_job *jo
             .lanes = so_power_of_two_lanes(so_ceil_div(to_x->x.inner, 2 * V), SO_WARP)};
         SO_TRY(so_launch(call, sum_broadcast_gradient<Node, Edge>,
                          so_blocks(out.rows * out.outer * plan.lanes, SO_BLOCK), SO_BLOCK, plan));
+    }
+    if ((arrays.grad_weight.data || arrays.grad_bias.data) && writes_in_edge_order<Edge>(job)) {
+        SO_TRY((launch_in_edge_order<Node, Edge>(call, job, arrays)));
+        arrays.grad_weight = arrays.grad_bias = so_head_rows();
     }
     if (!to_x->out.data && !arrays.grad_weight.data && !arrays.grad_bias.data)
         return SCATTEROPS_OK;

@@ -174,11 +174,71 @@ static void test_dot_attention(int64_t length) {
     release_buffers();
 }
 
+/* GAT_VECTORS against GAT, with the scores and the chain rule worked out here. */
+static void test_gat_vectors(int64_t length) {
+    const graph graph = make_graph(length);
+    const scatterops_array grad = by_heads(NODES, HEAD_WIDTH);
+    const scatterops_array value = by_heads(NODES, HEAD_WIDTH);
+    const scatterops_array normalizers = by_heads(NODES, 2);
+    scatterops_attention_options options = {.struct_size = sizeof options, .factor = 0.25};
+    scatterops_attention_arrays inputs[2];
+    scatterops_attention_arrays grads[2];
+    scatterops_array outs[2];
+    for (int by_scores = 0; by_scores < 2; ++by_scores) {
+        const int64_t rows = by_scores ? NODES : 1;
+        const int64_t width = by_scores ? 1 : HEAD_WIDTH;
+        scatterops_attention_arrays *given = &inputs[by_scores];
+        *given = (scatterops_attention_arrays){.struct_size = sizeof *given,
+                                               .value = value,
+                                               .key = by_heads(rows, width),
+                                               .query = by_heads(rows, width)};
+        grads[by_scores] = (scatterops_attention_arrays){.struct_size = sizeof *given,
+                                                         .value = by_heads(NODES, HEAD_WIDTH),
+                                                         .key = by_heads(rows, width),
+                                                         .query = by_heads(rows, width)};
+        for (int cell = 0; by_scores && cell < NODES * HEADS; ++cell) {
+            *element(&given->key, 0, cell) =
+                (float)dot(&value, cell / HEADS, &inputs[0].key, 0, cell % HEADS);
+            *element(&given->query, 0, cell) =
+                (float)dot(&value, cell / HEADS, &inputs[0].query, 0, cell % HEADS);
+        }
+        outs[by_scores] = by_heads(NODES, HEAD_WIDTH);
+        options.score = by_scores ? SCATTEROPS_GAT : SCATTEROPS_GAT_VECTORS;
+        EXPECT(RUN(attention, &outs[by_scores], &normalizers, NULL, given, &graph.by_dst,
+                   &options) == SCATTEROPS_OK);
+        EXPECT(RUN(attention_backward, &grads[by_scores], &grad, &normalizers, NULL, given,
+                   &graph.by_src, &graph.by_dst, &options) == SCATTEROPS_OK);
+    }
+    for (int column = 0; column < WIDTH; ++column) {
+        double to_key = 0;
+        double to_query = 0;
+        for (int node = 0; node < NODES; ++node) {
+            const double to_src = *element(&grads[1].key, node, column / HEAD_WIDTH);
+            const double to_dst = *element(&grads[1].query, node, column / HEAD_WIDTH);
+            const double to_value = *element(&grads[1].value, node, column) +
+                                    to_src * *element(&inputs[0].key, 0, column) +
+                                    to_dst * *element(&inputs[0].query, 0, column);
+            EXPECT(*element(&outs[0], node, column) == *element(&outs[1], node, column));
+            EXPECT(fabs(*element(&grads[0].value, node, column) - to_value) < 1e-3);
+            to_key += to_src * *element(&value, node, column);
+            to_query += to_dst * *element(&value, node, column);
+        }
+        EXPECT(fabs(*element(&grads[0].key, 0, column) - to_key) < 1e-3);
+        EXPECT(fabs(*element(&grads[0].query, 0, column) - to_query) < 1e-3);
+    }
+    options.score = SCATTEROPS_GAT_VECTORS;
+    inputs[0].value.rows = NODES - 1;
+    EXPECT_ERROR(RUN(attention, &outs[0], &normalizers, NULL, &inputs[0], &graph.by_dst, &options),
+                 VALUE, "value is 2 x 8 x 6, but needs to be 2 x 9 x 6");
+    release_buffers();
+}
+
 void test_attention(void) {
     const int64_t lengths[] = {0, 1, 50, 20000};
     for (int number = 0; number < COUNT(lengths); ++number) {
         test_messages_by_feature(lengths[number]);
         test_dot_attention(lengths[number]);
+        test_gat_vectors(lengths[number]);
     }
 }
 #endif

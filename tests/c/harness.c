@@ -10,7 +10,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
-enum { GUARD_BYTES = 256, GUARD_VALUE = 0xa5, MAX_BUFFERS = 32 };
+enum { GUARD_BYTES = 256, GUARD_VALUE = 0xa5, MAX_BUFFERS = 64 };
 
 scatterops_context context = {.struct_size = sizeof context, .device = SCATTEROPS_CPU};
 

@@ -20,7 +20,7 @@ static graph any_graph(shape of) {
     /* No memory bounds this work. */
     imaginary |= (double)of.length * fmax((double)of.outer, 1) * fmax((double)of.inner, 1) > 1e6;
     shape sources = of;
-    sources.size = pick_count();
+    sources.size = pick(2) ? pick_count() : of.size;
     const scatterops_edges *by_src = edges_for(sources);
     const scatterops_edges *by_dst = edges_for(of);
     const bool is_sorted = pick(4) == 3;
@@ -99,20 +99,23 @@ static const scatterops_attention_arrays *attention_arrays(shape of, int64_t sou
                                                            bool are_gradients) {
     NEW(scatterops_attention_arrays, arrays);
     const int32_t wide = accumulator_of(of.dtype);
+    const bool has_vectors = score == SCATTEROPS_GAT_VECTORS;
+    const bool is_gat = has_vectors || score == SCATTEROPS_GAT;
     const shape keys =
-        score == SCATTEROPS_GAT ? (shape){.outer = of.outer, .inner = 1, .dtype = wide} : of;
+        is_gat ? (shape){.outer = of.outer, .inner = has_vectors ? of.inner : 1, .dtype = wide}
+               : of;
     const int left_out = are_gradients ? pick(16) : 0;
     if (!(left_out & 1))
         arrays->value = *rows_of(of, sources);
     if (!(left_out & 2))
-        arrays->query = *rows_of(keys, of.size);
+        arrays->query = *rows_of(keys, has_vectors ? 1 : of.size);
     if (!(left_out & 4) && mostly(score) != SCATTEROPS_GATV2)
-        arrays->key = *rows_of(keys, sources);
+        arrays->key = *rows_of(keys, has_vectors ? 1 : sources);
     if (!(left_out & 8) && mostly(score) == SCATTEROPS_GATV2)
         arrays->vector = *any_array(wide, of.outer, 1, of.inner, 0);
     if (pick(2) && mostly(score) != SCATTEROPS_GATV2)
         arrays->bias = *any_array(wide, of.outer, of.length, 1, 0);
-    if (pick(2) && mostly(score) != SCATTEROPS_GAT)
+    if (pick(2) && !mostly(is_gat))
         arrays->edge_features = *rows_of(of, of.length);
     return arrays;
 }
@@ -121,7 +124,7 @@ void attention(shape of) {
     of.dtype = pick(8) ? pick(4) : of.dtype;
     const graph graph = any_graph(of);
     NEW(scatterops_attention_options, options);
-    options->score = (int32_t)mostly(pick(3));
+    options->score = (int32_t)mostly(pick(4));
     options->factor = pick_real();
     options->dropout = pick(2) ? pick_real() / 8 : 0;
     options->seed = vector(INT64, 1, 1000);

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import scatterops
-from attention_calls import attention_inputs, each_score
+from attention_calls import attention_inputs, each_score, gat_vector_inputs
 from benchmarks.rows import extra_bytes
 from cases import FLOATS, assert_same, layouts
 from graphs import ORDINARY, TINY, Graph, each_graph, each_real_graph, real_edges, with_gradients
@@ -283,6 +283,91 @@ def test_the_checking_mode_accepts_it(score, device):
         )
 
 
+@each_score
+def test_a_gradient_that_is_differentiated_again_is_the_same(score, device):
+    edges = ORDINARY.edges(device)
+    inputs = [one.requires_grad_() for one in attention_inputs(score, edges, 2, 8).values()]
+    out = getattr(scatterops, score)(*inputs, edges, dropout=0.3)
+    gradients = partial(torch.autograd.grad, out, inputs, torch.randn_like(out), retain_graph=True)
+    assert_close(gradients(create_graph=True), gradients(), rtol=1e-4, atol=1e-4)
+
+
+# ---- GAT with vectors in place of its scores ----
+
+SQUARE = Graph("", 900, 150, 150, hubs=True, left_out=True)
+
+
+def by_scores(ops, value, src_score, dst_score, **options):
+    scores = [(value * vector).sum(-1) for vector in (src_score, dst_score)]
+    return ops.gat_attention(value, *scores, **options)
+
+
+@each_dtype
+@with_and_without_extras
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (11, 2), (2, 7), (4, 32), (9, 40), (2, 301), (2, 0), (0, 8)], ids=str
+)
+def test_vectors_stand_for_their_scores(shape, extras, dtype, device):
+    edges = SQUARE.edges(device)
+    tensors = gat_vector_inputs(edges, *shape, dtype, extras)
+    options = {"edges": edges, **extra_options(extras)}
+    got = list(seeded(with_gradients, gat_attention, tensors, **options))
+    exact = {name: tensor.double() for name, tensor in tensors.items()}
+    want = list(seeded(with_gradients, partial(by_scores, reference), exact, **options))
+    if dtype.itemsize == 2:  # the value's gradient is a sum of two parts, and is rounded twice
+        ours, wanted = got.pop(1 + extras), want.pop(1 + extras)
+        assert (ours - wanted).norm() <= torch.finfo(dtype).eps * wanted.norm()
+    assert_near(got, want)
+
+
+@pytest.mark.parametrize(("length", "nodes"), [(0, 5), (1, 1), (50_000, 40_000)])
+def test_vectors_on_graphs_of_every_size(length, nodes, device):
+    edges = Graph("", length, nodes, nodes).edges(device)
+    assert_agrees("gat_attention", gat_vector_inputs(edges, 2, 4), edges)
+
+
+@each_dtype
+def test_vectors_give_the_same_bits_in_any_layout_and_alone(dtype, device):
+    edges = SQUARE.edges(device)
+    tensors, attend = gat_vector_inputs(edges, 2, 16, dtype), partial(gat_attention, edges=edges)
+    want = with_gradients(attend, tensors)
+    for (name, tensor), grad in zip(tensors.items(), want[1:], strict=True):
+        assert_same(with_gradients(partial(attend, **tensors), {name: tensor})[1], grad)
+        for view in layouts(tensor):
+            assert_same(with_gradients(attend, tensors | {name: view}), want)
+
+
+def test_float32_vectors_keep_a_half_value_half(device):
+    edges = SQUARE.edges(device)
+    tensors = gat_vector_inputs(edges, 2, 8)
+    tensors["value"] = tensors["value"].half()
+    checked = compared_with_reference(gat_attention.__wrapped__)
+    assert checked(**tensors, edges=edges).dtype == torch.half
+
+
+@with_and_without_extras
+def test_second_derivatives_by_vectors(extras, device):
+    edges = Graph("", 12, 4, 4, left_out=True).edges(device)
+    tensors = gat_vector_inputs(edges, 2, 2, torch.float64, extras)
+
+    def call(*inputs):
+        named = dict(zip(tensors, inputs, strict=True))
+        return seeded(gat_attention, **named, edges=edges, **extra_options(extras))
+
+    inputs = [tensor.requires_grad_() for tensor in tensors.values()]
+    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(call, inputs, check_fwd_over_rev=True, fast_mode=True)
+    out = call(*inputs)[0].sin().sum()
+    gradients = partial(torch.autograd.grad, out, inputs, retain_graph=True)
+    assert_close(gradients(create_graph=True), gradients())
+
+
+def test_vectors_refuse_a_bipartite_graph(device):
+    edges = into_two_targets(device)
+    with pytest.raises(ValueError, match="4 sources and 2 targets; for a bipartite graph"):
+        gat_attention(**gat_vector_inputs(edges, 2, 3), edges=edges)
+
+
 # ---- Dropout ----
 
 
@@ -412,10 +497,12 @@ REFUSALS = [
     (lambda x, e: dot_attention(x, x, x, e, dropout=None), TypeError, "dropout is None"),
     (lambda x, e: dot_attention(x, x, x, e, return_weights="yes"), TypeError, "return_weights is"),
     (
-        lambda x, e: gat_attention(x, x, x[..., 0], e),
+        lambda x, e: gat_attention(x, x[:, 0], x[..., 0], e),
         ValueError,
         r"src_score .* \[sources, heads\]",
     ),
+    (lambda x, e: gat_attention(x, x, x[:1], e), ValueError, r"src_score .* \[1, heads, width\]"),
+    (lambda x, e: gat_attention(x, x[:1], x[..., 0], e), ValueError, r"dst_score .* \[1, 2, 3\]"),
     (lambda x, e: gatv2_attention(x, x, x[:1], e), ValueError, r"vector .* \[heads, width\]"),
     (lambda x, e: gatv2_attention(x, x, x[0], e, negative_slope="1"), TypeError, "negative_slope"),
 ]

@@ -62,6 +62,7 @@ def by_heads(ops, src, ids):
         ops.gather_scatter(x, edges, weight=src[:, None]),
         ops.gather_scatter(x, edges, bias=src[:, None], activation="relu"),
         ops.gat_attention(x, x[..., 0], x[..., 1], edges, bias=src[:, :1]),
+        ops.gat_attention(x, src[None, :1], src[None, 1:2], edges),
         ops.gatv2_attention(x, x.cos(), src[:1], edges, edge_features=src[:, None]),
         *ops.dot_attention(x, x.cos(), x.sin(), edges, return_weights=True),
     ]

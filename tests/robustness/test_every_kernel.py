@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import scatterops
-from attention_calls import SCORES, attention_inputs
+from attention_calls import SCORES, attention_inputs, gat_vector_inputs
 from bags import OPTIMIZERS
 from cases import Case
 from clouds import GRID, Cloud
@@ -55,6 +55,14 @@ def attention(device):
         )
         for score in SCORES
         for shape in ((3, 8), (1, 32), (1, 131))
+    ]
+
+
+def gat_vectors(device):
+    edges = Graph("", 500, 70, 70).edges(device)
+    return [
+        with_gradients(scatterops.gat_attention, gat_vector_inputs(edges, *shape), edges=edges)
+        for shape in ((3, 8), (2, 131))
     ]
 
 
@@ -228,6 +236,7 @@ CALLS = {
             by_offsets,
             heads,
             attention,
+            gat_vectors,
             dropout,
             messages_by_feature,
             long_rows,

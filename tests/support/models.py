@@ -143,6 +143,7 @@ def _attention(ops, src, ids, size):
     edges, features = ops.Edges(ids.flip(0), ids, size), src[:, :, None] * src[:, None, :2]
     x, scores = features[:size].sin(), src[:size]
     x = x + ops.gat_attention(x, scores, scores.cos(), edges, bias=src)
+    x = x + ops.gat_attention(x, features[1:2], features[2:3], edges)
     x = x + ops.gatv2_attention(x, x.cos(), features[0], edges, edge_features=features)
     out, weights = ops.dot_attention(
         x.sin(), x.cos(), x, edges, bias=src, edge_features=features, return_weights=True

@@ -112,9 +112,12 @@ def _of_attention(name: str, given: dict[str, Any], dtype: torch.dtype) -> tuple
     features, slope = size("edge_features"), max(abs(given.get("negative_slope", 0)), 1)
     if name == "gat_attention":
         values = size("value", edges.src)
-        scores = slope * (
-            size("src_score", edges.src) + size("dst_score", edges.dst) + size("bias")
+        of_src, of_dst = (
+            (size("value") * one).sum(-1) if one.dim() == 3 else one
+            for one in (size("src_score"), size("dst_score"))
         )
+        at_ends = reference.gather(of_src, edges.src) + reference.gather(of_dst, edges.dst)
+        scores = slope * (at_ends + size("bias"))
     elif name == "gatv2_attention":
         values = size("at_src", edges.src)
         scores = slope * (size("vector") * (values + size("at_dst", edges.dst) + features)).sum(-1)

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from scatterops._portable.core import ids_from_offsets
 from scatterops._runtime.dispatch import needs_dispatcher
 from scatterops._runtime.index import CSR
-from scatterops._runtime.torch_private import empty_strided, in_legacy_load, is_fake
+from scatterops._runtime.torch_private import empty_vectors, in_legacy_load, is_fake
 
 Record = TypeVar("Record")
 Buffers = tuple[Any, ...]  # tensors, of which some may be None
@@ -34,8 +34,7 @@ def checked_once(owner: Any, record: Record) -> Record:
 def new_buffers(like: Tensor, *lengths: int) -> Buffers:
     if is_fake(like) or torch.is_inference_mode_enabled():
         return trainable(lambda: [like.new_empty(one, dtype=torch.int32) for one in lengths])
-    device = like.get_device()
-    return tuple([empty_strided((one,), (1,), torch.int32, device) for one in lengths])
+    return empty_vectors(lengths, torch.int32, like.get_device())
 
 
 def move_buffers(buffers: Buffers, device: torch.device | str | int, non_blocking: bool) -> Buffers:

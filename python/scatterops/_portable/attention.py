@@ -38,6 +38,11 @@ def without_left_out(by_edge: Tensor | None, graph: Any) -> Any:
     return core.widened(by_edge).masked_fill(core.along(graph.by_dst.ids < 0, 0, by_edge.dim()), 0)
 
 
+def node_scores(value: Tensor, vector: Tensor) -> Tensor:
+    """GAT's [nodes, heads] scores, from a vector of [1, heads, width]."""
+    return (core.widened(value) * vector).sum(-1)
+
+
 def attention(
     value: Tensor,
     key: Any,
@@ -49,17 +54,20 @@ def attention(
     options: Any,
     graph: Any,
 ) -> tuple[Tensor, Tensor, None]:
+    score = options.score
+    if score == "gat_vectors":
+        score, key, query = "gat", node_scores(value, key), node_scores(value, query)
     if seed is not None and onnx.in_export_by_tracing():
         raise RuntimeError(
-            f"{options.score}_attention: torch.onnx.export with dynamo=False cannot export "
+            f"{score}_attention: torch.onnx.export with dynamo=False cannot export "
             "dropout; pass dropout=0, or use dynamo=True"
         )
     by_src, by_dst = graph
     messages, queries = at_ends(value, by_src), at_ends(query, by_dst)
     biases, features = without_left_out(bias, graph), without_left_out(edge_features, graph)
-    if options.score == "gat":
+    if score == "gat":
         scores = leaky_relu(at_ends(key, by_src) + queries + biases, options.factor)
-    elif options.score == "gatv2":
+    elif score == "gatv2":
         scores = (leaky_relu(messages + queries + features, options.factor) * vector).sum(-1)
     else:
         scores = (queries * (at_ends(key, by_src) + features)).sum(-1) * options.factor + biases

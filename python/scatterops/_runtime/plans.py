@@ -1,4 +1,4 @@
-"""Plans: the checks and structs of a gather or a sum, worked out once for each signature.
+"""Plans: the checks and structs of a gather, a sum or a mean, worked out once for each signature.
 
 These are the commonest calls in a training step, and their kernels are often quicker than Python's
 checks. But the checks, and the structs except for their addresses, depend only on shapes, dtypes
@@ -53,9 +53,12 @@ class CCall(NamedTuple):
 
 class Operation(NamedTuple):
     forward: CCall
-    backward: CCall | None  # None if the gradient needs more than the index, and so has no plan
+    backward: CCall | None  # None if the gradient has no plan
     # Takes (grad, dim, size, index), where PyTorch must see the gradient or differentiate it again.
     backward_by_operators: Callable[[Tensor, int, int, Index], Tensor]
+    # For a mean by plain ids, whose forward call leaves counts for the backward call. Takes their
+    # address, and gives the options of both.
+    options_with_counts: Callable[[int], tuple[Any, Any]] | None = None
 
 
 def run(operation: Operation, src: Any, index: Any, dim: Any, size: Any) -> Tensor | None:
@@ -193,9 +196,22 @@ def _launch(
     return out
 
 
+def _with_counts(operation: Any, counts: Tensor) -> Operation:
+    forward, backward, backward_by_operators, options_with_counts = operation
+    options = options_with_counts(counts.data_ptr())
+    return Operation(
+        CCall(forward.function, forward.label, options),
+        CCall(backward.function, backward.label, options),
+        backward_by_operators,
+    )
+
+
 class _PlannedNode(Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, plan: _Plan, src: Tensor, index: Index) -> Tensor:
+        if operation.options_with_counts is not None:
+            ctx.counts = empty_strided((plan.size,), (1,), torch.int32, src.get_device())
+            operation = _with_counts(operation, ctx.counts)
         if type(index) is CSR:
             ctx.call = operation, plan, index
         else:

@@ -57,6 +57,13 @@ def empty_strided(
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def empty_vectors(lengths: Sequence[int], dtype: torch.dtype, device: int) -> tuple[Any, ...]:
+    """`empty_strided` for each length, but it looks at the device only once."""
+    if device >= 0 and device == _current_device():
+        return tuple([_empty_cuda((length,), (1,), dtype) for length in lengths])
+    return tuple([empty_strided((length,), (1,), dtype, device) for length in lengths])
+
+
 @functools.cache
 def _data_field_offset() -> int:
     """Where a StorageImpl keeps the address of its data. Looking for it suits every release."""

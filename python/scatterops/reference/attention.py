@@ -64,7 +64,11 @@ def gat_attention(
     dropout: float = 0.0,
     return_weights: bool = False,
 ) -> Any:
-    total = gather(src_score.double(), edges.src) + gather(dst_score.double(), edges.dst)
+    of_src, of_dst = (
+        (value.double() * one).sum(-1) if one.dim() == 3 else one.double()
+        for one in (src_score, dst_score)
+    )
+    total = gather(of_src, edges.src) + gather(of_dst, edges.dst)
     scores = leaky_relu(total + _by_edge(bias, edges), negative_slope)
     dtype = result_dtype([value], [src_score, dst_score, bias])
     return _attend(scores, gather(value.double(), edges.src), edges, dropout, return_weights, dtype)

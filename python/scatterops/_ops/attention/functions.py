@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 
 from scatterops._ops import public
-from scatterops._ops.attention.operators import Options, attention_op
-from scatterops._ops.edges.graph import Edges, Graph, checked_graph
+from scatterops._ops.attention import fast_path
+from scatterops._ops.attention.operators import LABELS, Options, attention_op
+from scatterops._ops.edges.graph import Edges, checked_graph
 from scatterops._runtime import checks
+from scatterops._runtime.torch_private import is_traced
 
 # A Tensor, or with `return_weights` two.
 Result = Any
 
 # An argument: its name, its value, and its dimensions, by the letters of `_DIMENSIONS`.
 _Argument = tuple[str, Tensor | None, str]
-_DIMENSIONS = {"S": "sources", "T": "targets", "E": "edges", "H": "heads", "D": "width"}
+_DIMENSIONS = {"S": "sources", "T": "targets", "E": "edges", "H": "heads", "D": "width", "1": "1"}
 _UNUSED = ("", None, "")
 
 
@@ -37,18 +39,23 @@ def gat_attention(
     `value` is [sources, H, D], the scores are [nodes, H] and `bias` is [E, H]. The result is
     [targets, H, D]. `dropout` applies to the weights, in every call; pass 0 to evaluate.
     `return_weights` also returns the [E, H] weights, before dropout.
+
+    If sources and targets are the same nodes, both scores may be given as vectors of [1, H, D], as
+    `GATConv` has them. That is faster than passing `(value * vector).sum(-1)`, which it stands for.
     """
     name = "gat_attention"
+    has_vectors = isinstance(src_score, Tensor) and src_score.ndim == 3
     arguments = (
         ("value", value, "SHD"),
-        ("src_score", src_score, "SH"),
-        ("dst_score", dst_score, "TH"),
+        ("src_score", src_score, "1HD" if has_vectors else "SH"),
+        ("dst_score", dst_score, "1HD" if has_vectors else "TH"),
         _UNUSED,
         ("bias", bias, "EH"),
         _UNUSED,
     )
     slope = checks.real(name, "negative_slope", negative_slope)
-    return _attend("gat", arguments, edges, slope, dropout, return_weights)
+    score = "gat_vectors" if has_vectors else "gat"
+    return _attend(score, arguments, edges, slope, dropout, return_weights)
 
 
 @public
@@ -127,7 +134,7 @@ def _attend(
     return_weights: bool,
 ) -> Result:
     """`arguments` are in the order of the operator's."""
-    name, (value_name, first, _) = f"{score}_attention", arguments[0]
+    name, (value_name, first, _) = LABELS[score], arguments[0]
     value = checks.tensor(name, value_name, first)
     graph = checked_graph(name, edges, value.device)
     if value.ndim != 3:
@@ -140,8 +147,14 @@ def _attend(
         "E": graph.length(),
         "H": heads,
         "D": width,
+        "1": 1,
     }
     dtype = _checked_dtype(name, arguments, sizes, value)
+    if score == "gat_vectors" and checks.differ(sizes["S"], sizes["T"]):
+        raise ValueError(
+            f"{name}: the scores are vectors, but edges has {sizes['S']} sources and {sizes['T']} "
+            "targets; for a bipartite graph, pass scores of [nodes, heads]"
+        )
     if dropout is True:
         raise TypeError(f"{name}: dropout is True, but needs to be a rate, such as 0.1")
     dropout = checks.real(name, "dropout", dropout)
@@ -152,7 +165,7 @@ def _attend(
     factor = max(int(width), 1) ** -0.5 if factor is None else factor
     options = Options(score, factor, dropout, return_weights)
     tensors: list[Any] = [given for _, given, _ in arguments]
-    out, weights = attend_unchecked(AttentionInputs(*tensors), dtype, options, graph)
+    out, weights = attend_unchecked(AttentionInputs(*tensors), heads, width, dtype, options, edges)
     return (out, checks.converted(weights, dtype)) if return_weights else out
 
 
@@ -168,18 +181,41 @@ class AttentionInputs(NamedTuple):
 
 
 def attend_unchecked(
-    tensors: AttentionInputs, dtype: torch.dtype, options: Options, graph: Graph
+    tensors: AttentionInputs,
+    heads: int,
+    width: int,
+    dtype: torch.dtype,
+    options: Options,
+    edges: Edges,
 ) -> tuple[Tensor, Any]:
-    """A result of `dtype`, and the weights if they are asked for. Only C checks the shapes."""
-    # The kernels take rows by head in `dtype`, and scores and the vector in the type of their sums.
-    wide = checks.accumulator(dtype)
-    inputs: list[Any] = [
-        None if one is None else checks.converted(one, dtype if one.ndim == 3 else wide)
-        for one in tensors
-    ]
+    """A result of `dtype`, and the weights if they are asked for. Only C checks the shapes.
+
+    A tensor of [rows, heads, width] may be given as a matrix. If `value` is, so is the result.
+    """
+    value = tensors.value
     # PyTorch draws the seed, so it follows `manual_seed`, checkpointing and graph replays.
-    seed = torch.randint(2**62, (), device=tensors.value.device) if options.dropout > 0 else None
-    return attention_op(*inputs, seed, options, graph)[:2]  # type: ignore[call-arg]
+    seed = torch.randint(2**62, (), device=value.device) if options.dropout > 0 else None
+    if not is_traced() and value.dtype is dtype:
+        out = fast_path.run(tensors, heads, width, options, seed, edges)
+        if out is not None:
+            return out, None
+
+    def by_head(rows: Tensor | None) -> Tensor | None:
+        if rows is not None and rows.ndim != 3:
+            rows = rows.view(-1, heads, width)
+        return None if rows is None else checks.converted(rows, dtype)
+
+    def in_accumulator(scores: Tensor | None) -> Tensor | None:
+        return None if scores is None else checks.converted(scores, checks.accumulator(dtype))
+
+    _, key, query, vector, bias, edge_features = tensors
+    as_key = by_head if options.score in ("gatv2", "dot") else in_accumulator
+    if vector is not None and vector.ndim != 2:
+        vector = vector.view(heads, width)
+    inputs: Any = by_head(value), as_key(key), as_key(query), in_accumulator(vector)
+    by_edge = in_accumulator(bias), by_head(edge_features)
+    out, weights, _ = attention_op(*inputs, *by_edge, seed, options, edges._graph)  # type: ignore[call-arg]
+    return out if value.ndim == 3 else out.flatten(1), weights
 
 
 def _checked_dtype(
@@ -198,6 +234,6 @@ def _checked_dtype(
             need = f"[{meaning}], which is {list(wanted)} by the edges and {arguments[0][0]}"
             raise checks.wrong_shape(name, argument, given, need)
         if given.dtype != dtype:
-            promote = checks.promoted if len(dims) == 3 else checks.weighted_dtype
+            promote = checks.promoted if dims in ("SHD", "THD", "EHD") else checks.weighted_dtype
             dtype = promote(dtype, given.dtype)
     return dtype

@@ -1,8 +1,8 @@
-"""The operators of attention, which serve all three scores.
+"""The operators of attention, which serve every score.
 
 Their inputs are named as in `scatterops_attention_arrays`, and are None where a score has no such
-input. GAT's key and query are its scores by source and by target. GATv2 has no key, and its value
-and query are `at_src` and `at_dst`.
+input. GAT's key and query are its scores by source and by target or, under "gat_vectors", the two
+vectors that give those. GATv2 has no key, and its value and query are `at_src` and `at_dst`.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from scatterops._capi import lib
-from scatterops._ops.attention.unfused import Inputs, Unfused
+from scatterops._ops.attention.unfused import Inputs, unfused
 from scatterops._ops.edges.graph import GRAPH, Graph, edges_struct
 from scatterops._portable import attention as portable_form
 from scatterops._runtime import checks, structs
@@ -23,18 +23,24 @@ from scatterops._runtime.torch_private import Function, is_fake
 
 
 class Options(NamedTuple):
-    score: str  # "gat", "gatv2" or "dot"
+    score: str  # a key of LABELS
     factor: float  # the negative slope, or the scale
     dropout: float
     return_weights: bool
 
 
-_SCORES = {score: getattr(lib, f"SCATTEROPS_{score.upper()}") for score in ("gat", "gatv2", "dot")}
+LABELS = {
+    "gat": "gat_attention",
+    "gat_vectors": "gat_attention",
+    "gatv2": "gatv2_attention",
+    "dot": "dot_attention",
+}
+_SCORES = {score: getattr(lib, f"SCATTEROPS_{score.upper()}") for score in LABELS}
 _ARGUMENTS = (
     "Tensor value, Tensor? key, Tensor query, Tensor? vector, Tensor? bias, Tensor? edge_features, "
     f"Tensor? seed, str score, float factor, float dropout, bool return_weights, {GRAPH}"
 )
-_pack_arrays = structs.packer("scatterops_attention_arrays")
+pack_arrays = structs.packer("scatterops_attention_arrays")
 _pack_options = structs.packer("scatterops_attention_options")
 
 
@@ -44,10 +50,10 @@ def _arrays_struct(
     """What to keep alive during the call, and the struct."""
     tensors = value, key, query, None if vector is None else vector.unsqueeze(0), *by_edge
     kept, arrays = arrays_by_heads(tensors)
-    return kept, _pack_arrays(*arrays)
+    return kept, pack_arrays(*arrays)
 
 
-def _options_struct(options: Options, seed: Tensor | None) -> bytes:
+def options_struct(options: Options, seed: Tensor | None) -> bytes:
     address = 0 if seed is None else seed.data_ptr()
     return _pack_options(_SCORES[options.score], options.factor, options.dropout, address)
 
@@ -81,8 +87,8 @@ def attention_op(
     if not is_fake(value):
         _inputs, inputs = _arrays_struct(value, key, query, vector, bias, edge_features)
         _outputs, outputs = _results(out, normalizers, weights)
-        arguments = *outputs, inputs, edges_struct(graph.by_dst), _options_struct(options, seed)
-        call(lib.scatterops_attention, f"{options.score}_attention", value.get_device(), *arguments)
+        arguments = *outputs, inputs, edges_struct(graph.by_dst), options_struct(options, seed)
+        call(lib.scatterops_attention, LABELS[options.score], value.get_device(), *arguments)
     return out, weights, normalizers
 
 
@@ -91,7 +97,7 @@ def attention_op(
     f"{_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     GRADIENT_ONLY,
 )
-def _backward_op(
+def backward_op(
     grad: Tensor,
     grad_weights: Tensor | None,
     normalizers: Tensor,
@@ -117,7 +123,7 @@ def _backward_op(
     if not is_fake(grad):
         (_inputs, inputs), (_outputs, outputs) = _arrays_struct(*given), _arrays_struct(*grads)
         _upstream, upstream = _results(grad.contiguous(), normalizers, grad_weights)
-        arguments = *upstream, inputs, *map(edges_struct, graph), _options_struct(options, seed)
+        arguments = *upstream, inputs, *map(edges_struct, graph), options_struct(options, seed)
         call(lib.scatterops_attention_backward, NO_FAULTS, grad.get_device(), outputs, *arguments)
     return grads
 
@@ -146,24 +152,24 @@ class _Attention(Function):
             grad = value.new_zeros(structs.resized(value, 0, ctx.graph.by_dst.nodes()))
         upstream = dense(grad), None if grad_weights is None else dense(grad_weights)
         needed = ctx.needs_input_grad[1:7]
-        grads = _backward_op(*upstream, normalizers, needed, *tensors, ctx.options, ctx.graph)  # type: ignore[call-arg]
+        grads = backward_op(*upstream, normalizers, needed, *tensors, ctx.options, ctx.graph)  # type: ignore[call-arg]
         return None, *grads, *NO_GRADS
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         _, *inputs, seed = ctx.saved_tensors
-        unfused = Unfused(Inputs(*map(primal, inputs)), seed, ctx.options, ctx.graph)
-        out, weights = unfused.tangents(Inputs(*tangents[:6]))
+        forward = unfused(Inputs(*map(primal, inputs)), seed, ctx.options, ctx.graph)
+        out, weights = forward.tangents(Inputs(*tangents[:6]))
         return out, weights if ctx.options.return_weights else None, None
 
 
-@_backward_op.derivative
+@backward_op.derivative
 def _composed_backward(
     _: Any, grad: Tensor, grad_weights: Any, __: Tensor, needed: Sequence[bool], *arguments: Any
 ) -> tuple[Tensor | None, ...]:
-    """`_backward_op` made of operators that have derivatives, for when it needs one itself."""
+    """`backward_op` made of operators that have derivatives, for when it needs one itself."""
     *inputs, seed, options, graph = arguments
-    grads = Unfused(Inputs(*inputs), seed, options, graph).gradients(grad, grad_weights)
+    grads = unfused(Inputs(*inputs), seed, options, graph).gradients(grad, grad_weights)
     return tuple(
         result.to(given.dtype) if is_needed else None
         for result, given, is_needed in zip(grads, inputs, needed, strict=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from scatterops._ops.edges.graph import Adjacency, Graph
 from scatterops._ops.scatter.operators import gather_rows, reduce_rows
 from scatterops._ops.statistics import softmax_rows
-from scatterops._portable.attention import after_dropout, without_left_out
+from scatterops._portable.attention import after_dropout, node_scores, without_left_out
 from scatterops._portable.core import widened
 
 
@@ -127,3 +127,37 @@ class Unfused:
             _summed_by(by_dst, to_queries),
         )
         return Inputs(*by_node, vector=None, bias=to_scores, edge_features=to_messages + to_keys)
+
+
+class UnfusedWithVectors(Unfused):
+    """GAT, with the chain rule for scores that are products of the value and two vectors."""
+
+    def __init__(self, inputs: Inputs, seed: Tensor | None, options: Any, graph: Graph) -> None:
+        self.value, self.vectors = widened(inputs.value), (inputs.key, inputs.query)
+        key, query = [node_scores(self.value, vector) for vector in self.vectors]
+        scored = inputs._replace(key=key, query=query)
+        super().__init__(scored, seed, options._replace(score="gat"), graph)
+
+    def tangents(self, given: Inputs) -> tuple[Tensor, Tensor]:
+        def of_score(vector: Tensor, of_vector: Tensor | None) -> Tensor:
+            total = node_scores(
+                self.value, torch.zeros_like(vector) if of_vector is None else of_vector
+            )
+            return total if given.value is None else total + node_scores(given.value, vector)
+
+        key, query = map(of_score, self.vectors, (given.key, given.query))
+        return super().tangents(given._replace(key=key, query=query))
+
+    def gradients(self, grad: Tensor, grad_weights: Tensor | None) -> Inputs:
+        grads = super().gradients(grad, grad_weights)
+        to_src, to_dst = grads.key[..., None], grads.query[..., None]
+        return grads._replace(
+            value=grads.value + to_src * self.vectors[0] + to_dst * self.vectors[1],
+            key=(to_src * self.value).sum(0, keepdim=True),
+            query=(to_dst * self.value).sum(0, keepdim=True),
+        )
+
+
+def unfused(inputs: Inputs, seed: Tensor | None, options: Any, graph: Graph) -> Unfused:
+    kind = UnfusedWithVectors if options.score == "gat_vectors" else Unfused
+    return kind(inputs, seed, options, graph)

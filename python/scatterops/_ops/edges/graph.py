@@ -212,7 +212,8 @@ _INT32 = lib.SCATTEROPS_INT32
 _pack_edges = structs.packer("scatterops_edges")
 
 
-def edges_struct(edges: Adjacency) -> bytes:
+def edges_struct(edges: Sequence[Tensor]) -> bytes:
+    """Takes the fields of an `Adjacency`."""
     ids, offsets, sorted_ids, order, neighbours = edges
     sorting = sorted_ids.data_ptr(), order.data_ptr(), offsets.data_ptr()
     groups = pack_index(ids.numel(), offsets.numel() - 1, ids.data_ptr(), _INT32, 1, *sorting)
@@ -242,12 +243,12 @@ def _group(
     function: Any, label: str, src: Tensor, dst: Tensor, sources: int, targets: int
 ) -> tuple[Tensor, ...]:
     edges = src.shape[0]
-    lengths = [(edges, nodes + 1, edges, edges, edges) for nodes in (sources, targets)]
-    buffers = new_buffers(src, *lengths[0], *lengths[1])
+    sorting = edges, edges, edges
+    buffers = new_buffers(src, edges, sources + 1, *sorting, edges, targets + 1, *sorting)
     if not is_fake(src):
         _src, _, starts = structs.index(src, sources)
         _dst, _, ends = structs.index(dst, targets)
-        by_src, by_dst = map(edges_struct, _graph_of(buffers))
+        by_src, by_dst = edges_struct(buffers[:5]), edges_struct(buffers[5:])
         call(function, label, src.get_device(), by_src, by_dst, starts, ends)
     return buffers
 

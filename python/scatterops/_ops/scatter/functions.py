@@ -1,5 +1,6 @@
 """`scatter`, `scatter_`, `scatter_min` and `scatter_max`."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -165,22 +166,23 @@ def _check_reduction(name: str, src: Tensor, reduce: str, deterministic: object)
 
 
 def planned_options(
-    reduce: str, deterministic: bool | None, kind: type, mode: int = FILL
+    reduce: str, deterministic: bool | None, kind: type, mode: int = FILL, counts: int = 0
 ) -> tuple[bytes, bytes]:
-    """The `options` of a `plans.CCall`, for an index of type `kind`."""
+    """The `options` of a `plans.CCall`, for an index of type `kind`. `counts` is an address."""
     off, on = (kind is CSR, True) if deterministic is None else (deterministic, deterministic)
     code = REDUCTIONS[reduce]
-    return pack_options(code, mode, off, 0, 0, 0), pack_options(code, mode, on, 0, 0, 0)
+    return pack_options(code, mode, off, 0, 0, counts), pack_options(code, mode, on, 0, 0, counts)
 
 
 def _planned(reduce: str, deterministic: bool | None, kind: type) -> plans.Operation:
     options = planned_options(reduce, deterministic, kind)
-    # The gradients of the others need more from the forward pass than the index.
-    is_planned = reduce == "sum" or (reduce == "mean" and kind is CSR)
+    is_planned = reduce in ("sum", "mean")
+    with_counts = partial(planned_options, reduce, deterministic, kind, FILL)
     return plans.Operation(
         plans.CCall(lib.scatterops_scatter, "scatter", options),
         plans.CCall(lib.scatterops_scatter_backward, NO_FAULTS, options) if is_planned else None,
         lambda grad, dim, _, index: backward_op(grad, None, dim, None, reduce, index),
+        with_counts if reduce == "mean" and kind is not CSR else None,
     )
 
 

@@ -70,22 +70,27 @@ def _attend(
     dtype: torch.dtype,
     returns_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The result with its heads merged, and the weights if they are asked for."""
+    """The result with its heads merged, and the weights if they are asked for. The inputs by head
+    are matrices, as the layer's products give them."""
     rate, is_transformer = float(layer.dropout) if layer.training else 0.0, score == "dot"
     factor = layer.out_channels**-0.5 if is_transformer else float(layer.negative_slope)
     options = Options(score, factor, 0.0 if returns_weights else rate, returns_weights)
-    out, weights = attend_unchecked(inputs, inputs.value.dtype, options, edges._graph)
+    out, weights = attend_unchecked(
+        inputs, layer.heads, layer.out_channels, inputs.value.dtype, options, edges
+    )
     weights = converted(weights, dtype) if returns_weights else None
     # As in PyG, the result then comes from the returned tensor, whose gradient a user may ask for.
     if weights is not None and (rate > 0 or weights.requires_grad):
         dropped = dropout(weights, rate)
-        out = gather_scatter(inputs.value, edges, weight=dropped)
+        out = gather_scatter(_by_heads(layer, inputs.value), edges, weight=dropped)
         if not is_transformer:  # only the transformer returns its weights before dropout
             weights = dropped
         elif inputs.edge_features is not None:
-            out = out + scatter(inputs.edge_features * dropped.unsqueeze(2), edges.dst)
+            features = _by_heads(layer, inputs.edge_features)
+            out = out + scatter(features * dropped.unsqueeze(2), edges.dst)
+        out = out.flatten(1)
     out = converted(out, dtype)
-    return out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1), weights
+    return out if layer.concat or layer.heads == 1 else _by_heads(layer, out).mean(1), weights
 
 
 # ---- What GATConv and GATv2Conv share ----
@@ -161,11 +166,11 @@ def _read_gat(
     )
 
 
-def _scores(rows: Tensor, vectors: Tensor) -> Tensor:
-    """The dot products of `rows` [N, H * D] and `vectors` [K, H, D] in each head: [N, K * H]."""
+def _scores(rows: Tensor, vector: Tensor) -> Tensor:
+    """The dot products of `rows` [N, H * D] and `vector` [1, H, D] in each head: [N, H]."""
     if in_autocast(rows):  # a product of matrices would round them to a half type
-        return (rows.view(-1, 1, *vectors.shape[1:]) * vectors).sum(3).flatten(1)
-    block_diagonal = torch.diag_embed(vectors.transpose(1, 2), dim1=1, dim2=2)
+        return (rows.view(-1, *vector.shape[1:]) * vector).sum(2)
+    block_diagonal = torch.diag_embed(vector.transpose(1, 2), dim1=1, dim2=2)
     return linear(rows, block_diagonal.view(-1, rows.shape[1]))
 
 
@@ -180,9 +185,9 @@ def _gat(layer: Any, call: Call) -> Any:
     residual, shared, att_src = _residual(layer, call), layer.lin, layer.att_src
     value = (layer.lin_src if shared is None else shared)(call.source)
     if shared is not None and not call.is_pair:
-        src_score, dst_score = _scores(value, torch.cat([att_src, layer.att_dst])).chunk(2, 1)
+        score, src_score, dst_score = "gat_vectors", att_src, layer.att_dst
     else:
-        src_score = _scores(value, att_src)
+        score, src_score = "gat", _scores(value, att_src)
         if call.target is None:
             dst_score = src_score.new_zeros(node_counts(call)[1], layer.heads)
         else:
@@ -190,9 +195,9 @@ def _gat(layer: Any, call: Call) -> Any:
             dst_score = _scores(at_dst, layer.att_dst)
     edges, features, edge_index = _with_loops(layer, call)
     bias = None if features is None else _edge_scores(layer, features)
-    inputs = AttentionInputs(_by_heads(layer, value), src_score, dst_score, bias=bias)
+    inputs = AttentionInputs(value, src_score, dst_score, bias=bias)
     dtype = _result_dtype(value, att_src)
-    out, weights = _attend(layer, "gat", inputs, edges, dtype, _returns_weights(call))
+    out, weights = _attend(layer, score, inputs, edges, dtype, _returns_weights(call))
     return _finish(layer, out, residual, edge_index, weights)
 
 
@@ -220,10 +225,9 @@ def _gatv2(layer: Any, call: Call) -> Any:
         at_ends = joint_linear([layer.lin_l, layer.lin_r], call.source)
     at_src, at_dst = at_ends or (layer.lin_l(call.source), layer.lin_r(call.target))
     edges, features, edge_index = _with_loops(layer, call)
-    features = None if features is None else _by_heads(layer, layer.lin_edge(features))
-    value, query = _by_heads(layer, at_src), _by_heads(layer, at_dst)
-    inputs = AttentionInputs(value, None, query, vector.squeeze(0), edge_features=features)
-    dtype = _result_dtype(value, vector)
+    features = None if features is None else layer.lin_edge(features)
+    inputs = AttentionInputs(at_src, None, at_dst, vector, edge_features=features)
+    dtype = _result_dtype(at_src, vector)
     out, weights = _attend(layer, "gatv2", inputs, edges, dtype, _returns_weights(call))
     return _finish(layer, out, residual, edge_index, weights)
 
@@ -245,8 +249,8 @@ def _transformer(layer: Any, call: Call) -> Any:
     projected = None if call.is_pair else joint_linear(modules, call.source)
     if projected is None:
         projected = modules[0](call.target), modules[1](call.source), modules[2](call.source)
-    query, key, value = [_by_heads(layer, rows) for rows in projected[:3]]
-    features = None if call.features is None else _by_heads(layer, layer.lin_edge(call.features))
+    query, key, value = projected[:3]
+    features = None if call.features is None else layer.lin_edge(call.features)
     returns_weights = call.return_weights is not None  # even False, in this layer
     inputs = AttentionInputs(value, key, query, edge_features=features)
     edges = grouping(layer, call).edges
