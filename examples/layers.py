@@ -46,10 +46,7 @@ class GCN(nn.Module):
 
     def forward(self, x: Tensor, edges: Edges, weight: Tensor | None = None) -> Tensor:
         weight = gcn_weights(edges, x.dtype) if weight is None else weight
-        if self.lin.out_features < self.lin.in_features:  # sum the narrower rows
-            return gather_scatter(self.lin(x), edges, weight=weight) + self.bias
-        total = gather_scatter(x, edges, weight=weight)
-        return nn.functional.linear(total, self.lin.weight, self.bias)
+        return gather_scatter(self.lin(x), edges, weight=weight) + self.bias
 
 
 class GraphSAGE(nn.Module):

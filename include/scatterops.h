@@ -550,7 +550,7 @@ scatterops_status scatterops_reduce_messages_backward_workspace(
  * the sum of its edges' messages, weighted by the softmax of their scores; it is 0 if the target
  * has no edge, or only scores of -inf. */
 
-/* `key` and `value` are read at an edge's source, and `query` at its target. */
+/* Unless stated, `key` and `value` are read at an edge's source, and `query` at its target. */
 typedef enum scatterops_score {
     /* score = leaky_relu(key + query + bias), where key and query have width 1; message = value */
     SCATTEROPS_GAT = 0,
@@ -558,14 +558,15 @@ typedef enum scatterops_score {
     SCATTEROPS_GATV2 = 1,
     /* score = scale * query . (key + edge_features) + bias; message = value + edge_features */
     SCATTEROPS_DOT = 2,
-    /* GAT among one set of nodes, where key and query are heads x 1 x width, and score the value:
+    /* GAT among one set of nodes. Here key and query are the layer's vectors, of heads x 1 x width:
      * score = leaky_relu(key . value[source] + query . value[target] + bias); message = value */
     SCATTEROPS_GAT_VECTORS = 3
 } scatterops_score;
 
 /* The inputs of attention, or their gradients. An array that the score does not name has null data,
  * and `bias` and `edge_features` are optional. `value` has a float type. The key and query of GAT
- * and GAT_VECTORS, `vector` and `bias` have its accumulator's dtype, and the others its own. */
+ * and GAT_VECTORS, `vector` and `bias` have its accumulator's dtype, and the others its own. Those
+ * two scores also give the key and query other shapes than the ones below. */
 typedef struct scatterops_attention_arrays {
     size_t struct_size;             /* sizeof(scatterops_attention_arrays) */
     scatterops_array value, key;    /* heads x sources x width */

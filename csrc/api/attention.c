@@ -127,7 +127,10 @@ static scatterops_status score_nodes(so_call *call, so_attention *attention) {
     inputs->key = job.scores[0] = take_by_node(call, &inputs->value, 1);
     inputs->query = job.scores[1] = take_by_node(call, &inputs->value, 1);
     attention->score = SCATTEROPS_GAT;
-    return call->backend->score_nodes(call, &job);
+    const int64_t used = call->workspace_used;
+    SO_TRY(call->backend->score_nodes(call, &job));
+    so_release_workspace(call, used);
+    return SCATTEROPS_OK;
 }
 
 /* ---- Forward ---- */
@@ -207,7 +210,9 @@ static scatterops_status gat_vector_gradients(so_call *call, so_attention_gradie
     job.grads.key = by_node.scores[0] = take_by_node(call, &by_node.value, 1);
     job.grads.query = by_node.scores[1] = take_by_node(call, &by_node.value, 1);
     SO_TRY(call->backend->attention_gradients(call, &job));
-    return by_node.value.data ? call->backend->node_score_gradients(call, &by_node) : SCATTEROPS_OK;
+    if (by_node.value.inner == 0) /* the value and the vectors have no elements */
+        return SCATTEROPS_OK;
+    return call->backend->node_score_gradients(call, &by_node);
 }
 
 static scatterops_status gradient_steps(so_call *call, const void *state) {

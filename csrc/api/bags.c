@@ -128,7 +128,8 @@ typedef struct forward_job {
     int32_t *bounds; /* optional */
 } forward_job;
 
-/* The CPU refuses a bad id before it writes an output, and so copies the bounds out last. */
+/* The GPU writes the bounds directly to their output. The CPU must refuse a bad id before it writes
+ * any output, and so copies them there last. */
 static scatterops_status forward_steps(so_call *call, const void *state) {
     const forward_job *forward = state;
     so_bag_job job = forward->bags;

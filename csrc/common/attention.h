@@ -62,7 +62,7 @@ typedef struct so_node_score_job {
     scatterops_array grad_value, grad_vectors[SO_ENDS];
 } so_node_score_job;
 
-/* A vector's gradient is summed in chunks of this many nodes, which fixes its last bits. */
+/* A vector's gradient is summed in chunks of this many nodes, so its order is reproducible. */
 SO_INLINE int64_t so_score_chunk_nodes(int64_t nodes) {
     enum { FEWEST_NODES = 32, MOST_CHUNKS = 1024 };
     return so_max(FEWEST_NODES, so_ceil_div(nodes, MOST_CHUNKS));

@@ -84,8 +84,11 @@ static __global__ void __launch_bounds__(SO_BLOCK)
          node += teams) {
         const auto row = read_pack<Stored, V>(plan.value, place, node);
         so_values<Number, V> grad = {};
-        if (plan.grad_value.data) /* which no other thread writes */
-            grad = so_scale<Number, V>(read_pack<Stored, V>(plan.grad_value, place, node), 1);
+#pragma unroll
+        for (int at = 0; at < V; ++at) /* plain loads, as this kernel writes the array too */
+            if (plan.grad_value.data && at < place.count)
+                grad.at[at] = Number::widen(
+                    *(Stored *)so_address(plan.grad_value, place.head, node, place.first + at));
 #pragma unroll
         for (int end = 0; end < SO_ENDS; ++end) {
             const A to_score = so_load<A>(so_address(plan.scores[end], place.head, node));

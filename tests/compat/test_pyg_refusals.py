@@ -136,6 +136,22 @@ def test_hooks_and_options(case, change, verdict, device):
     assert_as_without_patch(build, case.arguments(device), verdict)
 
 
+@pytest.mark.parametrize("shape", [(2, -1), (1, -1)], ids=["by head", "one row"])
+@pytest.mark.parametrize(
+    ("name", "linear"),
+    [("GATConv", "lin"), ("GATv2Conv", "lin_l"), ("TransformerConv", "lin_value")],
+)
+def test_a_hook_may_reshape_the_values_of_attention(name, linear, shape, device):
+    def build():
+        layer = getattr(pyg.nn, name)(5, 4, heads=2).to(device, torch.float64)
+        getattr(layer, linear).register_forward_hook(lambda _, __, out: out.unflatten(1, shape))
+        return layer
+
+    x = torch.randn(20, 5, dtype=torch.float64, device=device)
+    given = {"x": x.requires_grad_(), "edge_index": torch.randint(20, (2, 60), device=device)}
+    assert_as_without_patch(build, given, "fused")
+
+
 def test_a_hook_on_all_modules_sees_the_same_calls():
     layer, given, seen = SAGE.build("cpu"), SAGE.arguments("cpu"), []
     with torch.nn.modules.module.register_module_forward_hook(lambda one, *_: seen.append(one)):

@@ -210,6 +210,7 @@ class _PlannedNode(Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, plan: _Plan, src: Tensor, index: Index) -> Tensor:
         if operation.options_with_counts is not None:
+            # The options hold only the address, so `ctx` keeps the tensor for the backward pass.
             ctx.counts = empty_strided((plan.size,), (1,), torch.int32, src.get_device())
             operation = _with_counts(operation, ctx.counts)
         if type(index) is CSR:

@@ -28,7 +28,7 @@ from scatterops._runtime.torch_private import (
 _ACCUMULATORS = {dtype: accumulator(dtype) for dtype in FLOAT_TYPES}
 
 
-class _Kind(NamedTuple):
+class _Spec(NamedTuple):
     """What a tensor must be. Its rows follow from its size, and C checks them."""
 
     heads: int
@@ -43,6 +43,7 @@ class _Kind(NamedTuple):
             return None
         try:
             address, step = tensor.data_ptr(), heads * width
+            # A low address may have no memory behind it, and an unaligned one may need a copy.
             if address <= LARGEST_OFFSET or address % 8 or tensor.get_device() != device:
                 return None
             rows = tensor.numel() // step
@@ -55,7 +56,7 @@ class _Kind(NamedTuple):
         return pack_array(address, C_TYPES[dtype], heads, rows, width, width, step, 1)
 
     def new(self, rows: int, *sizes: int) -> tuple[Tensor, bytes]:
-        """A tensor of `rows` as C counts them, and of the shape `sizes`."""
+        """A tensor of the shape `sizes`, and its C array of heads x `rows` x width."""
         heads, width, dtype, device = self
         tensor = empty_strided(sizes, contiguous_strides(*sizes[1:]), dtype, device)
         code, step = C_TYPES[dtype], heads * width
@@ -63,8 +64,8 @@ class _Kind(NamedTuple):
 
 
 class _Call(NamedTuple):
-    kinds: tuple[_Kind, ...]  # of the value, the key, the query and the vector
-    normalizers: _Kind
+    specs: tuple[_Spec, ...]  # of the value, the key, the query and the vector
+    normalizers: _Spec
     options: Options
     graph: Graph
 
@@ -72,43 +73,44 @@ class _Call(NamedTuple):
 def run(
     tensors: Any, heads: int, width: int, options: Options, seed: Tensor | None, edges: Edges
 ) -> Any:
-    """`tensors` are the operator's first six. It returns None unless the call is of that kind."""
+    """`tensors` are the operator's first six. It returns None if the call needs the operator."""
     value, key, query, vector, bias, edge_features = tensors
     graph, dtype, score = edges._checked, value.dtype, options.score
     if graph is None or bias is not None or edge_features is not None or options.return_weights:
         return None
-    if dtype not in _ACCUMULATORS or not 0 < value.numel() == value.shape[0] * heads * width:
+    elements = value.numel()
+    if dtype not in _ACCUMULATORS or elements == 0 or elements != value.shape[0] * heads * width:
         return None
     if in_saved_tensor_hooks():  # a checkpoint needs the same saved tensors on either route
         return None
     wide, device = _ACCUMULATORS[dtype], graph.by_dst.offsets.get_device()
-    rows, vectors = _Kind(heads, width, dtype, device), _Kind(heads, width, wide, device)
+    rows, vectors = _Spec(heads, width, dtype, device), _Spec(heads, width, wide, device)
     if score == "gat":
-        keys = _Kind(heads, 1, wide, device)
+        keys = _Spec(heads, 1, wide, device)
     else:
         keys = vectors if score == "gat_vectors" else rows
-    known = _Call((rows, keys, keys, vectors), _Kind(heads, 2, wide, device), options, graph)
+    planned = _Call((rows, keys, keys, vectors), _Spec(heads, 2, wide, device), options, graph)
     given = value, key, query, vector
-    if (inputs := _inputs(known, given)) is None:
+    if (inputs := _inputs(planned, given)) is None:
         return None
     if is_grad_enabled() and any([one is not None and one.requires_grad for one in given]):
-        return _Attention.apply(*given, known, inputs, seed)
-    return _attend(value, known, inputs, seed)[0]
+        return _Attention.apply(*given, planned, inputs, seed)
+    return _attend(value, planned, inputs, seed)[0]
 
 
-def _inputs(known: _Call, tensors: Any) -> bytes | None:
+def _inputs(planned: _Call, tensors: Any) -> bytes | None:
     arrays = [
-        ABSENT if tensor is None else kind.array_of(tensor)
-        for kind, tensor in zip(known.kinds, tensors, strict=True)
+        ABSENT if tensor is None else spec.array_of(tensor)
+        for spec, tensor in zip(planned.specs, tensors, strict=True)
     ]
     return None if None in arrays else pack_arrays(*arrays, ABSENT, ABSENT)
 
 
-def _attend(value: Tensor, known: _Call, inputs: bytes, seed: Any) -> tuple[Tensor, Tensor]:
-    rows, by_dst, options = known.kinds[0], known.graph.by_dst, known.options
+def _attend(value: Tensor, planned: _Call, inputs: bytes, seed: Any) -> tuple[Tensor, Tensor]:
+    rows, by_dst, options = planned.specs[0], planned.graph.by_dst, planned.options
     targets = by_dst.nodes()
     out, to_out = rows.new(targets, targets, *value.shape[1:])
-    normalizers, to_normalizers = known.normalizers.new(targets, targets, rows.heads, 2)
+    normalizers, to_normalizers = planned.normalizers.new(targets, targets, rows.heads, 2)
     call(
         lib.scatterops_attention,
         LABELS[options.score],
@@ -122,26 +124,26 @@ def _attend(value: Tensor, known: _Call, inputs: bytes, seed: Any) -> tuple[Tens
 class _Attention(Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        *given, known, inputs, seed = arguments
-        out, normalizers = _attend(given[0], known, inputs, seed)
-        ctx.call, ctx.to_save = known, (normalizers, seed, *given)
+        *given, planned, inputs, seed = arguments
+        out, normalizers = _attend(given[0], planned, inputs, seed)
+        ctx.call, ctx.to_save = planned, (normalizers, seed, *given)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        known, (normalizers, seed, *given) = ctx.call, ctx.saved_tensors
-        (rows, *_), needed = known.kinds, ctx.needs_input_grad
+        planned, (normalizers, seed, *given) = ctx.call, ctx.saved_tensors
+        (rows, *_), needed = planned.specs, ctx.needs_input_grad
         if is_traced() or is_grad_enabled():
-            return _by_operators(known, grad, normalizers, needed, given, seed)
-        saved = rows.array_of(grad), known.normalizers.array_of(normalizers), NULL
-        if None in (arguments := (*saved, _inputs(known, given))):
-            return _by_operators(known, grad, normalizers, needed, given, seed)
+            return _by_operators(planned, grad, normalizers, needed, given, seed)
+        saved = rows.array_of(grad), planned.normalizers.array_of(normalizers), NULL
+        if None in (arguments := (*saved, _inputs(planned, given))):
+            return _by_operators(planned, grad, normalizers, needed, given, seed)
         grads, arrays = zip(
             *[
-                kind.new(one.numel() // (kind.heads * kind.width), *one.shape)
+                spec.new(one.numel() // (spec.heads * spec.width), *one.shape)
                 if is_needed
                 else (None, ABSENT)
-                for kind, one, is_needed in zip(known.kinds, given, needed, strict=False)
+                for spec, one, is_needed in zip(planned.specs, given, needed, strict=False)
             ],
             strict=True,
         )
@@ -150,15 +152,15 @@ class _Attention(Function):
             NO_FAULTS,
             rows.device,
             *(pack_arrays(*arrays, ABSENT, ABSENT), *arguments),
-            *(*map(edges_struct, known.graph), options_struct(known.options, seed)),
+            *(*map(edges_struct, planned.graph), options_struct(planned.options, seed)),
         )
         return *grads, None, None, None
 
 
 def _by_operators(
-    known: _Call, grad: Tensor, normalizers: Tensor, needed: Any, given: Any, seed: Any
+    planned: _Call, grad: Tensor, normalizers: Tensor, needed: Any, given: Any, seed: Any
 ) -> tuple[Tensor | None, ...]:
-    (heads, width, _, _), options = known.kinds[0], known.options
+    (heads, width, _, _), options = planned.specs[0], planned.options
     by_head = (-1, heads, width)
     keys = (-1, heads) if options.score == "gat" else by_head
     inputs: Any = [
@@ -166,7 +168,7 @@ def _by_operators(
         for one, shape in zip(given, (by_head, keys, keys, (heads, width)), strict=True)
     ]
     upstream = dense(grad).reshape(by_head), None, normalizers, (*needed[:4], False, False)
-    grads = operators.backward_op(*upstream, *inputs, None, None, seed, options, known.graph)  # type: ignore[call-arg]
+    grads = operators.backward_op(*upstream, *inputs, None, None, seed, options, planned.graph)  # type: ignore[call-arg]
     shaped = [
         None if result is None else result.reshape(one.shape)
         for result, one in zip(grads, given, strict=False)

@@ -201,7 +201,7 @@ def attend_unchecked(
             return out, None
 
     def by_head(rows: Tensor | None) -> Tensor | None:
-        if rows is not None and rows.ndim != 3:
+        if rows is not None and (rows.ndim != 3 or checks.differ(rows.shape[1], heads)):
             rows = rows.view(-1, heads, width)
         return None if rows is None else checks.converted(rows, dtype)
 
@@ -232,6 +232,8 @@ def _checked_dtype(
         if given.ndim != len(wanted) or checks.differ(given.shape, wanted):
             meaning = ", ".join([_DIMENSIONS[dim] for dim in dims])
             need = f"[{meaning}], which is {list(wanted)} by the edges and {arguments[0][0]}"
+            if dims == "SH":
+                need += ", or for both ends a vector of [1, heads, width]"
             raise checks.wrong_shape(name, argument, given, need)
         if given.dtype != dtype:
             promote = checks.promoted if dims in ("SHD", "THD", "EHD") else checks.weighted_dtype

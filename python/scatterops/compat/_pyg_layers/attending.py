@@ -88,8 +88,7 @@ def _attend(
         elif inputs.edge_features is not None:
             features = _by_heads(layer, inputs.edge_features)
             out = out + scatter(features * dropped.unsqueeze(2), edges.dst)
-        out = out.flatten(1)
-    out = converted(out, dtype)
+    out = converted(out.flatten(1), dtype)
     return out if layer.concat or layer.heads == 1 else _by_heads(layer, out).mean(1), weights
 
 
@@ -171,6 +170,7 @@ def _scores(rows: Tensor, vector: Tensor) -> Tensor:
     if in_autocast(rows):  # a product of matrices would round them to a half type
         return (rows.view(-1, *vector.shape[1:]) * vector).sum(2)
     block_diagonal = torch.diag_embed(vector.transpose(1, 2), dim1=1, dim2=2)
+    rows = rows.flatten(1)
     return linear(rows, block_diagonal.view(-1, rows.shape[1]))
 
 
