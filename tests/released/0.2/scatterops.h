@@ -550,19 +550,23 @@ scatterops_status scatterops_reduce_messages_backward_workspace(
  * the sum of its edges' messages, weighted by the softmax of their scores; it is 0 if the target
  * has no edge, or only scores of -inf. */
 
-/* `key` and `value` are read at an edge's source, and `query` at its target. */
+/* Unless stated, `key` and `value` are read at an edge's source, and `query` at its target. */
 typedef enum scatterops_score {
     /* score = leaky_relu(key + query + bias), where key and query have width 1; message = value */
     SCATTEROPS_GAT = 0,
     /* score = vector . leaky_relu(value + query + edge_features); message = value */
     SCATTEROPS_GATV2 = 1,
     /* score = scale * query . (key + edge_features) + bias; message = value + edge_features */
-    SCATTEROPS_DOT = 2
+    SCATTEROPS_DOT = 2,
+    /* GAT among one set of nodes. Here key and query are the layer's vectors, of heads x 1 x width:
+     * score = leaky_relu(key . value[source] + query . value[target] + bias); message = value */
+    SCATTEROPS_GAT_VECTORS = 3
 } scatterops_score;
 
 /* The inputs of attention, or their gradients. An array that the score does not name has null data,
- * and `bias` and `edge_features` are optional. `value` has a float type. The key and query of GAT,
- * `vector` and `bias` have its accumulator's dtype, and the others have its own. */
+ * and `bias` and `edge_features` are optional. `value` has a float type. The key and query of GAT
+ * and GAT_VECTORS, `vector` and `bias` have its accumulator's dtype, and the others its own. Those
+ * two scores also give the key and query other shapes than the ones below. */
 typedef struct scatterops_attention_arrays {
     size_t struct_size;             /* sizeof(scatterops_attention_arrays) */
     scatterops_array value, key;    /* heads x sources x width */
@@ -575,7 +579,7 @@ typedef struct scatterops_attention_arrays {
 typedef struct scatterops_attention_options {
     size_t struct_size; /* sizeof(scatterops_attention_options) */
     int32_t score;      /* a scatterops_score */
-    double factor;      /* the negative slope of GAT and GATV2, or the scale of DOT */
+    double factor;      /* the scale of DOT, or the negative slope of the others */
     /* From 0 to 1: the share of weights that become 0 after the softmax. The others are divided by
      * 1 - dropout. */
     double dropout;
