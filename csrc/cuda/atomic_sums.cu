@@ -31,7 +31,6 @@ struct sum_plan {
     uint32_t first_key, keys; /* for half types, the range of keys that this launch adds */
     /* a cooperative launch, in which the kernel also clears and finishes the sums */
     bool cooperative;
-    int hint;
 
     __device__ __forceinline__ void load_ids(int64_t (&ids)[SO_SUM_BATCH],
                                              const int32_t (&places)[SO_SUM_BATCH]) const {
@@ -91,13 +90,6 @@ static __device__ __forceinline__ void add_to_output(const sum_plan &plan, uint3
         if (key >= size) {
             to += key / size * plan.to.outer_stride;
             key %= size;
-        }
-        if constexpr (std::is_same_v<T, float> && V == 1) if (plan.hint) {
-            uint64_t policy;
-            if (plan.hint == 1) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-            else asm("createpolicy.fractional.L2::evict_last.L2::evict_first.b64 %0, 0.6;" : "=l"(policy));
-            asm volatile("red.global.add.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(to + key * plan.to.row_stride), "f"(sum.value.at[0]), "l"(policy));
-            return;
         }
         return so_add((T *)(to + key * plan.to.row_stride), sum.value);
     }
@@ -314,7 +306,6 @@ static scatterops_status launch_sums(so_call *call, const so_unsorted_reduce_job
     const auto kernel = add_rows<Number, PACKING, Plan>;
     so_sum_buffer &sums = plan.sums;
     const int64_t most_shift = PACKING != SHIFTED ? 0 : to.inner % 2 ? V - 1 : to.inner % V;
-    plan.hint = atoi(getenv("XH") ?: "0");
     plan.to = so_rows_of(to, WHOLE);
     plan.src = so_rows_of(job->src, WHOLE);
     plan.packs = so_ceil_div(to.inner + most_shift, V);

@@ -193,7 +193,7 @@ static __global__ void SO_LAUNCH_BOUNDS(SO_RANKED_THREADS, 1)
         if (place >= buckets.length)
             continue;
         plan.order[place] = (int32_t)memory.sorted_entries[at];
-        if (plan.sorted_ids) plan.sorted_ids[place] = first_key + cell < plan.size ? (int32_t)(first_key + cell) : -1;
+        plan.sorted_ids[place] = first_key + cell < plan.size ? (int32_t)(first_key + cell) : -1;
     }
 }
 
@@ -250,8 +250,6 @@ scatterops_status so_cuda_sort_by_buckets(so_call *call, so_sort_job *job) {
     if (!runs.offsets) {
         runs.group = so_take_ids(call, runs.length, false);
         runs.entry = so_take_ids(call, runs.length, false);
-        if (getenv("XO")) runs.offsets = (int32_t *)so_take_ids(call, runs.size + 1, false).data;
-        if (getenv("XG")) runs.group = so_ids{};
     }
     ranking plan = {.sorted_ids = (int32_t *)runs.group.data,
                     .order = (int32_t *)runs.entry.data,

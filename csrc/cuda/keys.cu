@@ -108,22 +108,6 @@ static __global__ void write_ids(const __grid_constant__ so_numbering numbering)
     so_write_numbering(&numbering, so_thread());
 }
 
-template <int N>
-static __global__ void write_ids_n(const __grid_constant__ so_numbering numbering) {
-    const int64_t first = (int64_t)blockIdx.x * SO_BLOCK * N + threadIdx.x;
-    int32_t owners[N], seen = 0;
-#pragma unroll
-    for (int at = 0; at < N; ++at)
-        owners[at] = __ldca(numbering.owners + so_min(first + at * SO_BLOCK, numbering.length));
-#pragma unroll
-    for (int at = 0; at < N; ++at)
-        seen |= __ldca(numbering.numbers + max(owners[at], 0));
-    if (seen < 0) return;
-#pragma unroll
-    for (int at = 0; at < N; ++at)
-        so_write_numbering(&numbering, first + at * SO_BLOCK);
-}
-
 struct is_first {
     so_numbering numbering;
     __host__ __device__ int32_t operator()(int64_t entry) const {
@@ -176,8 +160,6 @@ scatterops_status so_cuda_number_keys(so_call *call, const so_number_job *job) {
                                                  job->offsets, (uint32_t)job->frames.count + 1,
                                                  so_stream(call));
         }));
-    if (const char *x = getenv("XK"))
-        return so_launch(call, *x == '2' ? write_ids_n<2> : write_ids_n<4>, so_blocks(so_numbering_items(&numbering), SO_BLOCK * atoi(x)), SO_BLOCK, numbering);
     return so_launch(call, write_ids, so_blocks(so_numbering_items(&numbering), SO_BLOCK), SO_BLOCK,
                      numbering);
 }

@@ -387,13 +387,13 @@ static scatterops_status launch(so_call *call, const so_message_job *job) {
     return launch_messages(call, job, messages<Node, Edge, so_reducer_SUM, GENERAL>{in});
 }
 
-/* Whether the rows by edge are narrow, and those by node stay in the cache. */
+/* Whether the rows by edge are narrow and outgrow the cache, while those by node mostly stay. */
 template <typename Edge>
 static bool writes_in_edge_order(const so_message_gradient_job *job) {
     const scatterops_array &grad = job->to_x.x;
     const int64_t node_bytes = (grad.rows + job->x.rows) * grad.outer * so_row_bytes(&grad);
     const int64_t edge_bytes = grad.outer * grad.inner * sizeof(typename Edge::stored);
-    return edge_bytes <= atoi(getenv("XM") ?: "0") && node_bytes <= 2 * SO_CACHE_BYTES &&
+    return edge_bytes <= SO_EDGE_ORDER_BYTES && node_bytes <= 2 * SO_CACHE_BYTES &&
            job->to_x.edges.runs.length * edge_bytes > SO_CACHE_BYTES;
 }
 

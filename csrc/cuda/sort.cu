@@ -141,7 +141,7 @@ static scatterops_status sort_in_one_launch(so_call *call, so_sort_job *job) {
 /* The radix sort is faster again once the average bucket is too long for one block. */
 static bool sorts_by_buckets(const so_call *call, const so_entries &runs) {
     return runs.length >= SO_SORT_BUCKET_LENGTH &&
-           (getenv("XB") || runs.length <= SO_MAX_BUCKETS * SO_RANKED_PART_LENGTH) &&
+           runs.length <= SO_MAX_BUCKETS * SO_RANKED_PART_LENGTH &&
            runs.size >= SO_SORT_BUCKET_IDS &&
            runs.size <= runs.length / SO_SORT_BUCKET_GROUP_SIZE &&
            runs.size <= so_most_ranked_ids(so_cuda_shared_bytes(call), true);

@@ -193,6 +193,7 @@ enum {
     /* A ReLU's mask has one byte for each pack. A slab covers this many of them: a whole sector. */
     SO_MASK_SLAB_BYTES = 32,
     SO_MASK_CACHE_MIN_BYTES = 4 << 20, /* a smaller mask gains less than a launch costs */
+    SO_EDGE_ORDER_BYTES = 64, /* wider gradients of edges are faster in the pass by source */
 
     /* attention.cuh */
     SO_ATTENTION_ENTRIES = 2048,    /* the most edges in a tile */

@@ -71,6 +71,19 @@ def test_every_graph(graph, reduce, activation, dtype, device):
         assert_agrees(tensors, edges, reduce=reduce, activation=activation)
 
 
+@pytest.mark.parametrize(
+    ("row", "dtype", "reduce"),
+    [((16,), FLOAT, "mean"), ((3, 5), FLOAT, "sum"), ((2, 16), HALF, "sum"), ((7,), DOUBLE, "sum")],
+    ids=str,
+)
+def test_narrow_rows_of_many_edges(row, dtype, reduce, device):
+    """The GPU writes their gradients in a pass of its own."""
+    edges = Graph("", 460_001, 30_000, 20_000, left_out=True).edges(device)
+    for weight, bias, activation in ((row, row, "relu"), (row, None, None), ((), row, None)):
+        tensors = message_inputs(edges, row, dtype, weight=weight, bias=bias)
+        assert_agrees(tensors, edges, reduce=reduce, activation=activation)
+
+
 @each_reduction
 @pytest.mark.parametrize("row", [(3, 8), (2, 5), (2, 301), (1, 1), (2, 0)], ids=str)
 def test_every_broadcast(reduce, row, device):

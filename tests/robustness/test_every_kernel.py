@@ -90,6 +90,12 @@ def messages_by_feature(device):
     ]
 
 
+def many_narrow_messages(device):
+    edges = Graph("", 450_000, 3000, 4000, left_out=True).edges(device)
+    x, weight = torch.randn(3000, 15).to(device), torch.randn(450_000, 15).to(device)
+    return with_gradients(scatterops.gather_scatter, {"x": x, "weight": weight}, edges=edges)
+
+
 def long_rows(device):
     """The weight's gradient adds them up in blocks."""
     ids, x = torch.tensor([0, 1, 1], device=device), torch.randn(2, 9000).to(device)
@@ -239,6 +245,7 @@ CALLS = {
             gat_vectors,
             dropout,
             messages_by_feature,
+            many_narrow_messages,
             long_rows,
             means,
             many_means,
