@@ -17,6 +17,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Inductor would spend many seconds in each process on probing the CPU's vector instructions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 # Test processes run side by side, and share the cores.
 _workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 torch.set_num_threads(max(torch.get_num_threads() // _workers, 1))

@@ -81,7 +81,14 @@ def test_an_aotinductor_package(tmp_path, device):
         program = torch.export.export(
             model, graph(7, 20, device), dynamic_shapes=(nodes, edges, edges)
         )
-    torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+    quick_to_compile = {
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.precompile_headers": False,
+        "triton.autotune_pointwise": False,
+    }
+    torch._inductor.aoti_compile_and_package(
+        program, package_path=str(path), inductor_configs=quick_to_compile
+    )
     given = graph(300, 4000, device)
     got = run_with_torch_alone("torch._inductor.aoti_load_package", path, given)
     assert_close(got, model(*given))

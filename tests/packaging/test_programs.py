@@ -22,6 +22,7 @@ def test_demo(capsys):
     assert printed.count(" equal ") == 5
 
 
+@pytest.mark.slow
 def test_benchmarks_from_run_to_page(tmp_path, monkeypatch, device):
     monkeypatch.delenv("SCATTEROPS_DATA", raising=False)
     monkeypatch.setattr(wall_time, "ROUNDS", 1)
@@ -167,6 +168,7 @@ def test_graphsage_on_tolokers(data, cuda):
     assert_learns_as_plain_pytorch(graph, 0.78, 200, 64, 0)
 
 
+@pytest.mark.slow
 def test_graphsage_is_reproducible(device):
     printed = run_python(graphsage.__file__, "--steps", 5, "--device", device.type).stdout
     assert "the same weights, bit for bit" in printed
