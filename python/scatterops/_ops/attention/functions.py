@@ -200,12 +200,13 @@ def attend_unchecked(
         if out is not None:
             return out, None
 
-    def by_head(rows: Tensor | None) -> Tensor | None:
+    # The annotations are quoted, as the compiler of PyTorch 2.6 cannot trace a union.
+    def by_head(rows: "Tensor | None") -> "Tensor | None":
         if rows is not None and (rows.ndim != 3 or checks.differ(rows.shape[1], heads)):
             rows = rows.view(-1, heads, width)
         return None if rows is None else checks.converted(rows, dtype)
 
-    def in_accumulator(scores: Tensor | None) -> Tensor | None:
+    def in_accumulator(scores: "Tensor | None") -> "Tensor | None":
         return None if scores is None else checks.converted(scores, checks.accumulator(dtype))
 
     _, key, query, vector, bias, edge_features = tensors
