@@ -168,9 +168,7 @@ def _by_operators(
         for one, shape in zip(given, (by_head, keys, keys, (heads, width)), strict=True)
     ]
     upstream = dense(grad).reshape(by_head), None, normalizers, (*needed[:4], False, False)
-    grads = operators.backward_op(*upstream, *inputs, None, None, seed, options, planned.graph)  # type: ignore[call-arg]
-    shaped = [
-        None if result is None else result.reshape(one.shape)
-        for result, one in zip(grads, given, strict=False)
-    ]
+    grads: Any = operators.backward_op(*upstream, *inputs, None, None, seed, options, planned.graph)  # type: ignore[call-arg]
+    # Not `zip`, within which the compiler of PyTorch 2.6 cannot break its graph.
+    shaped = [None if grads[at] is None else grads[at].reshape(given[at].shape) for at in range(4)]
     return *shaped, None, None, None
