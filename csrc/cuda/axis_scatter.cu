@@ -54,8 +54,7 @@ struct adding {
      * first. */
     static __device__ void take(cell *cells, int at, cell value) {
         if (__all_sync(UINT32_MAX, at == __shfl_sync(UINT32_MAX, at, 0))) {
-            for (int distance = SO_WARP / 2; distance > 0; distance /= 2)
-                value += __shfl_xor_sync(UINT32_MAX, value, distance);
+            value = so_sum_of_lanes(value, SO_WARP);
             at = threadIdx.x % SO_WARP ? -1 : at;
         }
         if (at >= 0)

@@ -118,8 +118,7 @@ static __global__ void __launch_bounds__(SO_BLOCK) sddmm(const __grid_constant__
     }
     if (IN_BLOCKS)
         sum += (decltype(sum))earlier_blocks;
-    for (int distance = lanes / 2; distance > 0; distance /= 2)
-        sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
+    sum = so_sum_of_lanes(sum, lanes);
     if (so_has_sizes(plan.divisors) && packs > 0)
         sum = Number::mean(sum, so_mean_divisor(plan.divisors, group));
     if (lane == 0 && so_within(edge, plan.runs.length))

@@ -310,8 +310,7 @@ static __global__ void __launch_bounds__(SO_BLOCK)
         total += (sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]);
     }
     A sum = (A)total;
-    for (int distance = plan.lanes / 2; distance > 0; distance /= 2)
-        sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
+    sum = so_sum_of_lanes(sum, plan.lanes);
     if (exists && lane == 0 && plan.out_shape.width != width)
         *(typename Edge::stored *)so_address(plan.out, first_head, edge) = Edge::narrow(sum);
 }

@@ -23,14 +23,6 @@ static __device__ __forceinline__ so_pack<T, V> read_pack(const so_head_rows &ar
     return packs[0];
 }
 
-/* The whole warp calls this. */
-template <typename A>
-static __device__ __forceinline__ A sum_of_lanes(A value, int lanes) {
-    for (int distance = lanes / 2; distance > 0; distance /= 2)
-        value += __shfl_xor_sync(UINT32_MAX, value, distance);
-    return value;
-}
-
 /* ---- Kernels ---- */
 
 /* A team takes one head of one node. */
@@ -55,7 +47,7 @@ static __global__ void __launch_bounds__(SO_BLOCK)
     }
 #pragma unroll
     for (int end = 0; end < SO_ENDS; ++end) {
-        const A score = sum_of_lanes(sums[end], plan.lanes);
+        const A score = so_sum_of_lanes(sums[end], plan.lanes);
         if (lane == 0 && node < plan.nodes)
             *(A *)so_address(plan.scores[end], head, node) = score;
     }
@@ -126,7 +118,7 @@ static __global__ void __launch_bounds__(SO_BLOCK)
     A sum = 0;
     for (uint32_t chunk = threadIdx.x % SO_WARP; chunk < plan.chunks; chunk += SO_WARP)
         sum += ((const A *)plan.parts)[element * plan.chunks + chunk];
-    sum = sum_of_lanes(sum, SO_WARP);
+    sum = so_sum_of_lanes(sum, SO_WARP);
     if (out.data && threadIdx.x % SO_WARP == 0)
         *(A *)so_address(out, row % plan.heads, 0, element % plan.width) = sum;
 }

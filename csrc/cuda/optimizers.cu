@@ -47,8 +47,7 @@ static __device__ __forceinline__ auto step_row_square(const step_plan &plan, in
         for (int at = 0; at < V; ++at)
             sum += (double)grads.at[at] * grads.at[at];
     }
-    for (int distance = lanes / 2; distance > 0; distance /= 2)
-        sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
+    sum = so_sum_of_lanes(sum, lanes);
     if (row >= 0 && lane == 0)
         *state = square = Number::row_square(&plan.constants, square, sum, plan.width);
     return __shfl_sync(UINT32_MAX, square, 0, lanes);

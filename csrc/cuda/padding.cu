@@ -137,8 +137,7 @@ static __global__ void __launch_bounds__(SO_BLOCK) average(const __grid_constant
     for (int64_t slot = lane; slot < span.count; slot += plan.lanes)
         sum += Number::widen(
             so_load<T>(so_address(plan.src, 0, so_listed_entry(&job, span, slot), column)));
-    for (int distance = plan.lanes / 2; distance > 0; distance /= 2)
-        sum += __shfl_xor_sync(UINT32_MAX, sum, distance);
+    sum = so_sum_of_lanes(sum, plan.lanes);
     if (lane == 0 && group < job.lists.size)
         ((T *)job.out.data)[element] = Number::narrow(Number::mean(sum, max(span.count, 1)));
     write_counts_and_coords(plan);

@@ -162,6 +162,14 @@ static inline int so_power_of_two_lanes(int64_t count, int most) {
     return lanes;
 }
 
+/* The sum over each team of `lanes` threads, a power of two. The whole warp calls this. */
+template <typename A>
+static __device__ __forceinline__ A so_sum_of_lanes(A value, int lanes) {
+    for (int distance = lanes / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(UINT32_MAX, value, distance);
+    return value;
+}
+
 /* The fewest threads that cover `columns` in as few steps as `most` threads would. */
 static inline int so_lanes(int64_t columns, int most) {
     return columns > 0 ? (int)so_ceil_div(columns, so_ceil_div(columns, most)) : 1;
