@@ -207,7 +207,7 @@ struct message_writer : overwriting_writer {
 struct edge_order_plan : gradient_arguments {
     const int32_t *sources, *targets;
     uint32_t edges, source_count, target_count;
-    uint32_t packs, columns; /* in a head, and in a row */
+    uint32_t head_packs, row_packs;
 };
 
 /* The pass by source would write these rows at random, which is slow if they are narrow. Here a
@@ -216,9 +216,9 @@ template <typename Node, typename Edge>
 static __global__ void __launch_bounds__(SO_BLOCK)
     write_edge_gradients(const __grid_constant__ edge_order_plan plan) {
     typedef typename Node::accumulator A;
-    const uint32_t teams = SO_BLOCK / plan.columns, team = threadIdx.x / plan.columns;
-    const uint32_t column = threadIdx.x % plan.columns;
-    const so_pack_place place = so_place_of<V>(column / plan.packs, column % plan.packs,
+    const uint32_t teams = SO_BLOCK / plan.row_packs, team = threadIdx.x / plan.row_packs;
+    const uint32_t pack = threadIdx.x % plan.row_packs;
+    const so_pack_place place = so_place_of<V>(pack / plan.head_packs, pack % plan.head_packs,
                                                plan.shape.heads, plan.shape.width);
     const uint32_t first = blockIdx.x * teams * SO_TILE_BATCH + team;
     row_batch edges, sources, targets;
@@ -227,6 +227,7 @@ static __global__ void __launch_bounds__(SO_BLOCK)
     for (int at = 0; at < SO_TILE_BATCH; ++at) {
         edges.at[at] = min(first + at * teams, plan.edges - 1);
         const uint32_t target = __ldcs(plan.targets + edges.at[at]);
+        /* An ignored edge has -1 at both ends, so a bias needs only the target. */
         const uint32_t source = plan.grad_weight.data ? __ldcs(plan.sources + edges.at[at]) : 0;
         is_kept[at] = target < plan.target_count && source < plan.source_count;
         targets.at[at] = is_kept[at] ? target : 0;
@@ -391,26 +392,24 @@ template <typename Edge>
 static bool writes_in_edge_order(const so_message_gradient_job *job) {
     const scatterops_array &grad = job->to_x.x;
     const int64_t node_bytes = (grad.rows + job->x.rows) * grad.outer * so_row_bytes(&grad);
-    const int64_t edge_bytes = grad.outer * grad.inner * sizeof(typename Edge::stored);
-    return edge_bytes <= SO_EDGE_ORDER_BYTES && node_bytes <= 2 * SO_CACHE_BYTES &&
-           job->to_x.edges.runs.length * edge_bytes > SO_CACHE_BYTES;
+    const int64_t edge_row_bytes = grad.outer * grad.inner * sizeof(typename Edge::stored);
+    return edge_row_bytes <= SO_EDGE_ORDER_ROW_BYTES && node_bytes <= SO_EDGE_ORDER_NODE_BYTES &&
+           job->to_x.edges.runs.length * edge_row_bytes > SO_CACHE_BYTES;
 }
 
 template <typename Node, typename Edge>
 static scatterops_status launch_in_edge_order(so_call *call, const so_message_gradient_job *job,
                                               const gradient_arguments &arrays) {
     const so_adjacency &by_src = job->to_x.edges;
-    const uint32_t packs = so_blocks(arrays.shape.width, V), columns = arrays.shape.heads * packs;
-    const edge_order_plan plan = {arrays,
-                                  job->sources,
-                                  job->targets,
-                                  (uint32_t)by_src.runs.length,
-                                  (uint32_t)by_src.runs.size,
-                                  (uint32_t)by_src.other_nodes,
-                                  packs,
-                                  columns};
+    edge_order_plan plan = {arrays, job->sources, job->targets};
+    plan.edges = by_src.runs.length;
+    plan.source_count = by_src.runs.size;
+    plan.target_count = by_src.other_nodes;
+    plan.head_packs = so_blocks(arrays.shape.width, V);
+    plan.row_packs = arrays.shape.heads * plan.head_packs;
     return so_launch(call, write_edge_gradients<Node, Edge>,
-                     so_blocks(plan.edges, SO_BLOCK / columns * SO_TILE_BATCH), SO_BLOCK, plan);
+                     so_blocks(plan.edges, SO_BLOCK / plan.row_packs * SO_TILE_BATCH), SO_BLOCK,
+                     plan);
 }
 
 template <typename Node, typename Edge>

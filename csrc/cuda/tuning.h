@@ -193,7 +193,10 @@ enum {
     /* A ReLU's mask has one byte for each pack. A slab covers this many of them: a whole sector. */
     SO_MASK_SLAB_BYTES = 32,
     SO_MASK_CACHE_MIN_BYTES = 4 << 20, /* a smaller mask gains less than a launch costs */
-    SO_EDGE_ORDER_BYTES = 64, /* wider gradients of edges are faster in the pass by source */
+    /* The gradients of edges are faster in the pass by source if their rows are wider than this, or
+     * if all rows by node take more than this. */
+    SO_EDGE_ORDER_ROW_BYTES = 64,
+    SO_EDGE_ORDER_NODE_BYTES = 2 * SO_CACHE_BYTES,
 
     /* attention.cuh */
     SO_ATTENTION_ENTRIES = 2048,    /* the most edges in a tile */

@@ -19,6 +19,8 @@ each_reduction = pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"]
 each_activation = pytest.mark.parametrize("activation", [None, "relu"])
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 HALF, BFLOAT, FLOAT, DOUBLE = torch.half, torch.bfloat16, torch.float, torch.double
+# With rows of 56 to 64 bytes, its tensors by edge exceed SO_CACHE_BYTES of tuning.h by a third.
+MANY_EDGES = Graph("", 600_001, 30_000, 20_000, left_out=True)
 
 
 def message_inputs(edges, row, dtype=FLOAT, **by_edge):
@@ -78,10 +80,21 @@ def test_every_graph(graph, reduce, activation, dtype, device):
 )
 def test_narrow_rows_of_many_edges(row, dtype, reduce, device):
     """The GPU writes their gradients in a pass of its own."""
-    edges = Graph("", 460_001, 30_000, 20_000, left_out=True).edges(device)
+    edges = MANY_EDGES.edges(device)
     for weight, bias, activation in ((row, row, "relu"), (row, None, None), ((), row, None)):
         tensors = message_inputs(edges, row, dtype, weight=weight, bias=bias)
         assert_agrees(tensors, edges, reduce=reduce, activation=activation)
+
+
+def test_narrow_float32_weights_of_many_edges_under_an_expanded_gradient(device):
+    edges = MANY_EDGES.edges(device)
+    x, weight = message_inputs(edges, (16,), weight=(16,)).values()
+    leaves = x.to(BFLOAT).requires_grad_(), weight.requires_grad_()
+    got, want = (
+        torch.autograd.grad(ops.gather_scatter(leaves[0], edges, weight=weight).sum(), leaves)
+        for ops in (scatterops, reference)
+    )
+    assert_same(got, want)
 
 
 @each_reduction
