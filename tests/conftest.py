@@ -29,12 +29,19 @@ def pytest_itemcollected(item):
         item.add_marker("gpu")
 
 
+def _seconds(slow_test):
+    return (slow_test.get_closest_marker("slow").args or [25])[0]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """xdist cuts the list into equal parts, one for each process. Slow tests open those parts."""
+    """xdist cuts the list into equal parts, one for each process. Slow tests open those parts,
+    the longest first, each where it can start soonest."""
     slow = [item for item in items if item.get_closest_marker("slow")]
     others = (item for item in list(items) if item not in slow)
-    runs = [slow[worker::_workers] for worker in range(_workers)]
+    runs = [[] for _ in range(_workers)]
+    for item in sorted(slow, key=_seconds, reverse=True):
+        min(runs, key=lambda run: sum(map(_seconds, run))).append(item)
     left = len(items)
     items.clear()
     for worker, run in enumerate(runs):

@@ -90,7 +90,7 @@ def test_one_graph_serves_all_shapes(model, device):
         assert_follows_the_reference(compiled, model, *inputs(device, 29, 8))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(75)
 def test_inductor(device):
     compiled = torch.compile(partial(all_models, scatterops), fullgraph=True, dynamic=True)
     for shape in ((11, 5), (29, 8)):

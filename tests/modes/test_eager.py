@@ -13,6 +13,7 @@ from models import each_model, inputs, with_gradient
 from scatterops import Groups, gather, reference, scatter, scatter_
 
 
+@pytest.mark.slow
 def test_graph_capture_as_the_first_call(cuda):
     program = """
 import torch, scatterops

@@ -71,7 +71,7 @@ torch.save({load}({path.name!r})(*torch.load("inputs.pt")), "result.pt")
     return torch.load(path.with_name("result.pt"))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(60)
 @needs_new_exporter
 @torch.no_grad()
 def test_an_aotinductor_package(tmp_path, device):
@@ -94,6 +94,7 @@ def test_an_aotinductor_package(tmp_path, device):
     assert_close(got, model(*given))
 
 
+@pytest.mark.slow
 @needs_torchscript
 def test_a_scripted_pyg_layer(tmp_path, device):
     pyg, path = pytest.importorskip("torch_geometric"), tmp_path / "layer.pt"
@@ -113,6 +114,7 @@ torch.jit.script(torch_geometric.nn.SAGEConv(6, 3, aggr="max")).to(sys.argv[2]).
     assert_close(run_with_torch_alone("torch.jit.load", path, (x, torch.stack(ends))), want)
 
 
+@pytest.mark.slow
 @needs_torchscript
 def test_scripted_drop_ins(tmp_path, device):
     ts = scatterops.compat.torch_scatter

@@ -58,6 +58,7 @@ def run_example(name, folder, **environment):
     )
 
 
+@pytest.mark.slow
 def test_the_c_program(tmp_path, cuda):
     *sums, fault = run_example("sum_rows", tmp_path).stdout.splitlines()
     assert sums == ["5 50", "0 0", "2 20"]
@@ -71,6 +72,7 @@ def test_a_missing_driver_is_explained(tmp_path):
     assert re.search(r"install an NVIDIA driver for CUDA 1\d\.\d|no CUDA-capable", result.stderr)
 
 
+@pytest.mark.slow
 def test_a_gpu_without_kernels_is_explained(tmp_path, cuda):
     """The driver is made to pass over machine code, and then over PTX."""
     result = run_example("sum_rows", tmp_path, CUDA_FORCE_PTX_JIT="1", CUDA_DISABLE_PTX_JIT="1")
@@ -78,6 +80,7 @@ def test_a_gpu_without_kernels_is_explained(tmp_path, cuda):
     assert "TORCH_CUDA_ARCH_LIST" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_cpp_program(tmp_path, device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {}
     printed = run_example("sum_tensors", tmp_path, **hidden).stdout

@@ -101,6 +101,7 @@ def test_notebook(name, monkeypatch):
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
 
 
+@pytest.mark.slow
 def test_two_processes_have_the_gradients_of_one(tmp_path, monkeypatch, device):
     monkeypatch.chdir(ROOT)
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
@@ -168,7 +169,7 @@ def test_graphsage_on_tolokers(data, cuda):
     assert_learns_as_plain_pytorch(graph, 0.78, 200, 64, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(45)
 def test_graphsage_is_reproducible(device):
     printed = run_python(graphsage.__file__, "--steps", 5, "--device", device.type).stdout
     assert "the same weights, bit for bit" in printed

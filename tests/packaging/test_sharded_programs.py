@@ -10,7 +10,7 @@ from cases import run_python
 from examples import clicks
 from processes import ROOT, finish, run_ranks, start_ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slow(50)
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
 
 

@@ -43,6 +43,7 @@ os._exit(0)  # Python would destroy the context before the tensors that were mad
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="needs green contexts")
 @pytest.mark.parametrize("way", ["context", "stream", "graph"])
 def test_a_green_context(way, cuda):
@@ -95,6 +96,7 @@ print(out.tolist())
 """
 
 
+@pytest.mark.slow
 def test_a_thread_that_had_no_context_is_left_with_none(cuda):
     """With several GPUs, restoring such a thread to "device 0" would start a context there."""
     printed = run_python("-c", A_THREAD_WITHOUT_A_CONTEXT).stdout

@@ -160,7 +160,7 @@ def growth_of_memory(device):
     return (used.diff(dim=0).amin(0) / rounds).tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.slow(150)
 def test_calls_leak_nothing(device):
     """A leak of the smallest block in any one of the calls would be over twice these limits.
 
@@ -214,6 +214,7 @@ def count_failures_to_allocate(cuda):
     return failures
 
 
+@pytest.mark.slow
 def test_the_next_call_works_wherever_memory_runs_out(cuda):
     """Other tests may leave free blocks in PyTorch's cache, with which no call would fail."""
     assert in_a_new_process(count_failures_to_allocate, cuda) > 20
